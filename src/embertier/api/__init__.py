@@ -1,0 +1,1 @@
+"""The public `open`, `Store` and `Table`: a thin facade that checks arguments."""

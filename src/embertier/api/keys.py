@@ -1,0 +1,122 @@
+"""From whatever a user passes as keys to flat int64, exactly or not at all."""
+
+import sys
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from embertier.errors import BadTypeError, BadValueError
+from embertier.kernels.layout import Array
+from embertier.store.ids import Strings
+
+MAX_KEYS = 2**31 - 1
+_INT64 = np.dtype(np.int64)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def plain(array: Array, dtype: Any) -> Array:
+    """The one kind of array that kernels are compiled for: contiguous, aligned and writable."""
+    converted = np.asarray(array, dtype)
+    return converted if converted.flags.carray else converted.copy()
+
+
+def _as_array(keys: Any, what: str) -> Array:
+    if is_tensor(keys):
+        if keys.is_floating_point():
+            raise BadTypeError(f"{what} must be integers, not {keys.dtype}")
+        keys = keys.detach().cpu()
+    if getattr(keys, "null_count", 0) or np.ma.is_masked(keys):
+        raise BadValueError(f"{what} must not hold nulls")
+    if hasattr(keys, "__array__"):
+        return np.asarray(keys)
+    if isinstance(keys, range):
+        keys = list(keys)
+    # NumPy's own guess would turn [-1, 2**63] into floats, and [1, "a"] into strings.
+    try:
+        return np.array(keys, dtype=object)
+    except ValueError:
+        raise BadValueError(f"{what} must form a regular array") from None
+
+
+def _integers(array: Array, what: str) -> Array:
+    flat = array.reshape(-1)
+    if flat.dtype.kind in "iu" or not len(flat):
+        return plain(flat, np.int64)
+    if flat.dtype != object:
+        why = "; floats cannot hold every integer, nor nulls" if flat.dtype.kind == "f" else ""
+        raise BadTypeError(f"{what} must be integers, not {flat.dtype}{why}")
+    for kind in set(map(type, flat)):
+        if kind is bool or not issubclass(kind, Integral):
+            example = next(value for value in flat if type(value) is kind)
+            raise BadTypeError(f"{what} must be integers, not {kind.__name__} ({example!r:.60})")
+    try:
+        return np.array(flat.tolist(), np.int64)
+    except OverflowError:
+        values = [int(value) for value in flat]
+    if min(values) < -(2**63) or max(values) >= 2**64:
+        raise BadValueError(f"{what} must fit in 64 bits, and {max(values, key=abs)} does not")
+    return np.array([value % 2**64 for value in values], np.uint64).view(np.int64)
+
+
+def _is_text(array: Array) -> bool:
+    if array.dtype == object and array.size:
+        return isinstance(array.flat[0], str)
+    return array.dtype.kind in "UT"
+
+
+def _strings(array: Array) -> Strings:
+    values = array.reshape(-1).tolist()
+    try:
+        encoded = list(map(str.encode, values))
+    except TypeError:
+        other = next(value for value in values if not isinstance(value, str))
+        raise BadTypeError(f"string keys must all be strings, and {other!r:.60} is not") from None
+    except UnicodeEncodeError as error:
+        raise BadValueError(f"the key {error.object!r:.60} is not valid Unicode") from None
+    offsets = np.zeros(len(encoded) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)), out=offsets[1:])
+    return Strings(np.frombuffer(bytearray().join(encoded), np.uint8), offsets)
+
+
+def as_keys(keys: Any, key_type: str) -> tuple[Array, tuple[int, ...], Strings | None]:
+    """Flat int64 keys, the shape that they had, and their strings if they were strings."""
+    if type(keys) is np.ndarray and keys.dtype is _INT64 and keys.flags.carray:
+        flat, shape, strings = keys if keys.ndim == 1 else keys.reshape(-1), keys.shape, None
+    else:
+        array = _as_array(keys, "keys")
+        shape, strings = array.shape, _strings(array) if _is_text(array) else None
+        if strings and key_type != "str":
+            raise BadTypeError('this table has integer keys; strings need key_type="str"')
+        flat = strings.hashes() if strings else _integers(array, "keys")
+    if len(flat) > MAX_KEYS:
+        raise BadValueError(f"a call takes at most {MAX_KEYS} keys")
+    return flat, shape, strings
+
+
+def as_offsets(offsets: Any, size: int) -> Array:
+    array = _as_array(offsets, "offsets")
+    flat = _integers(array, "offsets")
+    if array.ndim != 1 or not len(flat) or flat[0] != 0 or flat[-1] != size:
+        raise BadValueError(
+            f"offsets must be flat, start at 0 and end at len(keys), {size}, with one entry more "
+            f"than there are bags; got {np.array2string(array, threshold=8)}"
+        )
+    if (falls := flat[1:] < flat[:-1]).any():
+        raise BadValueError(f"offsets must not decrease, as they do after entry {falls.argmax()}")
+    return flat
+
+
+def hash_keys(strings: Any) -> Array:
+    """The keys that strings have in a table with `key_type="str"`.
+
+    Each is the XXH64, with seed 0, of the string's UTF-8 bytes, viewed as int64.
+
+        keys = embertier.hash_keys(["a", "b"])
+    """
+    array = _as_array(strings, "strings")
+    return _strings(array).hashes().reshape(array.shape)

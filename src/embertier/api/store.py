@@ -1,0 +1,260 @@
+"""The public `open` and Store."""
+
+import copy
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+from embertier.api import reads, values
+from embertier.api.table import Table
+from embertier.errors import BadTypeError, BadValueError, NotFoundError
+from embertier.kernels.layout import MAX_DIM
+from embertier.store import history, ids, tables
+from embertier.store.engine import Engine
+from embertier.store.manifest import IDS, ROWS
+from embertier.store.options import Options, PlacementArgument, whole_number
+
+
+def open(  # noqa: A001
+    path: str | os.PathLike[str],
+    *,
+    ram: int | str | None = None,
+    gpu: int | str | None = None,
+    device: Any = None,
+    remote: str | None = None,
+    placement: PlacementArgument = None,
+    threads: int | None = None,
+    readonly: bool = False,
+    at: str | None = None,
+) -> "Store":
+    """Open the store in a folder, and create it if need be.
+
+    `ram` and `gpu` are budgets for all tables together, in bytes or as "512MiB". By default the
+    store takes up to half of the memory that this process may use, and no GPU. `placement` maps
+    table names to tiers. One process may write, beside any number with `readonly=True`; a reader
+    with `at` shows that tag's version.
+
+        with embertier.open("model", ram="2GiB") as store:
+            rows = store["item"].lookup(keys)
+    """
+    if remote is not None:
+        raise BadValueError("this version has no remote tier; leave remote= out")
+    if at is not None:
+        values.check_name(at, "tag")
+        if not readonly:
+            raise BadValueError("at= needs readonly=True; to write on from a tag, use restore()")
+    options = Options(ram, gpu, device, placement, threads)
+    return Store(Engine(values.as_path(path), options, readonly, at))
+
+
+def _abandon(engine: Engine) -> None:
+    """Close a store that nothing refers to any more. Like a crash, this commits nothing."""
+    if threading.current_thread().name.startswith("embertier-"):
+        # The collector ran on a thread that may hold the locks which closing needs.
+        threading.Thread(target=engine.close, args=(True,)).start()
+    else:
+        engine.close(discard=True)
+
+
+class Store:
+    """Tables under one budget and one commit. Get one from `embertier.open`.
+
+    A write is seen at once in this process, and by others once it is committed. Only `commit` and
+    a clean exit from `with` commit.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._catalog = engine, engine.catalog
+        self._finalizer = weakref.finalize(self, _abandon, engine)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        try:
+            if kind is None and self._catalog.pending and self._engine.folder.writable:
+                self.commit()
+        finally:
+            self._engine.close(discard=True)
+
+    def close(self) -> None:
+        """Release the folder and the memory. With pending writes it raises, and keeps them."""
+        self._engine.close(discard=False)
+
+    def __reduce__(self) -> NoReturn:
+        raise BadTypeError(
+            "a store cannot be pickled; open it in the other process with readonly=True"
+        )
+
+    def __repr__(self) -> str:
+        state = (
+            "closed" if self._catalog.unusable else f"version {self.version}, tables {list(self)}"
+        )
+        return f"<Store {str(self.path)!r}: {state}>"
+
+    @property
+    def path(self) -> Path:
+        return self._engine.folder.path
+
+    @property
+    def version(self) -> int:
+        """The number of the commit in view. A new store has 0, and each commit adds 1."""
+        return self._catalog.version.number
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """A copy of what the last commit with `meta=` was given."""
+        return copy.deepcopy(self._catalog.version.meta)
+
+    @property
+    def tags(self) -> dict[str, int]:
+        """The version that each tag keeps."""
+        return {name: tag.version for name, tag in self._engine.folder.manifest.tags.items()}
+
+    def __getitem__(self, name: str) -> Table:
+        return Table(self, self._engine, self._catalog.table(name).name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in list(self)
+
+    def __iter__(self) -> Iterator[str]:
+        """The tables' names, in order of creation."""
+        self._catalog.check_usable()
+        return iter(self._catalog.tables)
+
+    def create_table(
+        self,
+        name: str,
+        dim: int,
+        dtype: str = "float32",
+        default: float = 0.0,
+        *,
+        key_type: str = "int",
+        exist_ok: bool = False,
+    ) -> Table:
+        """Add an empty table. With `exist_ok`, a table of that name and form is returned instead.
+
+        `dtype` is float32, float16, bfloat16, int8 or int4, and `key_type` is "int" or "str".
+        """
+        values.check_name(name, "table")
+        if key_type not in ("int", "str"):
+            raise BadValueError(f'key_type must be "int" or "str", not {key_type!r}')
+        dim = whole_number(dim, "dim", 1, MAX_DIM)
+        spec = dim, values.as_dtype(dtype), values.as_default(default)
+        if not (exist_ok and name in self):
+            with self._engine.writing():
+                if name not in self:
+                    columns = {ROWS: spec, IDS: ids.SPEC} if key_type == "str" else {ROWS: spec}
+                    self._catalog.add_columns(name, key_type, columns)
+                elif not exist_ok:
+                    raise BadValueError(f"table {name!r} exists; pass exist_ok=True to use it")
+        table = self[name]
+        form = table.dim, table.dtype, table.default, table.key_type
+        if form != (*spec, key_type):
+            raise BadValueError(
+                f"table {name!r} exists with (dim, dtype, default, key_type) = {form}, "
+                f"not {(*spec, key_type)}"
+            )
+        return table
+
+    def drop_table(self, name: str) -> None:
+        """Remove a table. Like any write, this can be rolled back until it is committed."""
+        with self._engine.writing():
+            self._catalog.drop_table(name)
+
+    def lookup(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """`Table.lookup` for many tables in one call, which sees one version of them all.
+
+        rows = store.lookup({"item": item_keys, "user": user_keys})
+        """
+        if not isinstance(keys, Mapping):
+            raise BadTypeError("Store.lookup takes {table: keys}; or use store[table].lookup(keys)")
+        with self._catalog.reading.shared():
+            return reads.lookup_many(self._catalog, keys)
+
+    def commit(
+        self,
+        meta: Mapping[str, Any] | None = None,
+        *,
+        files: Mapping[str, bytes | None] | None = None,
+        tag: str | None = None,
+    ) -> int:
+        """Make all pending writes durable, across all tables, and return the new version.
+
+        `meta` and each of `files` are saved with them and carry forward until they are replaced.
+        A file given as None is removed. `tag` keeps this version.
+        """
+        if tag is not None:
+            values.check_name(tag, "tag")
+        checked = None if meta is None else values.as_meta(meta)
+        attached = {} if files is None else values.as_files(files)
+        with self._engine.prepared(checked, attached, tag) as publish:
+            return publish()
+
+    def rollback(self) -> None:
+        """Forget all that is not committed."""
+        self._engine.rollback()
+
+    def refresh(self) -> int:
+        """Move a reader to the newest commit, or to where its tag now points. Returns the version."""
+        return self._engine.refresh()
+
+    def read_file(self, name: str) -> bytes:
+        """A file that was attached to a commit."""
+        with self._catalog.writing:
+            self._catalog.check_usable()
+            files, attached = self._catalog.version.files, self._catalog.attached
+        if name not in files:
+            raise NotFoundError(
+                f"no file {name!r} is attached; there are: {', '.join(files) or 'none'}"
+            )
+        return attached[name].read(files[name].crc)
+
+    def tag(self, name: str) -> None:
+        """Keep the last commit under a name. A tag of that name moves here."""
+        values.check_name(name, "tag")
+        self._engine.set_tag(name, keep=True)
+
+    def untag(self, name: str) -> None:
+        self._engine.set_tag(name, keep=False)
+
+    def restore(self, name: str) -> int:
+        """Commit a new version with the tables, `meta` and files of a tag, and return its number."""
+        return self._engine.restore(name)
+
+    def snapshot(self, path: str | os.PathLike[str], *, optimizer_state: bool = True) -> None:
+        """Copy the last commit to a folder, as a store of its own.
+
+        Done again, it copies only what is new, and the copy's readers can `refresh` to it.
+        """
+        history.snapshot(self._catalog, values.as_path(path), optimizer_state)
+
+    def compact(self) -> None:
+        """Reclaim all the space of committed deletions and overwrites, except what tags keep."""
+        self._engine.compact()
+
+    def verify(self) -> None:
+        """Check every checksum of the version in view and of all tags, or raise CorruptionError."""
+        self._engine.verify()
+
+    def warm(self) -> None:
+        """Load the rows that were hot when the store was last written, as far as they fit."""
+        self._catalog.check_usable()
+        self._engine.warmer.warm()
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """For each table: `rows`, `hits` by tier since opening, `cached_rows`, `bytes`, `segments`."""
+        with self._catalog.reading.shared():
+            self._catalog.check_usable()
+            return {
+                name: tables.describe(self._engine, t) for name, t in self._catalog.tables.items()
+            }

@@ -1,0 +1,40 @@
+"""Every error that Embertier raises on purpose."""
+
+
+class Error(Exception):
+    """The base of all Embertier errors."""
+
+
+class CorruptionError(Error):
+    """A stored file is damaged or missing. The message names it."""
+
+
+class LockedError(Error):
+    """Another writer has the store open. The message names it."""
+
+
+class ResyncError(Error):
+    """The change feed no longer reaches back to that version: start again from version 0."""
+
+
+class StorageError(Error, OSError):
+    """The operating system refused a read or a write, as on a full disk."""
+
+
+class StateError(Error, RuntimeError):
+    """The store cannot do this now: it is closed, read-only or has pending writes."""
+
+
+class BadValueError(Error, ValueError):
+    """An argument or an input file has a wrong value."""
+
+
+class BadTypeError(Error, TypeError, ValueError):
+    """An argument has a wrong type. Either built-in class catches it."""
+
+
+class NotFoundError(Error, KeyError):
+    """No table, tag or attached file has that name."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would print the message in quotes

@@ -1,0 +1,1 @@
+"""Numba kernels. They check nothing: callers validate shapes and dtypes first."""

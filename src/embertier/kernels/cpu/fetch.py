@@ -1,0 +1,167 @@
+"""Finding keys in mapped segments.
+
+`parts` lists the segments of a column as PART records: the newest run first, and each run in
+order of rank. Run r is parts[bounds[r]:bounds[r + 1]].
+"""
+
+from typing import Any
+
+import numpy as np
+
+from embertier.kernels.cpu.hashing import rank_of
+from embertier.kernels.cpu.jit import inline, kernel
+from embertier.kernels.cpu.machine import (
+    address_of,
+    at,
+    copy_bytes,
+    lowest_bit,
+    minus,
+    prefetch,
+    read_word,
+    record,
+    shift_right,
+    start_reading,
+)
+from embertier.kernels.cpu.records import is_sound
+from embertier.kernels.cpu.vector import match_shorts
+from embertier.kernels.layout import RECORD_EXTRA, RECORD_HEAD, Array
+
+_FIELDS = ("low", "high", "first", "shift", "starts", "prints", "records", "count", "salt")
+PART = np.dtype([(name, np.int64) for name in _FIELDS], align=True)  # ranks low..high are in use
+_PART_BYTES = PART.itemsize
+_BLOCK = 64  # keys whose directory lines load at once
+_RECORDS_AHEAD = 8
+_QUEUE_DEPTH = 256  # reads in flight when the files are cold
+
+
+@inline
+def _part(parts: int, number: int) -> Any:
+    return record(parts + _PART_BYTES * number, PART)
+
+
+@inline
+def _part_for(parts: int, begin: int, end: int, rank: int) -> int:
+    """The part of one run that covers a rank, or -1."""
+    size = end - begin
+    while size > 1:
+        half = size >> 1
+        begin += half * (_part(parts, begin + half).low <= rank)
+        size -= half
+    return begin if _part(parts, begin).low <= rank <= _part(parts, begin).high else -1
+
+
+@inline
+def _bucket(part: Any, rank: int) -> int:
+    """The address of the first record number of a rank's bucket; the next is its end."""
+    return int(part.starts + 4 * shift_right(minus(rank, part.first), part.shift))
+
+
+@inline
+def _candidate(part: Any, rank: int, start: int) -> int:
+    """The first record from `start` on that has the rank's bucket and fingerprint, or -1."""
+    span = at(_bucket(part, rank), np.uint32)
+    stop = min(int(span[1]), part.count)
+    for number in range(max(int(span[0]), start), stop, 16):
+        matches = match_shorts(part.prints + 2 * number, rank)
+        if matches:
+            found = number + lowest_bit(matches)
+            return int(found) if found < stop else -1
+    return -1
+
+
+@kernel
+def mark_parts(parts: int, bounds: Array, keys: Array, needed: Array) -> None:
+    """Set bool needed[p] for each part that a search for these keys may read."""
+    for run in range(len(bounds) - 1):
+        for key in keys:
+            number = _part_for(parts, bounds[run], bounds[run + 1], rank_of(key))
+            if number >= 0:
+                needed[number] = True
+
+
+@kernel
+def locate(parts: int, bounds: Array, keys: Array, homes: Array, numbers: Array) -> None:
+    """Give each key's likely part and record number (-1 if it has none), reading no record."""
+    numbers[:] = -1
+    for start in range(0, len(keys), _BLOCK):
+        stop = min(start + _BLOCK, len(keys))
+        for run in range(len(bounds) - 1):
+            for i in range(start, stop):
+                if numbers[i] < 0:
+                    rank = rank_of(keys[i])
+                    homes[i] = _part_for(parts, bounds[run], bounds[run + 1], rank)
+                    if homes[i] >= 0:
+                        prefetch(_bucket(_part(parts, homes[i]), rank))
+            for i in range(start, stop):
+                if numbers[i] < 0 <= homes[i]:
+                    part = _part(parts, homes[i])
+                    prefetch(part.prints + 2 * at(_bucket(part, rank_of(keys[i])), np.uint32)[0])
+            for i in range(start, stop):
+                if numbers[i] < 0 <= homes[i]:
+                    numbers[i] = _candidate(_part(parts, homes[i]), rank_of(keys[i]), 0)
+
+
+@inline
+def _confirm(parts: int, bounds: Array, key: int, size: int, home: int, number: int) -> int:
+    """The address of a key's newest record, starting at a candidate, or 0.
+
+    Damage in part p gives -1 - p.
+    """
+    run, rank = 0, rank_of(key)
+    while True:
+        if number >= 0:
+            part = _part(parts, home)
+            address = int(part.records + number * size)
+            if not is_sound(address, size, part.salt + number):
+                return -1 - home
+            if read_word(address) == key:
+                return address
+            number = _candidate(part, rank, number + 1)  # another key with the same fingerprint
+            continue
+        while bounds[run] <= home:
+            run += 1
+        if run == len(bounds) - 1:
+            return 0
+        home = _part_for(parts, bounds[run], bounds[run + 1], rank)
+        number = _candidate(_part(parts, home), rank, 0) if home >= 0 else -1
+        run += home < 0
+
+
+@kernel
+def fetch(
+    parts: int,
+    bounds: Array,
+    keys: Array,
+    homes: Array,
+    numbers: Array,
+    cold: bool,
+    rows: Array,
+    found: Array,
+) -> int:
+    """Copy the located rows into uint8 `rows` and set bool `found`. Returns a damaged part, or -1.
+
+    If `cold`, reads are started far ahead of their use, so the device sees a deep queue.
+    """
+    width = rows.shape[1]
+    size = width + RECORD_EXTRA
+    depth = _QUEUE_DEPTH if cold else _RECORDS_AHEAD
+    for ahead in range(len(keys) + min(depth, len(keys))):
+        if ahead < len(keys) and numbers[ahead] >= 0:
+            address = _part(parts, homes[ahead]).records + numbers[ahead] * size
+            if cold:
+                start_reading(address, size)
+            else:
+                for offset in range(0, min(size + 63, 512), 64):
+                    prefetch(address + min(offset, size - 1))
+        i = ahead - min(depth, len(keys))
+        if i < 0:
+            continue
+        found[i] = False
+        if numbers[i] >= 0:
+            address = _confirm(parts, bounds, keys[i], size, homes[i], numbers[i])
+            if address < 0:
+                return int(-1 - address)
+            if address and not read_word(address + 8) & 1:
+                found[i] = True
+                copy_bytes(address_of(rows) + i * width, address + RECORD_HEAD, width)
+    return -1

@@ -1,0 +1,132 @@
+"""Hashes of keys and strings, and deduplication."""
+
+import numpy as np
+
+from embertier.kernels.cpu.jit import inline, kernel
+from embertier.kernels.cpu.machine import (
+    address_of,
+    at,
+    minus,
+    plus,
+    read_half_word,
+    read_word,
+    scale_down,
+    shift_right,
+    times,
+)
+from embertier.kernels.layout import CACHE_MIX_A, CACHE_MIX_B, CACHE_SALT, Array
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+_ORDER_A, _ORDER_B = _signed(0xFF51AFD7ED558CCD), _signed(0xC4CEB9FE1A85EC53)
+_UNDO_A, _UNDO_B = _signed(pow(_ORDER_A, -1, 2**64)), _signed(pow(_ORDER_B, -1, 2**64))
+_P1, _P2, _P3 = _signed(0x9E3779B185EBCA87), _signed(0xC2B2AE3D27D4EB4F), 0x165667B19E3779F9
+_P4, _P5 = _signed(0x85EBCA77C2B2AE63), 0x27D4EB2F165667C5
+
+
+@inline
+def _fold(value: int, bits: int) -> int:
+    return int(value ^ shift_right(value, bits))
+
+
+@inline
+def rank_of(key: int) -> int:
+    """A key's place in segments: MurmurHash3's 64-bit finaliser, which is a bijection."""
+    return _fold(times(_fold(times(_fold(key, 33), _ORDER_A), 33), _ORDER_B), 33)
+
+
+@inline
+def cache_hash(column: int, key: int) -> int:
+    """Only the high bits are well mixed."""
+    mixed = times(plus(key, times(column, CACHE_SALT)), CACHE_MIX_A)
+    return int(times(_fold(mixed, 32), CACHE_MIX_B))
+
+
+@kernel
+def to_ranks(values: Array) -> None:
+    """Replace int64 keys with their ranks."""
+    for i in range(len(values)):
+        values[i] = rank_of(values[i])
+
+
+@kernel
+def to_keys(values: Array) -> None:
+    """Replace int64 ranks with their keys."""
+    for i in range(len(values)):
+        values[i] = _fold(times(_fold(times(_fold(values[i], 33), _UNDO_B), 33), _UNDO_A), 33)
+
+
+@kernel
+def _dedupe(keys: Array, table: Array, results: Array) -> int:
+    unique, last, repeats, inverse = results[0], results[1], results[2], results[3]
+    size = 0
+    for i in range(len(keys)):
+        place = scale_down(cache_hash(0, keys[i]), len(table))
+        while table[place] and unique[table[place] - 1] != keys[i]:
+            place = place + 1 if place + 1 < len(table) else 0
+        if not table[place]:
+            unique[size], repeats[size] = keys[i], 0
+            size += 1
+            table[place] = size
+        which = table[place] - 1
+        last[which], inverse[i] = i, which
+        repeats[which] += 1
+    return size
+
+
+class Distinct:
+    """The distinct values among int64 keys, in order of first appearance."""
+
+    def __init__(self, keys: Array) -> None:
+        results = np.empty((4, len(keys)), np.int64)
+        size = _dedupe(keys, np.zeros(3 * len(keys), np.uint32), results)
+        self.keys: Array = results[0, :size]
+        self.last: Array = results[1, :size]  # where each was last seen
+        self.repeats: Array = results[2, :size]
+        self.inverse: Array = results[3]  # self.keys[inverse] == keys
+
+
+@inline
+def _rotate(value: int, bits: int) -> int:
+    return int(times(value, 1 << bits) | shift_right(value, 64 - bits))
+
+
+@inline
+def _round(state: int, word: int) -> int:
+    return int(times(_rotate(plus(state, times(word, _P2)), 31), _P1))
+
+
+@inline
+def _xxh64(text: int, size: int) -> int:
+    end = text + size
+    state = _P5
+    if size >= 32:
+        a, b, c, d = plus(_P1, _P2), _P2, 0, minus(0, _P1)
+        while text + 32 <= end:
+            a, b = _round(a, read_word(text)), _round(b, read_word(text + 8))
+            c, d = _round(c, read_word(text + 16)), _round(d, read_word(text + 24))
+            text += 32
+        state = plus(plus(_rotate(a, 1), _rotate(b, 7)), plus(_rotate(c, 12), _rotate(d, 18)))
+        for lane in (a, b, c, d):
+            state = plus(times(state ^ _round(0, lane), _P1), _P4)
+    state = plus(state, size)
+    while text + 8 <= end:
+        state = plus(times(_rotate(state ^ _round(0, read_word(text)), 27), _P1), _P4)
+        text += 8
+    if text + 4 <= end:
+        state = plus(times(_rotate(state ^ times(read_half_word(text), _P1), 23), _P2), _P3)
+        text += 4
+    while text < end:
+        state = times(_rotate(state ^ times(at(text, np.uint8)[0], _P5), 11), _P1)
+        text += 1
+    return _fold(times(_fold(times(_fold(state, 33), _P2), 29), _P3), 32)
+
+
+@kernel
+def hash_strings(text: Array, offsets: Array, keys: Array) -> None:
+    """keys[i] = XXH64 with seed 0 of the uint8 text[offsets[i]:offsets[i + 1]]."""
+    for i in range(len(keys)):
+        keys[i] = _xxh64(address_of(text) + offsets[i], offsets[i + 1] - offsets[i])

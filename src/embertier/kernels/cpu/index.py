@@ -1,0 +1,244 @@
+"""A cache's hash index from (column, key) to a word, as `layout` describes it.
+
+An *entry* is the address of a key in the index, and 0 stands for none. `state` is the address of
+a CACHE record. Functions that change entries need the cache to themselves.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from embertier.kernels.cpu.hashing import cache_hash
+from embertier.kernels.cpu.jit import inline, kernel
+from embertier.kernels.cpu.machine import (
+    at,
+    lowest_bit,
+    prefetch,
+    record,
+    scale_down,
+    shift_right,
+    times,
+)
+from embertier.kernels.cpu.vector import match_words
+from embertier.kernels.layout import (
+    BUCKET_BYTES,
+    COLUMN_MASK,
+    COLUMN_SHIFT,
+    COUNT_SHIFT,
+    ENTRY_MASK,
+    MAX_COLUMNS,
+    MAX_COUNT,
+    MAX_PASSED,
+    MOVING,
+    PASSED_SHIFT,
+    SLOT_MASK,
+    SLOT_UNIT,
+    WAYS,
+    Array,
+)
+
+_FIELDS = (
+    "index",  # address of the buckets; the sketch follows them
+    "buckets",
+    "entries",
+    "entry_limit",
+    "rows",  # address that slots count from, or 0 if the rows are not in host memory
+    "journal",  # address of a flag for each changed bucket, or 0
+    "columns",  # address of COLUMN records
+    "classes",  # address of `slabs.CLASS` records, by stride / SLOT_UNIT
+    "slabs",  # address of `slabs.SLAB` records
+    "bitmaps",  # address of the slabs' bitmaps of taken slots
+    "slab_shift",
+    "slab_count",
+    "floor",  # slabs below this one belong to the index
+    "top",  # no free slab lies above this one
+    "free_slabs",
+    "loose_bytes",  # free slots in slabs that have a class
+    "loose_limit",  # above it, packing the slabs is worth a sweep of the index
+    "hand",  # the bucket where the search for a victim goes on
+    "starved",  # the stride that last earned a slot and found none, or 0
+)
+CACHE = np.dtype([(name, np.int64) for name in _FIELDS], align=True)
+COLUMN = np.dtype([("stride", np.int64), ("entries", np.int64)], align=True)
+_COLUMN_BYTES = COLUMN.itemsize
+AHEAD = 16  # keys between a prefetch and its use
+
+
+@inline
+def column_at(cache: Any, column: int) -> Any:
+    return record(cache.columns + _COLUMN_BYTES * column, COLUMN)
+
+
+@inline
+def key_of(entry: int) -> int:
+    return int(at(entry, np.int64)[0])
+
+
+@inline
+def word_of(entry: int) -> int:
+    return int(at(entry, np.int64)[WAYS] & ENTRY_MASK)
+
+
+@inline
+def column_of(word: int) -> int:
+    return word >> COLUMN_SHIFT & MAX_COLUMNS
+
+
+@inline
+def slot_of(word: int) -> int:
+    return (word & SLOT_MASK) * SLOT_UNIT
+
+
+@inline
+def count_of(word: int) -> int:
+    return word >> COUNT_SHIFT & MAX_COUNT
+
+
+@inline
+def entry_at(cache: Any, position: int) -> int:
+    return int(cache.index + (position >> 2) * BUCKET_BYTES + (position & 3) * 8)
+
+
+@inline
+def _note_change(cache: Any, address: int) -> None:
+    if cache.journal:
+        at(cache.journal, np.uint8)[(address - cache.index) >> 6] = 1
+
+
+@inline
+def set_word(cache: Any, entry: int, word: int) -> None:
+    words = at(entry, np.int64)
+    words[WAYS] = words[WAYS] & ~ENTRY_MASK | word
+    _note_change(cache, entry)
+
+
+@inline
+def home(index: int, buckets: int, column: int, key: int) -> int:
+    """The address of the first bucket that may hold a key."""
+    return int(index + scale_down(cache_hash(column, key), buckets) * BUCKET_BYTES)
+
+
+@inline
+def _next(index: int, buckets: int, bucket: int) -> int:
+    return bucket + BUCKET_BYTES if bucket < index + (buckets - 1) * BUCKET_BYTES else index
+
+
+@inline
+def _passed(bucket: int) -> int:
+    return int(shift_right(at(bucket, np.int64)[WAYS], PASSED_SHIFT))
+
+
+@inline
+def _count_passed(cache: Any, bucket: int, step: int) -> None:
+    passed = _passed(bucket)
+    if passed < MAX_PASSED:  # a full counter stays so until the next rehash
+        words = at(bucket, np.int64)
+        words[WAYS] = words[WAYS] & ENTRY_MASK | times(passed + step, 1 << PASSED_SHIFT)
+        _note_change(cache, bucket)
+
+
+@inline
+def find_from(index: int, buckets: int, bucket: int, column: int, key: int) -> int:
+    """The entry of a key whose home is `bucket`."""
+    start = bucket
+    while True:
+        ways = match_words(bucket, -1, key)
+        ways &= match_words(bucket + 8 * WAYS, COLUMN_MASK, column << COLUMN_SHIFT)
+        if ways:
+            return int(bucket + 8 * lowest_bit(ways))
+        if not _passed(bucket):
+            return 0
+        bucket = _next(index, buckets, bucket)
+        if bucket == start:
+            return 0
+
+
+@inline
+def find(cache: Any, column: int, keys: Array, i: int) -> int:
+    """The entry of keys[i], in a loop over all the keys."""
+    index, buckets = cache.index, cache.buckets
+    if i + AHEAD < len(keys):
+        prefetch(home(index, buckets, column, keys[i + AHEAD]))
+    return find_from(index, buckets, home(index, buckets, column, keys[i]), column, keys[i])
+
+
+@inline
+def _claim(cache: Any, column: int, key: int) -> int:
+    """The first way on a key's path that is empty or waits to be rehashed."""
+    bucket = home(cache.index, cache.buckets, column, key)
+    while True:
+        words = bucket + 8 * WAYS
+        ways = match_words(words, COLUMN_MASK, 0) | match_words(words, MOVING, MOVING)
+        if ways:
+            return int(bucket + 8 * lowest_bit(ways))
+        _count_passed(cache, bucket, 1)
+        bucket = _next(cache.index, cache.buckets, bucket)
+
+
+@inline
+def insert(cache: Any, column: int, key: int, fields: int) -> int:
+    """Add a key that the index lacks, while it is below its limit."""
+    entry = _claim(cache, column, key)
+    at(entry, np.int64)[0] = key
+    set_word(cache, entry, column << COLUMN_SHIFT | fields)
+    cache.entries += 1
+    column_at(cache, column).entries += 1
+    return entry
+
+
+@inline
+def remove(cache: Any, entry: int) -> None:
+    column = column_of(word_of(entry))
+    bucket = home(cache.index, cache.buckets, column, key_of(entry))
+    while bucket != entry & -BUCKET_BYTES:
+        _count_passed(cache, bucket, -1)
+        bucket = _next(cache.index, cache.buckets, bucket)
+    set_word(cache, entry, 0)
+    cache.entries -= 1
+    column_at(cache, column).entries -= 1
+
+
+@kernel
+def rehash(state: int, buckets: int) -> None:
+    """Resize the index in place, so that it never needs room for two copies."""
+    cache = record(state, CACHE)
+    before = cache.buckets
+    words = at(cache.index, np.int64)
+    for position in range(WAYS * before):
+        entry = entry_at(cache, position)
+        word = word_of(entry)
+        at(entry, np.int64)[WAYS] = word | MOVING if word else 0
+    for i in range(2 * WAYS * before, 2 * WAYS * buckets):
+        words[i] = 0
+    cache.buckets = buckets
+    for step in range(WAYS * before):
+        # Entries move up as the index grows, so starting at the top finds their places empty.
+        entry = entry_at(cache, WAYS * before - 1 - step if buckets > before else step)
+        key, word = key_of(entry), word_of(entry)
+        if word & MOVING:
+            set_word(cache, entry, 0)
+        while word & MOVING:
+            entry = _claim(cache, column_of(word), key)
+            displaced = key_of(entry), word_of(entry)
+            at(entry, np.int64)[0] = key
+            set_word(cache, entry, word & ~MOVING)
+            key, word = displaced
+
+
+@kernel
+def read_words(state: int, column: int, keys: Array, words: Array) -> None:
+    """Give each key's word, or 0. This does not count as a use."""
+    cache = record(state, CACHE)
+    for i in range(len(keys)):
+        entry = find(cache, column, keys, i)
+        words[i] = word_of(entry) if entry else 0
+
+
+@kernel
+def change_flags(state: int, column: int, keys: Array, add: int, clear: int) -> None:
+    """Set and clear bits in the words of those keys that are cached."""
+    cache = record(state, CACHE)
+    for i in range(len(keys)):
+        entry = find(cache, column, keys, i)
+        if entry:
+            set_word(cache, entry, word_of(entry) & ~clear | add)

@@ -1,0 +1,184 @@
+"""Pointers and single instructions for kernels. With `vector`, this is all the LLVM plumbing.
+
+Kernels keep every integer an int64, addresses included, because Numba turns a mix of signed and
+unsigned into a float.
+"""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+BYTES = I8.as_pointer()
+Lowering = Callable[..., Any]
+
+
+def has_feature(name: str) -> bool:
+    """Whether Numba compiles for a CPU with this feature. Using one that it lacks aborts."""
+    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+def instruction(returns: Any, *takes: Any) -> Callable[[Lowering], Any]:
+    """Make an intrinsic of a fixed signature from `emit(builder, *arguments)`."""
+
+    def wrap(emit: Lowering) -> Any:
+        def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            result = emit(builder, *arguments)
+            return context.get_dummy_value() if returns is types.void else result
+
+        typed = returns(*takes), lower
+        typers: list[Lowering] = [
+            lambda _, a: typed,
+            lambda _, a, b: typed,
+            lambda _, a, b, c: typed,
+        ]
+        typer = typers[len(takes) - 1]
+        typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
+        return intrinsic(typer)
+
+    return wrap
+
+
+def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _cast_address(result: Any) -> Any:
+    def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return lower
+
+
+def _at(_: Any, address: Any, dtype: Any) -> Any:
+    """A pointer to values of a NumPy scalar type. Indexing it checks and wraps nothing."""
+    result = types.CPointer(dtype.dtype)
+    return result(types.int64, dtype), _cast_address(result)
+
+
+def _record(_: Any, address: Any, dtype: Any) -> Any:
+    """The record of a structured dtype that lies at an address."""
+    return dtype.dtype(types.int64, dtype), _cast_address(dtype.dtype)
+
+
+def _address_of(_: Any, array: Any) -> Any:
+    """The address of an array's first byte."""
+
+    def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, I64)
+
+    return types.int64(array), lower
+
+
+at: Any = intrinsic(_at)
+record: Any = intrinsic(_record)
+address_of: Any = intrinsic(_address_of)
+
+_INT = types.int64
+
+
+@instruction(_INT, _INT, _INT)
+def shift_right(builder: Any, value: Any, bits: Any) -> Any:
+    """Shift zeros in from the left."""
+    return builder.lshr(value, bits)
+
+
+@instruction(_INT, _INT, _INT)
+def plus(builder: Any, a: Any, b: Any) -> Any:
+    """Add modulo 2**64. Numba's own + promises the compiler that it never overflows."""
+    return builder.add(a, b)
+
+
+@instruction(_INT, _INT, _INT)
+def minus(builder: Any, a: Any, b: Any) -> Any:
+    """Subtract modulo 2**64."""
+    return builder.sub(a, b)
+
+
+@instruction(_INT, _INT, _INT)
+def times(builder: Any, a: Any, b: Any) -> Any:
+    """Multiply modulo 2**64."""
+    return builder.mul(a, b)
+
+
+@instruction(_INT, _INT, _INT)
+def scale_down(builder: Any, value: Any, bound: Any) -> Any:
+    """Map 64 random bits evenly onto range(bound): the high half of their product."""
+    wide = ir.IntType(128)
+    product = builder.mul(builder.zext(value, wide), builder.zext(bound, wide))
+    return builder.trunc(builder.lshr(product, wide(64)), I64)
+
+
+@instruction(_INT, _INT)
+def lowest_bit(builder: Any, value: Any) -> Any:
+    """The position of the lowest set bit of a value that is not 0."""
+    return builder.cttz(value, ir.IntType(1)(1))
+
+
+@instruction(_INT, _INT)
+def read_word(builder: Any, address: Any) -> Any:
+    """Load 8 bytes of any alignment."""
+    return builder.load(builder.inttoptr(address, I64.as_pointer()), align=1)
+
+
+@instruction(_INT, _INT)
+def read_half_word(builder: Any, address: Any) -> Any:
+    """Load 4 bytes of any alignment, unsigned."""
+    return builder.zext(builder.load(builder.inttoptr(address, I32.as_pointer()), align=1), I64)
+
+
+@instruction(types.void, _INT, _INT)
+def write_word(builder: Any, address: Any, value: Any) -> None:
+    """Store 8 bytes at any alignment."""
+    builder.store(value, builder.inttoptr(address, I64.as_pointer()), align=1)
+
+
+@instruction(_INT, types.float32)
+def float_bits(builder: Any, value: Any) -> Any:
+    return builder.zext(builder.bitcast(value, I32), I64)
+
+
+@instruction(types.float32, _INT)
+def bits_float(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(builder.trunc(bits, I32), ir.FloatType())
+
+
+@instruction(types.void, _INT)
+def prefetch(builder: Any, address: Any) -> None:
+    """Start loading a cache line. Any address is safe."""
+    pointer = builder.inttoptr(address, BYTES)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+@instruction(types.void, _INT, _INT, _INT)
+def copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
+    pointers = builder.inttoptr(target, BYTES), builder.inttoptr(source, BYTES)
+    cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+@instruction(types.void, _INT, _INT)
+def start_reading(builder: Any, address: Any, size: Any) -> None:
+    """Have the operating system read a mapped range from disk, without waiting for it."""
+    page = builder.and_(address, I64(-mmap.PAGESIZE))
+    size = builder.add(size, builder.sub(address, page))
+    call(builder, "madvise", I32, builder.inttoptr(page, BYTES), size, I32(mmap.MADV_WILLNEED))
+
+
+@instruction(_INT, _INT, _INT)
+def crc32c_word(builder: Any, crc: Any, word: Any) -> Any:
+    """Needs the feature `sse4.2`."""
+    return call(builder, "llvm.x86.sse42.crc32.64.64", I64, crc, word)
+
+
+@instruction(_INT, _INT, _INT)
+def crc32c_half_word(builder: Any, crc: Any, word: Any) -> Any:
+    """Needs the feature `sse4.2`."""
+    halves = builder.trunc(crc, I32), builder.trunc(word, I32)
+    return builder.zext(call(builder, "llvm.x86.sse42.crc32.32.32", I32, *halves), I64)

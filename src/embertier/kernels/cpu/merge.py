@@ -1,0 +1,79 @@
+"""Merging runs of records in order of rank."""
+
+from typing import Any
+
+import numpy as np
+
+from embertier.kernels.cpu.hashing import rank_of
+from embertier.kernels.cpu.jit import inline, kernel
+from embertier.kernels.cpu.machine import address_of, copy_bytes, read_word, start_reading
+from embertier.kernels.cpu.records import is_sound
+from embertier.kernels.layout import Array
+
+# A place in one segment: the records from `next` to `count` are left, and those ranked below
+# `low` are out of use. `rank` is that of the next record, and `loaded` how far reads were started.
+_FIELDS = ("records", "next", "count", "salt", "low", "rank", "loaded")
+CURSOR = np.dtype([(name, np.int64) for name in _FIELDS], align=True)
+_READ_AHEAD_BYTES = 2 << 20
+_READ_BYTES = 128 << 10  # Linux may cut a longer request short
+FULL, ENDED, DAMAGED = range(3)
+
+
+@kernel
+def read_ahead(address: int, size: int) -> None:
+    """Start reading a long mapped range."""
+    for offset in range(0, size, _READ_BYTES):
+        start_reading(address + offset, min(_READ_BYTES, size - offset))
+
+
+@inline
+def _settle(cursor: Any, size: int) -> int:
+    """Check the next record that is in use, and note its rank."""
+    while cursor.next < cursor.count:
+        offset = cursor.next * size
+        cursor.loaded = max(cursor.loaded, offset)
+        while cursor.loaded < min(offset + _READ_AHEAD_BYTES, cursor.count * size):
+            step = min(_READ_BYTES, cursor.count * size - cursor.loaded)
+            start_reading(cursor.records + cursor.loaded, step)
+            cursor.loaded += step
+        if not is_sound(cursor.records + offset, size, cursor.salt + cursor.next):
+            return DAMAGED
+        cursor.rank = rank_of(read_word(cursor.records + offset))
+        if cursor.rank >= cursor.low:
+            return FULL
+        cursor.next += 1
+    return ENDED
+
+
+@kernel
+def merge(cursors: Array, since: int, out: Array) -> tuple[int, int, int]:
+    """Copy each key's newest record into uint8 out [n, size], if it is newer than commit `since`.
+
+    The cursors are in different runs, newest first. Returns the number of records copied, why it
+    stopped (`out` is FULL, or a cursor ENDED or met a DAMAGED record) and that cursor.
+    """
+    size = out.shape[1]
+    for c in range(len(cursors)):
+        status = _settle(cursors[c], size)
+        if status != FULL:
+            return 0, status, c
+    copied = 0
+    while copied < len(out):
+        winner, least = 0, cursors[0].rank
+        for c in range(1, len(cursors)):
+            if cursors[c].rank < least:
+                winner, least = c, cursors[c].rank
+        address = cursors[winner].records + cursors[winner].next * size
+        if read_word(address + 8) >> 1 > since:
+            copy_bytes(address_of(out) + copied * size, address, size)
+            copied += 1
+        stopped, reason = 0, FULL
+        for c in range(winner, len(cursors)):  # every older record of the key is passed over
+            if cursors[c].rank == least:
+                cursors[c].next += 1
+                status = _settle(cursors[c], size)
+                if status > reason:
+                    stopped, reason = c, status
+        if reason != FULL:
+            return copied, reason, stopped
+    return copied, FULL, 0

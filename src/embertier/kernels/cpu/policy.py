@@ -1,0 +1,189 @@
+"""Which rows a cache keeps. The RAM and GPU tiers both run this.
+
+A cached row counts its uses in its index entry, which a hit touches anyway. Other keys are counted
+in a sketch of 4-bit counters, as in TinyLFU. Once the cache is full, a missed row comes in only if
+it was used more than the weakest of a few cached rows. The index is in random order, so the rows
+under a sweeping hand are a fair sample.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from embertier.kernels.cpu.hashing import cache_hash, rank_of
+from embertier.kernels.cpu.index import (
+    AHEAD,
+    CACHE,
+    column_at,
+    column_of,
+    count_of,
+    entry_at,
+    find,
+    insert,
+    remove,
+    slot_of,
+    word_of,
+)
+from embertier.kernels.cpu.jit import inline, kernel
+from embertier.kernels.cpu.machine import address_of, at, copy_bytes, prefetch, record, scale_down
+from embertier.kernels.cpu.slabs import discard, take_slot
+from embertier.kernels.layout import (
+    BUCKET_BYTES,
+    COUNT_MASK,
+    COUNT_SHIFT,
+    DIRTY,
+    MAX_COUNT,
+    PINNED,
+    SKETCH_BYTES,
+    SLOT_UNIT,
+    WAYS,
+    Array,
+)
+
+_SAMPLE_BUCKETS = 3
+_MOST_BUCKETS = 16  # searched when the sample holds nothing that may be evicted
+FORCE = MAX_COUNT + 1  # added to a key's uses, it beats every cached row
+_SKETCH_PROBES = 4
+
+
+@inline
+def _sketch_line(cache: Any, column: int, key: int) -> int:
+    """The address of the cache line that holds all the counters of a key."""
+    lines = cache.buckets * SKETCH_BYTES // 64
+    line = scale_down(cache_hash(column, key), lines)
+    return int(cache.index + cache.buckets * BUCKET_BYTES + 64 * line)
+
+
+@kernel
+def estimate(state: int, column: int, keys: Array, uses: Array) -> None:
+    """Add int64 `uses` to the sketch, and replace them with each key's estimated total."""
+    cache = record(state, CACHE)
+    for i in range(len(keys)):
+        if i + AHEAD < len(keys):
+            prefetch(_sketch_line(cache, column, keys[i + AHEAD]))
+        line = at(_sketch_line(cache, column, keys[i]), np.uint8)
+        picks = rank_of(keys[i] ^ column)
+        least = MAX_COUNT
+        for probe in range(_SKETCH_PROBES):
+            pick = picks >> 7 * probe & 127
+            least = min(least, line[pick >> 1] >> 4 * (pick & 1) & 15)
+        total = uses[i] = min(least + uses[i], MAX_COUNT)
+        for probe in range(_SKETCH_PROBES):  # raising only the low counters keeps collisions small
+            pick = picks >> 7 * probe & 127
+            shift = 4 * (pick & 1)
+            line[pick >> 1] += max(total - (line[pick >> 1] >> shift & 15), 0) << shift
+
+
+@inline
+def _weakest(cache: Any) -> int:
+    """The least used entry that may be evicted among the next few, or 0."""
+    best = (MAX_COUNT + 1) << COUNT_SHIFT
+    for seen in range(_MOST_BUCKETS):
+        if seen >= _SAMPLE_BUCKETS and best >> COUNT_SHIFT <= MAX_COUNT:
+            break
+        cache.hand = cache.hand + 1 if cache.hand + 1 < cache.buckets else 0
+        for way in range(WAYS):
+            entry = cache.index + cache.hand * BUCKET_BYTES + 8 * way
+            word = word_of(entry)
+            stays = (word == 0) | (word & (DIRTY | PINNED) != 0)
+            # The count sits above the entry's offset, so one branch-free minimum finds both.
+            best = min(best, int(stays) << 62 | word & COUNT_MASK | entry - cache.index)
+    return 0 if best >> COUNT_SHIFT > MAX_COUNT else int(cache.index + (best & ~COUNT_MASK))
+
+
+@inline
+def _free_slot(cache: Any, stride: int) -> int:
+    return take_slot(cache, stride) if cache.entries < cache.entry_limit else 0
+
+
+@inline
+def _win_slot(cache: Any, stride: int, uses: int) -> int:
+    """A slot for a row that was used this often, or 0 if it has not earned one or none is free."""
+    # While one stride is starved, the room made for it is not handed out for nothing.
+    slot = _free_slot(cache, stride) if cache.starved in (0, stride) else 0
+    owed = stride
+    while not slot and owed > 0:
+        victim = _weakest(cache)
+        if not victim or count_of(word_of(victim)) >= uses:
+            return 0
+        slot = _free_slot(cache, stride)
+        if not slot:
+            word = word_of(victim)
+            size = column_at(cache, column_of(word)).stride
+            if size == stride:
+                remove(cache, victim)
+                return slot_of(word)
+            discard(cache, victim)
+            cache.starved = stride
+            owed -= size
+    return slot
+
+
+@kernel
+def admit(
+    state: int, column: int, keys: Array, uses: Array, rows: Array, flags: int, start: int
+) -> int:
+    """Offer distinct keys from `start` on, with their estimated uses.
+
+    If the arena is in host memory, the winners' uint8 `rows` are copied in. Returns where it
+    stopped: early if the slabs need packing.
+    """
+    cache = record(state, CACHE)
+    stride = column_at(cache, column).stride
+    width = rows.shape[1]
+    for i in range(start, len(keys)):
+        if find(cache, column, keys, i):
+            continue
+        slot = _win_slot(cache, stride, uses[i])
+        if slot:
+            count = uses[i] % FORCE
+            insert(cache, column, keys[i], slot // SLOT_UNIT | count << COUNT_SHIFT | flags)
+            if cache.rows:
+                copy_bytes(cache.rows + slot, address_of(rows) + i * width, width)
+        elif cache.loose_bytes > cache.loose_limit:
+            return i
+    return len(keys)
+
+
+@kernel
+def evict(state: int, wanted: int) -> int:
+    """Evict up to `wanted` weak rows in at most one lap of the index, and say how many went."""
+    cache = record(state, CACHE)
+    evicted = 0
+    for _ in range(cache.buckets // _SAMPLE_BUCKETS + 1):
+        if evicted == wanted:
+            break
+        victim = _weakest(cache)
+        if victim:
+            discard(cache, victim)
+            evicted += 1
+    return evicted
+
+
+@kernel
+def halve_counts(state: int, start: int, stop: int) -> None:
+    """Age the entries of a range of buckets."""
+    cache = record(state, CACHE)
+    for position in range(WAYS * start, WAYS * stop):
+        words = at(entry_at(cache, position), np.int64)
+        words[WAYS] = words[WAYS] & ~COUNT_MASK | count_of(words[WAYS]) >> 1 << COUNT_SHIFT
+
+
+@kernel
+def halve_sketch(state: int, start: int, stop: int) -> None:
+    """Age the share of the sketch that goes with a range of buckets."""
+    cache = record(state, CACHE)
+    counters = at(cache.index + cache.buckets * BUCKET_BYTES, np.uint8)
+    for i in range(start * SKETCH_BYTES, stop * SKETCH_BYTES):
+        counters[i] = counters[i] >> 1 & 0x77
+
+
+@kernel
+def add_counts(state: int, hits: Array) -> None:
+    """Credit the entries with uint8 hits that were counted elsewhere, by position."""
+    cache = record(state, CACHE)
+    for position in range(len(hits)):
+        words = at(entry_at(cache, position), np.int64)
+        if hits[position] and column_of(words[WAYS]):
+            count = min(count_of(words[WAYS]) + hits[position], MAX_COUNT)
+            words[WAYS] = words[WAYS] & ~COUNT_MASK | count << COUNT_SHIFT

@@ -1,0 +1,89 @@
+"""Writes, deletions and invalidations in a cache. Each needs the cache to itself."""
+
+from embertier.kernels.cpu.index import (
+    CACHE,
+    column_at,
+    column_of,
+    entry_at,
+    find,
+    insert,
+    set_word,
+    slot_of,
+    word_of,
+)
+from embertier.kernels.cpu.jit import kernel
+from embertier.kernels.cpu.machine import address_of, copy_bytes, record
+from embertier.kernels.cpu.slabs import discard, take_slot
+from embertier.kernels.layout import DIRTY, GONE, SLOT_UNIT, WAYS, Array
+
+
+@kernel
+def put(
+    state: int, column: int, keys: Array, rows: Array, picks: Array, flags: int, fresh: Array
+) -> None:
+    """Store the uint8 rows[picks[i]] for distinct keys, for which there is room.
+
+    Without DIRTY among `flags`, only rows that are cached already are replaced. Sets bool
+    fresh[i] if the key was not dirty before.
+    """
+    cache = record(state, CACHE)
+    width = rows.shape[1]
+    for i in range(len(keys)):
+        entry = find(cache, column, keys, i)
+        word = word_of(entry) if entry else 0
+        fresh[i] = not word & DIRTY
+        if word & GONE:
+            discard(cache, entry)
+            entry = 0
+        if entry:
+            set_word(cache, entry, word | flags)
+        elif flags & DIRTY:
+            slot = take_slot(cache, column_at(cache, column).stride)
+            entry = insert(cache, column, keys[i], slot // SLOT_UNIT | flags)
+        else:
+            continue
+        copy_bytes(cache.rows + slot_of(word_of(entry)), address_of(rows) + picks[i] * width, width)
+
+
+@kernel
+def bury(state: int, column: int, keys: Array, fresh: Array) -> None:
+    """Mark distinct keys as deleted; the index has room. `fresh` is as in `put`."""
+    cache = record(state, CACHE)
+    for i in range(len(keys)):
+        entry = find(cache, column, keys, i)
+        fresh[i] = not entry or not word_of(entry) & DIRTY
+        if entry:
+            discard(cache, entry)
+        insert(cache, column, keys[i], DIRTY | GONE)
+
+
+@kernel
+def clean(state: int, column: int, keys: Array, keep: bool) -> None:
+    cache = record(state, CACHE)
+    for i in range(len(keys)):
+        entry = find(cache, column, keys, i)
+        if entry and keep and not word_of(entry) & GONE:
+            set_word(cache, entry, word_of(entry) & ~DIRTY)
+        elif entry:
+            discard(cache, entry)
+
+
+@kernel
+def forget(state: int, column: int, keys: Array, spare: int) -> None:
+    """Remove the keys' entries, except those with a flag in `spare`."""
+    cache = record(state, CACHE)
+    for i in range(len(keys)):
+        entry = find(cache, column, keys, i)
+        if entry and not word_of(entry) & spare:
+            discard(cache, entry)
+
+
+@kernel
+def forget_column(state: int, column: int) -> None:
+    cache = record(state, CACHE)
+    for position in range(WAYS * cache.buckets):
+        if not column_at(cache, column).entries:
+            break
+        entry = entry_at(cache, position)
+        if column_of(word_of(entry)) == column:
+            discard(cache, entry)

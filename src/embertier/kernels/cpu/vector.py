@@ -1,0 +1,182 @@
+"""Explicit vectors for kernels, so that a block of a row stays in registers.
+
+A load takes a vector `like` only for its width. Multiplies and adds are never fused, which keeps
+the bits the same on every CPU, on the GPU and in NumPy.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+
+from embertier.kernels.cpu.machine import I8, I16, I32, I64, Lowering, has_feature, instruction
+
+F32 = ir.FloatType()
+_INT = types.int64
+
+
+class Floats(types.Type):  # type: ignore[misc]
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"Floats{lanes}")
+
+
+class _FloatsModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, floats: Floats) -> None:
+        super().__init__(manager, floats, ir.VectorType(F32, floats.lanes))
+
+
+register_model(Floats)(_FloatsModel)
+
+
+def _all(element: Any, lanes: int, value: float) -> Any:
+    return ir.Constant(ir.VectorType(element, lanes), [value] * lanes)
+
+
+def _splat(builder: Any, value: Any, lanes: int) -> Any:
+    one = builder.insert_element(_all(value.type, 1, 0), value, I32(0))
+    return builder.shuffle_vector(one, one, _all(I32, lanes, 0))
+
+
+def _load(builder: Any, address: Any, element: Any, lanes: int) -> Any:
+    pointer = builder.inttoptr(address, ir.VectorType(element, lanes).as_pointer())
+    return builder.load(pointer, align=1)
+
+
+def _element(builder: Any, row: Any, index: Any, size: int) -> Any:
+    return builder.add(row, builder.mul(index, I64(size)))
+
+
+def _zeros(lanes: int) -> Any:
+    def lower(*_: Any) -> Any:
+        return _all(F32, lanes, 0.0)
+
+    return intrinsic(lambda _: (Floats(lanes)(), lower))
+
+
+zeros64, zeros16, zeros4, zeros1 = (_zeros(lanes) for lanes in (64, 16, 4, 1))
+
+
+def _loader(emit: Lowering) -> Any:
+    """Make `load(row, index, like)`: the values from `index` on of the row at that address."""
+
+    def typer(_: Any, row: Any, index: Any, like: Any) -> Any:
+        def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            return emit(builder, arguments[0], arguments[1], like.lanes)
+
+        return like(_INT, _INT, like), lower
+
+    return intrinsic(typer)
+
+
+@_loader
+def load_float32(builder: Any, row: Any, index: Any, lanes: int) -> Any:
+    return _load(builder, _element(builder, row, index, 4), F32, lanes)
+
+
+@_loader
+def load_float16(builder: Any, row: Any, index: Any, lanes: int) -> Any:
+    floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+    halves = _load(builder, _element(builder, row, index, 2), I16, lanes)
+    if has_feature("f16c") or has_feature("neon"):
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
+    # Stored values are finite, so moving the bits and correcting the exponent is exact.
+    moved = builder.shl(builder.sext(halves, words), _all(I32, lanes, 13))
+    moved = builder.and_(moved, _all(I32, lanes, ~0x70000000))
+    return builder.fmul(builder.bitcast(moved, floats), _all(F32, lanes, 2.0**112))
+
+
+@_loader
+def load_bfloat16(builder: Any, row: Any, index: Any, lanes: int) -> Any:
+    halves = _load(builder, _element(builder, row, index, 2), I16, lanes)
+    words = builder.shl(builder.zext(halves, ir.VectorType(I32, lanes)), _all(I32, lanes, 16))
+    return builder.bitcast(words, ir.VectorType(F32, lanes))
+
+
+@_loader
+def load_bytes(builder: Any, row: Any, index: Any, lanes: int) -> Any:
+    codes = _load(builder, builder.add(row, index), I8, lanes)
+    return builder.uitofp(codes, ir.VectorType(F32, lanes))
+
+
+@_loader
+def load_nibbles(builder: Any, row: Any, index: Any, lanes: int) -> Any:
+    """`index` is even unless there is one lane."""
+    pairs = _load(builder, builder.add(row, builder.lshr(index, I64(1))), I8, (lanes + 1) // 2)
+    if lanes == 1:
+        shift = builder.trunc(builder.shl(builder.and_(index, I64(1)), I64(2)), I8)
+        codes = builder.lshr(pairs, _splat(builder, shift, 1))
+    else:
+        high = builder.lshr(pairs, _all(I8, lanes // 2, 4))
+        order = [lane // 2 + lane % 2 * (lanes // 2) for lane in range(lanes)]
+        codes = builder.shuffle_vector(pairs, high, ir.Constant(ir.VectorType(I32, lanes), order))
+    return builder.uitofp(builder.and_(codes, _all(I8, lanes, 15)), ir.VectorType(F32, lanes))
+
+
+def _store(_: Any, row: Any, index: Any, values: Any) -> Any:
+    """Write float32 values from `index` on into the row at an address."""
+
+    def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        address = _element(builder, arguments[0], arguments[1], 4)
+        builder.store(arguments[2], builder.inttoptr(address, arguments[2].type.as_pointer()), 1)
+        return context.get_dummy_value()
+
+    return types.void(_INT, _INT, values), lower
+
+
+def _spread(_: Any, value: Any, like: Any) -> Any:
+    """One float32 in every lane."""
+
+    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return _splat(builder, arguments[0], like.lanes)
+
+    return like(types.float32, like), lower
+
+
+def _first(_: Any, values: Any) -> Any:
+    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(arguments[0], I32(0))
+
+    return types.float32(values), lower
+
+
+store: Any = intrinsic(_store)
+spread: Any = intrinsic(_spread)
+first: Any = intrinsic(_first)
+
+
+def _arithmetic(symbol: Callable[[Any, Any], Any], name: str) -> None:
+    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return getattr(builder, name)(*arguments)
+
+    apply = intrinsic(lambda _, a, b: (a(a, b), lower))
+    overload(symbol, inline="always")(
+        lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Floats) and a == b else None
+    )
+
+
+_arithmetic(operator.add, "fadd")
+_arithmetic(operator.mul, "fmul")
+_arithmetic(operator.truediv, "fdiv")
+
+
+def _equal_lanes(builder: Any, values: Any, wanted: Any) -> Any:
+    lanes = values.type.count
+    equal = builder.icmp_unsigned("==", values, _splat(builder, wanted, lanes))
+    return builder.zext(builder.bitcast(equal, ir.IntType(lanes)), I64)
+
+
+@instruction(_INT, _INT, _INT, _INT)
+def match_words(builder: Any, address: Any, mask: Any, wanted: Any) -> Any:
+    """One bit for each of four int64 at an address, set where `word & mask == wanted`."""
+    words = builder.and_(_load(builder, address, I64, 4), _splat(builder, mask, 4))
+    return _equal_lanes(builder, words, wanted)
+
+
+@instruction(_INT, _INT, _INT)
+def match_shorts(builder: Any, address: Any, wanted: Any) -> Any:
+    """One bit for each of 16 uint16 at an address, set where it equals the low bits of `wanted`."""
+    return _equal_lanes(builder, _load(builder, address, I16, 16), builder.trunc(wanted, I16))

@@ -1,0 +1,1 @@
+"""Triton kernels. They give the same bits as the CPU kernels."""

@@ -1,0 +1,58 @@
+"""The byte layouts that CPU kernels, GPU kernels and the store agree on."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# Rows.
+DTYPES = ("float32", "float16", "bfloat16", "int8", "int4")
+FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 = range(5)
+MAX_DIM = 4096
+
+
+def row_bytes(dtype: int, dim: int) -> int:
+    """The stored width of a row: values, then any scale and bias, padded to whole words."""
+    exact = (4 * dim, 2 * dim, 2 * dim, dim + 8, (dim + 1) // 2 + 4)[dtype]
+    return (exact + 3) // 4 * 4
+
+
+# A cache's index is an array of 64-byte buckets: four keys, then one word for each. An entry
+# never moves while the index keeps its size, so a GPU can count hits by position.
+WAYS = 4
+BUCKET_BYTES = 64
+SKETCH_BYTES = 16  # of frequency sketch for each bucket
+
+# The fields of an entry's word.
+SLOT_MASK = (1 << 38) - 1  # the row's offset in the arena, in units of SLOT_UNIT
+SLOT_UNIT = 8
+COLUMN_SHIFT = 38
+MAX_COLUMNS = (1 << 14) - 1
+COLUMN_MASK = MAX_COLUMNS << COLUMN_SHIFT  # 0 marks an empty way
+DIRTY = 1 << 52  # newer than the tier below, so it cannot be evicted
+GONE = 1 << 53  # a dirty deletion, which has no slot
+PINNED = 1 << 54
+MOVING = 1 << 55  # set only during a rehash
+COUNT_SHIFT = 56
+MAX_COUNT = 15
+COUNT_MASK = MAX_COUNT << COUNT_SHIFT
+# The top bits of a bucket's first word count the entries that found it full and went on to the
+# next. A probe stops at a bucket with none.
+PASSED_SHIFT = 60
+MAX_PASSED = 15
+ENTRY_MASK = (1 << PASSED_SHIFT) - 1
+
+# The cache hash: ((x ^ x >> 32) * CACHE_MIX_B) with x = (key + column * CACHE_SALT) * CACHE_MIX_A.
+# It shares nothing with the segment order, so rows read in that order spread over the index.
+CACHE_SALT = 0x2545F4914F6CDD1D
+CACHE_MIX_A = 0x5851F42D4C957F2D
+CACHE_MIX_B = 0x369DEA0F31A53F85
+
+# What a probe reports in place of a row's address.
+MISS = 0  # ask the next tier
+ABSENT = 1  # the key has no row
+
+# A segment's record: key, stamp (commit * 2 + tombstone), row, CRC32C.
+RECORD_HEAD = 16
+RECORD_EXTRA = 20

@@ -1,0 +1,1 @@
+"""Tables, tiers, cache policy, segments and commits. It knows nothing of search or training."""

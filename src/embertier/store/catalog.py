@@ -1,0 +1,203 @@
+"""Which tables an open store has, and how they move from one version to another."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from typing import TYPE_CHECKING
+
+from embertier.errors import BadValueError, CorruptionError, NotFoundError, StateError
+from embertier.kernels.layout import DIRTY, MAX_COLUMNS, Array
+from embertier.store.column import Column, LiveTable
+from embertier.store.disk import Disk
+from embertier.store.files import MappedFile
+from embertier.store.folder import Folder, random_name
+from embertier.store.host import HostTiers
+from embertier.store.locks import SharedLock
+from embertier.store.manifest import ROWS, ColumnState, TableState, Version
+from embertier.store.options import Options, Placement
+from embertier.store.segment import keys_in
+
+if TYPE_CHECKING:
+    from embertier.store.gpu import GpuTier
+
+_HOST_ONLY = Placement(gpu=False, ram=True)
+
+
+class Catalog:
+    """The state that readers, the writer and the compactor share.
+
+    `writing` puts all changes in one order. A lookup holds `reading` shared from start to end, and
+    whatever changes an answer holds it exclusively, for as short a time as it can. Locks are taken
+    in this order: the compactor's, `writing`, `reading`, the GPU tier's, the RAM latch.
+    """
+
+    def __init__(self, folder: Folder, options: Options, host: HostTiers, gpu: "GpuTier | None"):
+        self.folder, self.options, self.host, self.gpu = folder, options, host, gpu
+        self.writing = threading.RLock()
+        self.reading = SharedLock()
+        self.version = Version()  # the last commit
+        self.store_id = folder.manifest.store
+        self.tables: dict[str, LiveTable] = {}
+        self.attached: dict[str, MappedFile] = {}
+        self.pending = False  # whether anything differs from the last commit
+        self.unusable = ""  # why, once it is so
+        self.sweeps = 0  # one follows each change to the set of files
+        self._numbers: set[int] = set()
+
+    @property
+    def next_commit(self) -> int:
+        return self.version.number + 1
+
+    def check_usable(self) -> None:
+        if self.unusable:
+            raise StateError(f"{self.folder.path} {self.unusable}")
+
+    def table(self, name: str) -> LiveTable:
+        try:
+            return self.tables[name]
+        except (KeyError, TypeError):
+            self.check_usable()
+            known = ", ".join(list(self.tables)[:20]) or "none"
+            raise NotFoundError(f"there is no table {name!r}; the tables are: {known}") from None
+
+    def columns(self) -> Iterator[Column]:
+        for table in self.tables.values():
+            yield from table.columns.values()
+
+    def sweep(self, strays: bool = False) -> None:
+        spills = [s.name for column in self.columns() for run in column.spills for s in run]
+        self.folder.sweep(spills, strays)
+        self.sweeps += 1
+
+    def add_columns(
+        self, name: str, key_type: str, specs: dict[str, tuple[int, str, float]]
+    ) -> None:
+        """Give a table, new or not, empty columns of (dim, dtype, default) by role."""
+        if len(self._numbers) + len(specs) > MAX_COLUMNS // 2:  # a restore holds two versions
+            raise BadValueError(f"a store has room for {MAX_COLUMNS // 2} columns of tables")
+        # A consumer that knew the name's former table must start again.
+        reused = name in self.version.dropped or name in self.version.tables
+        horizon = self.next_commit if reused else 0
+        with self.reading.exclusive():
+            columns = dict(self.tables[name].columns) if name in self.tables else {}
+            for role, spec in specs.items():
+                state = ColumnState(random_name(), *spec, horizon=horizon)
+                columns[role] = self._open_column(name, role, state)
+            self.tables = {**self.tables, name: LiveTable(name, key_type, columns)}
+            self.pending = True
+
+    def drop_table(self, name: str) -> None:
+        table = self.table(name)
+        with self.reading.exclusive():
+            self.tables = {other: live for other, live in self.tables.items() if live is not table}
+            self.pending = True
+            for column in table.columns.values():
+                self._close_column(column)
+        self.sweep()
+
+    def next_version(self) -> Version:
+        """The version that a commit would make. Every dirty row has been spilled."""
+        tables = {
+            name: TableState(
+                table.key_type,
+                {
+                    role: replace(c.state, count=c.count, runs=c.state.runs + c.spills)
+                    for role, c in table.columns.items()
+                },
+            )
+            for name, table in self.tables.items()
+        }
+        return self.version.followed_by(tables)
+
+    def map_attached(self, version: Version) -> dict[str, MappedFile]:
+        return {name: self.folder.map(blob.name, blob.size) for name, blob in version.files.items()}
+
+    def mark_committed(self, version: Version, attached: dict[str, MappedFile]) -> None:
+        """Take on what `next_version` described. No answer changes."""
+        for column, state in zip(self.columns(), version.columns(), strict=True):
+            column.state, column.spills = state, ()
+        self.version, self.attached, self.pending = version, attached, False
+
+    def move_to(self, version: Version, store_id: str) -> None:
+        """Show another version, forgetting pending writes and only the cached rows that differ."""
+        related = store_id == self.store_id  # else the folder was swapped under a reader
+        disks = {c.uid: Disk(self.folder, c.width, c.runs) for c in version.columns()}
+        attached = self.map_attached(version)
+        wanted = {state.uid: state for state in version.columns()} if related else {}
+        live = {column.state.uid: column for column in self.columns()}
+        kept = {uid: column for uid, column in live.items() if uid in wanted}
+        try:
+            # Dropping clean rows changes no answer, so lookups go on during the slow part.
+            with self.reading.exclusive():
+                for column in kept.values():
+                    column.admitting = False
+            exact = {
+                uid: self._drop_changed(column, wanted[uid], disks[uid], version.number)
+                for uid, column in kept.items()
+            }
+            with self.reading.exclusive():
+                for uid, column in live.items():
+                    if uid in kept:
+                        dirty = column.take_dirty()
+                        self._forget(column, dirty if exact[uid] else None)
+                        column.state, column.spills, column.disk = wanted[uid], (), disks[uid]
+                        column.count = wanted[uid].count
+                    else:
+                        self._close_column(column)
+                if self.gpu:
+                    self.gpu.forget_dirty()
+                self.tables = {
+                    name: self._open_table(name, table, kept)
+                    for name, table in version.tables.items()
+                }
+                self.version, self.attached, self.pending = version, attached, False
+                self.store_id = store_id
+        finally:
+            for column in kept.values():
+                column.admitting = True
+
+    def _drop_changed(self, column: Column, state: ColumnState, disk: Disk, number: int) -> bool:
+        """Drop the clean cached rows that differ in another version. False if that is unknown."""
+        now = self.version.number
+        # History is one line, so the later version's feed lists the differences either way.
+        later, feed = (state, disk) if number >= now else (column.state, column.disk)
+        if number != now and later.horizon > min(number, now):
+            return False
+        if not any(tier.slots.held(column.number)[0] for tier in (self.host, self.gpu) if tier):
+            return True
+        try:
+            for scan in (column.disk.scan(since=now), feed.scan(since=min(number, now))):
+                for batch in scan:
+                    self._forget(column, keys_in(batch), spare=DIRTY)
+        except CorruptionError:
+            return False  # a lookup that needs the damaged record will report it
+        return True
+
+    def _forget(self, column: Column, keys: Array | None, spare: int = 0) -> None:
+        with self.host.latch.exclusive():
+            self.host.changes += 1
+            self.host.slots.forget(column.number, keys, spare)
+        if self.gpu and column.placement.gpu:
+            self.gpu.forget(column, keys, spare)
+
+    def _open_table(self, name: str, table: TableState, kept: dict[str, Column]) -> LiveTable:
+        columns = {
+            role: kept.get(state.uid) or self._open_column(name, role, state)
+            for role, state in table.columns.items()
+        }
+        return LiveTable(name, table.key_type, columns)
+
+    def _open_column(self, table: str, role: str, state: ColumnState) -> Column:
+        number = next(n for n in count(len(self._numbers) + 1, -1) if n not in self._numbers)
+        placement = self.options.placement(table) if role == ROWS else _HOST_ONLY
+        column = Column(self.folder, state, number, placement)
+        self._numbers.add(number)
+        for tier in (self.host, self.gpu):
+            if tier:
+                tier.slots.add_column(number, column.width)
+        return column
+
+    def _close_column(self, column: Column) -> None:
+        self._forget(column, None)
+        self._numbers.remove(column.number)

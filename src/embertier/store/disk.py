@@ -1,0 +1,117 @@
+"""The disk tier: point reads and ordered scans over the runs of one column."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from embertier.kernels.cpu import fetch, merge
+from embertier.kernels.layout import Array
+from embertier.store.files import damaged
+from embertier.store.folder import Folder
+from embertier.store.manifest import Run
+from embertier.store.segment import SegmentFile, empty_batch
+from embertier.store.workers import Workers
+
+LOWEST_RANK = -(2**63)
+_GRAIN_KEYS = 2048
+_SAMPLE_KEYS = 64
+# A row that takes longer than this came from the device and not from the page cache.
+_COLD_SECONDS, _COLD_SECONDS_PER_BYTE = 2e-6, 1e-9
+
+
+class Disk:
+    """An immutable view of some runs, oldest first. It holds their files, so it needs no lock."""
+
+    def __init__(self, folder: Folder, width: int, runs: Sequence[Run]) -> None:
+        self.width = width
+        self._runs = [[SegmentFile(folder, s, width) for s in run] for run in reversed(runs)]
+        self.files = [file for run in self._runs for file in run]
+        self._parts = np.array([_part(file) for file in self.files], fetch.PART)
+        self._address: int = self._parts.ctypes.data
+        self._bounds = np.cumsum([0, *map(len, self._runs)])
+        self._cold = True  # a guess, which costs only time when it is wrong
+
+    def read(self, keys: Array, workers: Workers) -> tuple[Array, Array]:
+        """The uint8 rows of distinct keys, and which were found. Other rows hold garbage."""
+        rows, found = np.empty((len(keys), self.width), np.uint8), np.zeros(len(keys), bool)
+        if self.files and len(keys):
+            needed = np.zeros(len(self.files), bool)
+            fetch.mark_parts(self._address, self._bounds, keys, needed)
+            for part in needed.nonzero()[0].tolist():
+                self.files[part].check_directory()
+            workers.split(
+                len(keys), _GRAIN_KEYS, lambda a, b: self._read(keys[a:b], rows[a:b], found[a:b])
+            )
+        return rows, found
+
+    def _read(self, keys: Array, rows: Array, found: Array) -> None:
+        """Read through the mappings, which is fastest by far while the pages are in memory.
+
+        Otherwise each page fault would wait alone, so reads are started ahead, at one system call
+        each. The pace of a sample tells the two apart. Pieces then grow, so that a wrong guess is
+        short-lived and a right one is cheap.
+        """
+        homes, numbers = np.empty((2, len(keys)), np.int64)
+        fetch.locate(self._address, self._bounds, keys, homes, numbers)
+        start, size = 0, _SAMPLE_KEYS
+        while start < len(keys):
+            piece = slice(start, start + size)
+            located = keys[piece], homes[piece], numbers[piece]
+            began = time.perf_counter()
+            part = fetch.fetch(
+                self._address, self._bounds, *located, self._cold, rows[piece], found[piece]
+            )
+            seconds = time.perf_counter() - began
+            if part >= 0:
+                raise damaged(self.files[part].file.path, "a record fails its checksum")
+            if reads := np.count_nonzero(numbers[piece] >= 0):
+                limit = _COLD_SECONDS + _COLD_SECONDS_PER_BYTE * self.width
+                self._cold = bool(seconds > (reads + 4) * limit)
+            start, size = start + size, 16 * size
+
+    def scan(self, since: int = -1, start: int = LOWEST_RANK) -> Iterator[Array]:
+        """Batches of each key's newest record, tombstones too, by rank from `start` on.
+
+        Only records of commits after `since` are given. Each batch overwrites the one before.
+        """
+        runs = [
+            [file for file in run if file.segment.newest > since and file.segment.last >= start]
+            for run in self._runs
+        ]
+        runs = [run for run in runs if run]
+        cursors = np.array([_cursor(run[0], start) for run in runs], merge.CURSOR)
+        out = empty_batch(self.width, sum(file.segment.count for run in runs for file in run))
+        while runs:
+            for run in runs:
+                run[0].file.check_size()
+            size, status, which = merge.merge(cursors, since, out)
+            if status == merge.DAMAGED:
+                number = cursors["next"][which]
+                raise damaged(runs[which][0].file.path, f"record {number} fails its checksum")
+            if size:
+                yield out[:size]
+            if status == merge.ENDED:
+                del runs[which][0]
+                if runs[which]:
+                    cursors[which] = _cursor(runs[which][0], start)
+                else:
+                    del runs[which]
+                    cursors = np.delete(cursors, which)
+
+
+def _part(file: SegmentFile) -> tuple[int, ...]:
+    segment, layout, base = file.segment, file.layout, file.file.address
+    ranks = segment.low, segment.last, segment.first, layout.shift
+    addresses = base + layout.starts, base + layout.prints, base + layout.records
+    return *ranks, *addresses, segment.count, layout.salt
+
+
+def _cursor(file: SegmentFile, start: int) -> tuple[int, ...]:
+    segment, layout = file.segment, file.layout
+    low, number = max(segment.low, start), 0
+    if low > segment.first:
+        file.check_directory()
+        bucket = layout.starts + 4 * ((low - segment.first) >> layout.shift)
+        number = min(int.from_bytes(file.file.view(bucket, bucket + 4), "little"), segment.count)
+    return file.file.address + layout.records, number, segment.count, layout.salt, low, 0, 0

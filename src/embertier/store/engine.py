@@ -1,0 +1,248 @@
+"""An open store: its life from open to close, and its commits."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from embertier.errors import BadValueError, CorruptionError, StateError
+from embertier.store import forking, history, hotset
+from embertier.store.catalog import Catalog
+from embertier.store.compaction import Compactor
+from embertier.store.disk import Disk
+from embertier.store.folder import Folder
+from embertier.store.host import HostTiers
+from embertier.store.locks import uninterrupted
+from embertier.store.manifest import Version
+from embertier.store.options import Options
+from embertier.store.slots import cost_of
+from embertier.store.warming import Warmer
+from embertier.store.workers import Workers
+from embertier.store.writer import Writer
+
+Files = Mapping[str, bytes | None]
+_HOT_SET_SECONDS = 300.0
+
+
+class Engine:
+    """Arguments arrive here already checked."""
+
+    def __init__(self, path: Path, options: Options, readonly: bool, at: str | None) -> None:
+        host, gpu = HostTiers(options.ram_bytes, options.threads), None
+        if options.gpu_bytes:
+            from embertier.store.gpu import GpuTier
+
+            gpu = GpuTier(options.gpu_bytes, options.device, host)
+        self.folder = Folder(path, writable=not readonly)
+        self.catalog = Catalog(self.folder, options, host, gpu)
+        self.writer = Writer(self.catalog)
+        self.compactor = Compactor(self.catalog)
+        self.warmer = Warmer(self.catalog)
+        # Each is asked for its files at every commit, so that they are saved with the rows.
+        self.participants: list[Callable[[], Files]] = []
+        self._at = at
+        self._depth = 0
+        self._hot_set_saved = time.monotonic()
+        try:
+            self._follow()
+            self._check_placement()
+        except BaseException:
+            self.folder.unlock()
+            raise
+        forking.watch(self)
+
+    def _check_placement(self) -> None:
+        for name, tier in (("ram", self.catalog.host), ("gpu", self.catalog.gpu)):
+            whole = [c for c in self.catalog.columns() if c.placement.whole == name]
+            needed = sum(column.count * cost_of(column.width) for column in whole)
+            if tier and needed > tier.slots.arena_bytes:
+                raise BadValueError(
+                    f"the tables placed wholly in {name} need about {needed} bytes, more than its "
+                    f'budget holds; raise {name}=, or place them in "{name}+disk"'
+                )
+
+    def _follow(self) -> None:
+        """Move to the manifest's version, or to the tagged one."""
+        folder, catalog = self.folder, self.catalog
+        while True:
+            try:
+                version = folder.manifest.head if self._at is None else folder.tagged(self._at)
+                if version != catalog.version or catalog.pending:
+                    catalog.move_to(version, folder.manifest.store)
+            except CorruptionError:
+                if not folder.reload():  # else a writer removed the file after we read its name
+                    raise
+            else:
+                return
+
+    def refresh(self) -> int:
+        with self.catalog.writing:
+            self.catalog.check_usable()
+            if not self.folder.writable:
+                self.folder.reload()
+                self._follow()
+            return self.catalog.version.number
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """The frame of every call that writes."""
+        with self.catalog.writing:
+            self.catalog.check_usable()
+            self.folder.check_writable()
+            sweeps = self.catalog.sweeps
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+            # A participant's write is inside a commit, whose lock the compactor may be waiting for.
+            files_changed = sweeps != self.catalog.sweeps and not self._depth
+        if files_changed:
+            self.compactor.keep_up()
+
+    @contextmanager
+    def prepared(
+        self, meta: dict[str, Any] | None, files: Files, tag: str | None
+    ) -> Iterator[Callable[[], int]]:
+        """Make a commit durable but unseen, and give the function that publishes it.
+
+        Several stores can each prepare, agree, and then publish. If the block ends without that,
+        the writes are still pending.
+        """
+        catalog, folder = self.catalog, self.folder
+        with self.writing():
+            try:
+                joined = {name: c for ask in self.participants for name, c in ask().items()}
+                self.writer.flush()
+                version = catalog.next_version()
+                blobs = dict(version.files)
+                for name, content in {**joined, **files}.items():
+                    blobs.pop(name, None)
+                    if content is not None:
+                        blobs[name] = folder.write_blob(content, ".bin")
+                version = replace(version, files=blobs, meta=version.meta if meta is None else meta)
+                attached = catalog.map_attached(version)
+                tags = folder.manifest.tags | ({tag: folder.write_tag(version)} if tag else {})
+                ready = folder.prepare(replace(folder.manifest, head=version, tags=tags))
+
+                def publish() -> int:
+                    with uninterrupted():
+                        folder.publish(ready)
+                        catalog.mark_committed(version, attached)
+                    return version.number
+
+                yield publish
+            finally:
+                catalog.sweep()
+            if time.monotonic() > self._hot_set_saved + _HOT_SET_SECONDS:
+                self._save_hot_set()
+
+    def rollback(self) -> None:
+        with self.catalog.writing:
+            self.catalog.check_usable()
+            if self.catalog.pending:
+                self.catalog.move_to(self.catalog.version, self.catalog.store_id)
+                if self.folder.writable:
+                    self.catalog.sweep()
+
+    def set_tag(self, name: str, keep: bool) -> None:
+        with self.writing(), uninterrupted():
+            folder, tags = self.folder, dict(self.folder.manifest.tags)
+            if keep:
+                tags[name] = folder.write_tag(self.catalog.version)
+            else:
+                folder.tag(name)
+                del tags[name]
+            folder.publish(folder.prepare(replace(folder.manifest, tags=tags)))
+            self.catalog.sweep()
+
+    def restore(self, name: str) -> int:
+        catalog, folder = self.catalog, self.folder
+        with self.writing():
+            tagged = folder.tagged(name)
+            if catalog.pending:
+                raise StateError(
+                    "there are pending writes; commit() or rollback() before restore()"
+                )
+            version = history.restored(catalog, tagged)
+            held = history.map_files(folder, version)  # a lost file must stop the commit
+            with uninterrupted():
+                folder.publish(folder.prepare(replace(folder.manifest, head=version)))
+                catalog.move_to(version, catalog.store_id)
+            del held
+            catalog.sweep()
+            return version.number
+
+    def compact(self) -> None:
+        self.compactor.compact()
+        with self.writing():
+            hotset.prune(self.catalog)
+
+    def verify(self) -> None:
+        """Check every byte of the version in view and of every tag."""
+        folder = self.folder
+        with self.catalog.writing:
+            self.catalog.check_usable()
+            versions: list[Version] = [
+                self.catalog.version,
+                *map(folder.tagged, folder.manifest.tags),
+            ]
+            disks = [Disk(folder, c.width, c.runs) for v in versions for c in v.columns()]
+            blobs = {b: folder.map(b.name, b.size) for v in versions for b in v.files.values()}
+        for segment in {s.segment.name: s for disk in disks for s in disk.files}.values():
+            segment.verify()
+        for blob, file in blobs.items():
+            file.read(blob.crc)
+        for _ in hotset.load(folder):
+            pass
+
+    def close(self, discard: bool) -> None:
+        catalog, folder = self.catalog, self.folder
+        self.compactor.stop()
+        with catalog.writing:
+            if catalog.unusable:
+                return
+            if catalog.pending and folder.writable and not folder.failure and not discard:
+                self.compactor.resume()
+                raise StateError("there are pending writes; commit() or rollback() before close()")
+            try:
+                if folder.writable and not folder.failure:
+                    self._save_hot_set()
+            finally:
+                self._shut_down("is closed")
+
+    def _shut_down(self, reason: str) -> None:
+        catalog = self.catalog
+        with catalog.reading.exclusive():
+            catalog.unusable, catalog.tables, catalog.attached = reason, {}, {}
+            if self.folder.writable:
+                catalog.sweep()
+            self.folder.unlock()
+            self.warmer.close()
+            catalog.host.workers.close()
+            catalog.host.slots.release()
+            catalog.gpu = None
+
+    def _save_hot_set(self) -> None:
+        # A process that only wrote knows nothing of what is hot.
+        if any(any(table.rows.hits) for table in self.catalog.tables.values()):
+            hotset.save(self.catalog)
+        self._hot_set_saved = time.monotonic()
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        with self.catalog.writing, self.catalog.reading.exclusive():
+            yield
+
+    def become_child(self) -> None:
+        """The parent's threads and its GPU context do not exist here."""
+        catalog = self.catalog
+        self.folder.unlock(inherited=True)
+        self.folder.read_only_because = "was inherited through fork(), so it is read-only here"
+        self.compactor, self.warmer = Compactor(catalog), Warmer(catalog)
+        catalog.host.workers = Workers(catalog.options.threads)
+        self._parents_gpu, catalog.gpu = catalog.gpu, None  # kept, as freeing it would call CUDA
+        if self._parents_gpu and self._parents_gpu.dirty_bytes:
+            self._shut_down("was forked while its newest rows were on the GPU; commit first")

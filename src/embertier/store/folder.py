@@ -1,0 +1,246 @@
+"""A store's folder: its lock, its manifest, and the life of its files.
+
+Data files never change once written. A manifest names only files that are durable, and a file is
+removed only after a durable manifest has stopped naming it.
+"""
+
+import fcntl
+import os
+import secrets
+import socket
+import sys
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from embertier.errors import BadValueError, LockedError, NotFoundError, StateError, StorageError
+from embertier.store.files import MappedFile, damaged, storage_errors
+from embertier.store.manifest import (
+    Blob,
+    Manifest,
+    Tag,
+    Version,
+    dump,
+    load_manifest,
+    load_version,
+)
+
+MANIFEST, PREPARED, LOCK, DATA = "MANIFEST", "MANIFEST.next", "LOCK", "data"
+_DATA_PATTERN = "[0-9a-f]" * 32 + ".*"
+
+
+def random_name() -> str:
+    return secrets.token_hex(16)
+
+
+class Folder:
+    """One writer may have it open, beside any number of readers. The writer calls in turn."""
+
+    def __init__(self, path: Path, writable: bool) -> None:
+        self.path = path.absolute()
+        self.data = self.path / DATA
+        self.failure: OSError | None = None  # after a failed fsync nothing on disk can be trusted
+        self.read_only_because = "was opened with readonly=True"
+        self._lock: BinaryIO | None = None
+        self._mapped: weakref.WeakValueDictionary[str, MappedFile] = weakref.WeakValueDictionary()
+        self._unsynced: set[str] = set()
+        self._tag_files: dict[Blob, set[str]] = {}
+        self._in_use: set[str] = set()
+        self._text = b""
+        with storage_errors(self.path):
+            self._check_kind(writable)
+            try:
+                if writable:
+                    self._take_over()
+                else:
+                    self.reload()
+            except BaseException:
+                self.unlock()
+                raise
+
+    def _check_kind(self, writable: bool) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise BadValueError(f"{self.path} is a file; a store is a folder")
+        names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
+        if MANIFEST in names:
+            return
+        if DATA in names and any(self.data.glob(_DATA_PATTERN)):
+            raise damaged(self.path / MANIFEST, "it is missing")
+        if names - {PREPARED, LOCK, "lost+found"}:
+            raise BadValueError(f"{self.path} is not empty and is not a store; use another folder")
+        if not writable:
+            raise BadValueError(f"there is no store at {self.path}")
+
+    def _take_over(self) -> None:
+        created = [level for level in (self.path, *self.path.parents) if not level.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        if (self.path / MANIFEST).exists():
+            self.reload()  # refuse what is not ours before adding a file to it
+        self._acquire()
+        if not (self.path / MANIFEST).exists():
+            self.publish(self.prepare(Manifest(random_name())))
+            for level in {self.path, *created}:
+                self.sync(level.parent)
+        self.reload()
+        self.data.mkdir(exist_ok=True)
+        self.sync(self.path)  # the last writer may have died between its rename and this
+        self.sweep(strays=True)
+
+    def _acquire(self) -> None:
+        lock = (self.path / LOCK).open("a+b", buffering=0)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with lock:
+                holder = os.pread(lock.fileno(), 400, 0).decode(errors="replace")
+            raise LockedError(
+                f"{self.path} is open for writing in {holder or 'another process'}; "
+                "close it there, or open it with readonly=True"
+            ) from None
+        self._lock = lock
+        with suppress(OSError):  # a full disk must not keep out the writer who would free it
+            lock.truncate(0)
+            lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+    @property
+    def writable(self) -> bool:
+        return self._lock is not None
+
+    def unlock(self, inherited: bool = False) -> None:
+        """Stop being the writer. A forked child only lets go of its `inherited` descriptor."""
+        if self._lock:
+            if not inherited:  # a child that has not closed its copy yet must not keep the lock
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+            self._lock.close()
+            self._lock = None
+
+    def reload(self) -> bool:
+        """Read the manifest, and say whether it has changed."""
+        with storage_errors(self.path):
+            text = (self.path / MANIFEST).read_bytes()
+        if text == self._text and text:
+            return False
+        self.manifest = load_manifest(text, self.path / MANIFEST)
+        self._text = text
+        return True
+
+    def map(self, name: str, size: int) -> MappedFile:
+        mapped = self._mapped.get(name)
+        if mapped is None:
+            mapped = self._mapped[name] = MappedFile(self.data / name, size)
+        return mapped
+
+    def tagged(self, name: str) -> Version:
+        tag = self.tag(name)
+        file = self.map(tag.file.name, tag.file.size)
+        return load_version(file.read(tag.file.crc), file.path)
+
+    def tag(self, name: str) -> Tag:
+        if name not in self.manifest.tags:
+            known = ", ".join(self.manifest.tags) or "none"
+            raise NotFoundError(f"{self.path} has no tag {name!r}; its tags: {known}")
+        return self.manifest.tags[name]
+
+    def check_writable(self) -> None:
+        if self.failure:
+            raise StorageError(
+                f"writes to {self.path} are refused since a flush to disk failed "
+                f"({self.failure}); close the store and open it again"
+            )
+        if not self.writable:
+            raise StateError(f"{self.path} {self.read_only_because}")
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        """Write a new data file, which becomes durable when a manifest first names it."""
+        try:
+            with storage_errors(self.data / name), (self.data / name).open("xb") as file:
+                yield file
+        except BaseException:
+            self.remove([name])
+            raise
+        self._unsynced.add(name)
+
+    def write_blob(self, content: bytes, suffix: str) -> Blob:
+        blob = Blob(random_name() + suffix, len(content), zlib.crc32(content))
+        with self.create(blob.name) as file:
+            file.write(content)
+        self._in_use.add(blob.name)  # so a sweep removes it if no manifest comes to name it
+        return blob
+
+    def write_tag(self, version: Version) -> Tag:
+        blob = self.write_blob(dump(version), ".tag")
+        self._tag_files[blob] = version.file_names()
+        return Tag(version.number, blob)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._unsynced.discard(name)
+            with suppress(OSError):  # the next writer sweeps what is left
+                (self.data / name).unlink()
+
+    def sync(self, path: Path) -> None:
+        with storage_errors(path):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+                if sys.platform == "darwin":  # where fsync stops at the drive's own cache
+                    fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            except OSError as error:
+                self.failure = error
+                raise
+            finally:
+                os.close(descriptor)
+
+    def sync_files(self, names: Iterable[str]) -> None:
+        waiting = self._unsynced.intersection(names)
+        for name in waiting:
+            self.sync(self.data / name)
+        if waiting:
+            self.sync(self.data)
+        self._unsynced -= waiting
+
+    def _named_by(self, manifest: Manifest) -> set[str]:
+        names = manifest.head.file_names()
+        for name, tag in manifest.tags.items():
+            if tag.file not in self._tag_files:
+                self._tag_files[tag.file] = self.tagged(name).file_names()
+            names |= self._tag_files[tag.file] | {tag.file.name}
+        return names
+
+    def prepare(self, manifest: Manifest) -> tuple[Manifest, bytes]:
+        """Make a manifest and all that it names durable, without anyone seeing it yet."""
+        self.check_writable()
+        self.sync_files(self._named_by(manifest))
+        text = dump(manifest)
+        with storage_errors(self.path / PREPARED):
+            (self.path / PREPARED).write_bytes(text)
+        self.sync(self.path / PREPARED)
+        return manifest, text
+
+    def publish(self, prepared: tuple[Manifest, bytes]) -> None:
+        with storage_errors(self.path):
+            (self.path / PREPARED).replace(self.path / MANIFEST)
+        try:
+            self.sync(self.path)
+        except OSError as error:  # whatever the cause, either manifest may now survive a crash
+            self.failure = error
+            raise
+        self.manifest, self._text = prepared
+
+    def sweep(self, spills: Iterable[str] = (), strays: bool = False) -> None:
+        """Remove the files that neither the manifest nor `spills` names any longer.
+
+        With `strays`, look through the folder too. Then no file may be in the making.
+        """
+        if self.failure:
+            return
+        in_use = self._named_by(self.manifest).union(spills)
+        if strays:
+            self._in_use.update(file.name for file in self.data.glob(_DATA_PATTERN))
+        self.remove(self._in_use - in_use)
+        self._in_use = in_use
+        self._tag_files = {t: names for t, names in self._tag_files.items() if t.name in in_use}

@@ -1,0 +1,270 @@
+"""The GPU tier: rows and a copy of their index on the device, decisions on the host.
+
+The host keeps the master index in a SlotMap, so admission is the RAM tier's own code. Kernels only
+read the device's copy, and changed buckets are sent to it in stream order. Hence no kernel needs
+an atomic to be right, and a batch of hits waits for the device once, to learn that it had no miss.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from embertier.errors import BadValueError
+from embertier.kernels.cpu import policy
+from embertier.kernels.cpu.hashing import Distinct
+from embertier.kernels.layout import (
+    ABSENT,
+    BUCKET_BYTES,
+    DIRTY,
+    MISS,
+    SLOT_MASK,
+    SLOT_UNIT,
+    WAYS,
+    Array,
+)
+from embertier.store.column import GPU, Change, Column
+from embertier.store.device import Device
+from embertier.store.host import HostTiers
+from embertier.store.locks import SharedLock
+from embertier.store.slots import SlotMap, cost_of
+
+# isort: split
+# After `device`, which explains what to install if these are missing.
+import torch
+
+from embertier.kernels.gpu import gather
+from embertier.kernels.gpu.copy import copy_rows
+from embertier.kernels.gpu.probe import probe
+
+Tensor = torch.Tensor
+_FLUSH_BYTES = 16 << 20
+_SMALL_INDEX = 1 << 20  # entries whose hit counts are cheap to fetch before every admission
+
+
+class GpuTier:
+    """Every read of a column that is placed here comes through here, one call at a time."""
+
+    def __init__(self, budget_bytes: int, device: Any, host: HostTiers) -> None:
+        self.device = Device(device)
+        self.slots = SlotMap(budget_bytes, holds_rows=False, move=self._move)
+        self.latch = SharedLock()
+        self.dirty_bytes = 0  # an upper bound
+        self.host = host
+        self._dirty: dict[Column, list[Array]] = {}
+        self._unfetched_hits = 0
+        self._index = self._hits = torch.empty(0)
+        try:
+            with self.device.turn():
+                self._arena = self.device.floats(self.slots.arena_bytes // 4).view(torch.int32)
+                self._send_index()
+        except torch.OutOfMemoryError:
+            raise BadValueError(
+                f"{self.device.where} has not {budget_bytes} bytes free; lower gpu="
+            ) from None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self.latch.exclusive(), self.device.turn():
+            yield
+
+    def lookup(
+        self, columns: Sequence[Column], keys: Sequence[Any], outs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Fill each flat float32 `out`. Returns numbers for the keys, ABSENT where there is no row."""
+        with self._turn():
+            on_device = [self.device.put(part) for part in keys]
+            slots, missed = self._probe(columns, on_device)
+            for column, own, out in zip(columns, slots, outs, strict=True):
+                # Begun before the misses are known, so the device works while the host waits.
+                gather.gather(column.job[0], self._arena, self._arena, own, out)
+            counts = self.device.get(missed).tolist()
+            staged = [
+                self._stage(*job) for job in zip(columns, on_device, slots, counts, strict=False)
+            ]
+            for column, own, out, rows in zip(columns, slots, outs, staged, strict=True):
+                if rows:
+                    gather.gather(column.job[0], self._arena, rows.on_device, own, out)
+            for column, rows in zip(columns, staged, strict=True):  # last, as it moves rows
+                self._admit(column, rows)
+            return slots
+
+    def pool(
+        self, column: Column, keys: Any, offsets: Any, weights: Any, mean: bool, out: Tensor
+    ) -> bool:
+        """Pool into flat float32 `out`. False, with nothing done, for bad offsets or weights."""
+        with self._turn():
+            keys, offsets = self.device.put(keys), self.device.put(offsets)
+            weights = None if weights is None else self.device.put(weights)
+            (slots,), missed = self._probe([column], [keys])
+            bad = (
+                (offsets[0] != 0) | (offsets[-1] != len(keys)) | (offsets[1:] < offsets[:-1]).any()
+            )
+            missed[1] = bad if weights is None else bad | ~weights.isfinite().all()
+            count, refused = self.device.get(missed).tolist()
+            if not refused:
+                rows = self._stage(column, keys, slots, count)
+                staged = rows.on_device if rows else self._arena
+                gather.pool(column.job[0], self._arena, staged, slots, offsets, weights, mean, out)
+                self._admit(column, rows)
+            return not refused
+
+    def load(self, column: Column, keys: Array, uses: Array, force: bool) -> None:
+        """Offer distinct keys to the cache without a lookup."""
+        with self._turn():
+            lacking = self.slots.words(column.number, keys) == 0
+            if not lacking.any():
+                return
+            rows = _Staged(self, column, keys[lacking], np.zeros(lacking.sum(), np.int64))
+            rows.uses = uses[lacking]
+            forced = force and self.slots.can_force(column.width, len(keys))
+            self._admit(column, rows, keys if forced else None)
+
+    def apply(self, change: Change) -> None:
+        """Bring the cached copies in line with a write to the host."""
+        column = change.column
+        if change.rows is None:
+            self.forget(column, change.keys)
+            return
+        with self._turn():
+            slots = self._slots_of(column, change.keys)
+            rows = self.device.put(change.rows[change.picks[slots != MISS]].view(np.int32))
+            self._store(column, rows, np.arange(len(rows)), slots[slots != MISS])
+            self.slots.flag(column.number, change.keys, clear=DIRTY)
+
+    def overwrite(self, column: Column, keys: Array, rows: Tensor) -> bool:
+        """Replace rows with stored bytes that are on the device, if it holds them all.
+
+        They are dirty until `dirty_rows` hands them to the host.
+        """
+        with self._turn():
+            distinct = Distinct(keys)
+            words = self.slots.words(column.number, distinct.keys)
+            fresh = distinct.keys[words & DIRTY == 0]
+            dirty_bytes = self.dirty_bytes + len(fresh) * cost_of(column.width)
+            if not words.all() or dirty_bytes > self.slots.arena_bytes // 2:
+                return False
+            self._store(column, rows.view(torch.int32), distinct.last, _slots_in(words))
+            self.slots.flag(column.number, fresh, add=DIRTY)
+            if len(fresh):
+                self._dirty.setdefault(column, []).append(fresh)
+            self.dirty_bytes = dirty_bytes
+            return True
+
+    def dirty_rows(self) -> Iterator[Change]:
+        """The dirty rows, as changes that the caller applies to the host one by one."""
+        for column, parts in list(self._dirty.items()):
+            keys, step = Distinct(np.concatenate(parts)).keys, _FLUSH_BYTES // column.width
+            for piece in np.split(keys, range(step, len(keys), step)):
+                with self._turn():
+                    words = self.slots.words(column.number, piece)
+                    dirty = words & DIRTY != 0
+                    slots = self.device.put(_slots_in(words[dirty]))
+                    out = self.device.floats(len(slots) * column.width // 4)
+                    gather.gather(column.raw_job[0], self._arena, self._arena, slots, out)
+                    rows = self.device.get(out).view(np.uint8).reshape(-1, column.width)
+                yield Change(column, piece[dirty], rows, np.arange(len(rows)))
+        self._dirty, self.dirty_bytes = {}, 0
+
+    def forget(self, column: Column, keys: Array | None, spare: int = 0) -> None:
+        with self._turn():
+            self.slots.forget(column.number, keys, spare)
+            self._send_index()
+            if keys is None:
+                self._dirty.pop(column, None)
+
+    def forget_dirty(self) -> None:
+        for column, parts in self._dirty.items():
+            self.forget(column, np.concatenate(parts))
+        self._dirty, self.dirty_bytes = {}, 0
+
+    def _probe(
+        self, columns: Sequence[Column], keys: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Tensor]:
+        """Each key's slot, and a count of misses for each column, with one to spare."""
+        missed = torch.zeros(len(columns) + 1, dtype=torch.int64, device=self.device.where)
+        slots = [torch.empty_like(part) for part in keys]
+        for i, column in enumerate(columns):
+            probe(self._index, self._hits, keys[i], slots[i], missed[i:], column.number)
+        return slots, missed
+
+    def _stage(self, column: Column, keys: Tensor, slots: Tensor, missed: int) -> "_Staged | None":
+        """Bring the missed rows over from the host, and point `slots` at them."""
+        hits = len(keys) - missed
+        column.hits[GPU] += hits
+        self.slots.hits += hits
+        self._unfetched_hits += hits
+        if not missed:
+            return None
+        places = (slots == MISS).nonzero()[:, 0]
+        distinct, inverse, uses = keys[places].unique(return_inverse=True, return_counts=True)
+        rows = _Staged(self, column, *self.device.get(torch.stack([distinct, uses])))
+        slots[places] = rows.slots[inverse]
+        return rows
+
+    def _admit(self, column: Column, rows: "_Staged | None", wanted: Array | None = None) -> None:
+        if not rows or not column.admitting or not rows.found.any():
+            return
+        if self._unfetched_hits and self._unfetched_hits + _SMALL_INDEX >= self.slots.entries:
+            policy.add_counts(self.slots.state, self.device.get(self._hits))
+            self._hits.zero_()
+            self._unfetched_hits = 0
+        picks = np.flatnonzero(rows.found)
+        keys, pin = rows.keys[picks], column.placement.whole == "gpu"
+        self.slots.admit(column.number, keys, rows.uses[picks], _NO_ROWS, pin, wanted)
+        slots = self._slots_of(column, keys)
+        self._store(column, rows.on_device, picks[slots != MISS], slots[slots != MISS])
+        self._send_index()
+
+    def _slots_of(self, column: Column, keys: Array) -> Array:
+        return _slots_in(self.slots.words(column.number, keys))
+
+    def _store(self, column: Column, rows: Tensor, picks: Array, slots: Array) -> None:
+        sources, targets = self.device.put(np.stack([picks * column.width, slots]))
+        copy_rows(rows, self._arena, sources, targets, column.width)
+
+    def _move(self, sources: Array, targets: Array, strides: Array) -> None:
+        for stride in np.unique(strides).tolist():
+            moves = self.device.put(np.stack([sources, targets])[:, strides == stride])
+            copy_rows(self._arena, self._arena, moves[0], moves[1], stride)
+
+    def _send_index(self) -> None:
+        buckets = self.slots.buckets
+        end = buckets * BUCKET_BYTES
+        if buckets != len(self._index):
+            self._index = self._arena[: end // 4].view(torch.int64).view(buckets, 2 * WAYS)
+            self._hits = self._arena.view(torch.uint8)[end : end + WAYS * buckets].zero_()
+        master = self.slots.memory[:end].view(np.int64).reshape(buckets, 2 * WAYS)
+        changed = np.flatnonzero(self.slots.journal[:buckets])
+        step = _FLUSH_BYTES // BUCKET_BYTES
+        for start in range(0, len(changed), step):
+            piece = changed[start : start + step]
+            self._index.index_copy_(0, self.device.put(piece), self.device.put(master[piece]))
+        self.slots.journal[changed] = False
+
+
+_NO_ROWS = np.empty((0, 0), np.uint8)
+
+
+def _slots_in(words: Array) -> Array:
+    return (words & SLOT_MASK) * SLOT_UNIT
+
+
+class _Staged:
+    """Distinct keys' rows from the host, and a slot for each, sent in one pinned copy."""
+
+    def __init__(self, tier: GpuTier, column: Column, keys: Array, uses: Array) -> None:
+        self.keys, self.uses = keys, uses
+        size, width = len(keys), column.width
+        border = -(-size * width // 8) * 8
+        pinned = tier.device.pinned(border + 8 * size)
+        buffer = pinned.numpy()
+        rows = buffer[: size * width].reshape(size, width)
+        self.found = tier.host.read(column, keys, rows, uses)
+        buffer[border:].view(np.int64)[:] = np.where(
+            self.found, -1 - np.arange(size) * width, ABSENT
+        )
+        sent = tier.device.send(pinned)
+        self.on_device = sent.view(torch.int32)
+        self.slots = sent[border:].view(torch.int64)

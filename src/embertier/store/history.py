@@ -1,0 +1,109 @@
+"""Bringing back a tagged version, and copying a version to another folder."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from embertier.errors import BadValueError
+from embertier.kernels.cpu import merge, records
+from embertier.kernels.layout import ABSENT, Array
+from embertier.store import hotset
+from embertier.store.catalog import Catalog
+from embertier.store.disk import Disk
+from embertier.store.files import MappedFile
+from embertier.store.folder import Folder
+from embertier.store.manifest import STATE_PREFIX, ColumnState, Origin, Version
+from embertier.store.segment import keys_in, row_addresses, write_run
+
+_COPY_BYTES = 8 << 20
+
+
+def restored(catalog: Catalog, tagged: Version) -> Version:
+    """The next version, with the content of a tagged one.
+
+    Rows that changed since are written back as ordinary records. So the change feed shows the
+    restore, and caches, indexes and replicas need only follow it.
+    """
+    folder, commit = catalog.folder, catalog.next_commit
+    current = {state.uid: state for state in catalog.version.columns()}
+
+    def undo(now: ColumnState, then: ColumnState) -> Iterator[Array]:
+        old = Disk(folder, then.width, then.runs)
+        for batch in Disk(folder, now.width, now.runs).scan(since=tagged.number):
+            keys = keys_in(batch)
+            rows, found = old.read(keys, catalog.host.workers)
+            records.fill(keys, np.where(found, row_addresses(rows), ABSENT), commit, batch)
+            yield batch
+
+    def restore(then: ColumnState) -> ColumnState:
+        now = current.get(then.uid)
+        if now is None or now.horizon > tagged.number:  # what changed is no longer known
+            return replace(then, horizon=commit)
+        run = write_run(folder, now.width, undo(now, then))
+        return replace(now, count=then.count, runs=(*now.runs, run) if run else now.runs)
+
+    version = catalog.version.followed_by(tagged.with_columns(restore).tables)
+    return replace(version, meta=tagged.meta, files=tagged.files)
+
+
+def map_files(folder: Folder, version: Version) -> list[MappedFile]:
+    """Hold every file of a version, whatever compaction does next."""
+    disks = [Disk(folder, column.width, column.runs) for column in version.columns()]
+    blobs = [folder.map(blob.name, blob.size) for blob in version.files.values()]
+    return [segment.file for disk in disks for segment in disk.files] + blobs
+
+
+def snapshot(catalog: Catalog, path: Path, optimizer_state: bool) -> None:
+    source = catalog.folder
+    with catalog.writing:
+        catalog.check_usable()
+        version, store = catalog.version, catalog.store_id
+        if not optimizer_state:
+            version = _without_state(version)
+        files = map_files(source, version)
+    if path.resolve().is_relative_to(source.path.resolve()):
+        raise BadValueError(f"{path} is inside the store; put the snapshot somewhere else")
+    target = Folder(path, writable=True)
+    try:
+        held = target.manifest
+        if held.head.number and held.origin != Origin(store, held.head.number):
+            raise BadValueError(
+                f"{path} has commits that did not come from this store, and a snapshot would "
+                "lose them; use an empty folder"
+            )
+        for file in files:
+            if not (target.data / file.path.name).exists():
+                _transfer(file, target)
+        target.sync(target.data)
+        origin = Origin(store, version.number)
+        target.publish(target.prepare(replace(held, head=version, origin=origin)))
+        hotset.copy(source, target)
+    finally:
+        target.sweep(strays=True)
+        target.unlock()
+
+
+def _without_state(version: Version) -> Version:
+    tables = {
+        name: replace(
+            table,
+            columns={r: c for r, c in table.columns.items() if not r.startswith(STATE_PREFIX)},
+        )
+        for name, table in version.tables.items()
+    }
+    return replace(version, tables=tables)
+
+
+def _transfer(file: MappedFile, target: Folder) -> None:
+    file.check_size()
+    try:
+        os.link(file.path, target.data / file.path.name)
+    except OSError:  # another file system, or the file was compacted away meanwhile
+        with target.create(file.path.name) as copy:
+            for start in range(0, file.size, _COPY_BYTES):
+                stop = min(start + _COPY_BYTES, file.size)
+                merge.read_ahead(file.address + start, stop - start)
+                copy.write(file.view(start, stop))

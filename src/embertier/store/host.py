@@ -1,0 +1,197 @@
+"""Reads on the host: from the RAM tier, and from disk for what it lacks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from embertier.kernels.cpu import gather
+from embertier.kernels.cpu.hashing import Distinct
+from embertier.kernels.layout import ABSENT, GONE, MISS, Array
+from embertier.store.column import DISK, MISSING, RAM, Column
+from embertier.store.locks import SharedLock
+from embertier.store.segment import row_addresses
+from embertier.store.slots import SlotMap
+from embertier.store.workers import Workers
+
+_GRAIN_KEYS = 8192  # fewer are not worth waking a thread for
+_EXIST_BYTES = 8 << 20
+_NO_WEIGHTS = np.empty(0, np.float32)
+
+
+class _Misses:
+    """The rows that a probe did not find, read from disk. `sources` is pointed at them."""
+
+    def __init__(self, column: Column, keys: Array, sources: Array, workers: Workers) -> None:
+        self.places = np.flatnonzero(sources == MISS)
+        self.distinct = Distinct(keys[self.places])
+        self.rows, self.found = column.disk.read(self.distinct.keys, workers)
+        addresses = np.where(self.found, row_addresses(self.rows), ABSENT)
+        self.sources = sources[self.places] = addresses[self.distinct.inverse]
+
+
+class HostTiers:
+    """Callers keep writes out for the length of a call, so what is read from disk stays true.
+
+    The latch guards the cache itself. It is not held while the disk is read, so one thread's
+    misses do not hold up another's hits.
+    """
+
+    def __init__(self, budget_bytes: int, threads: int) -> None:
+        self.slots = SlotMap(budget_bytes, holds_rows=True)
+        self.latch = SharedLock()
+        self.workers = Workers(threads)
+        self.changes = 0  # moves on when a reader may have evicted a row
+
+    def lookup(self, column: Column, keys: Array, out: Array) -> Array:
+        """Fill flat float32 `out`. Returns a number for each key, ABSENT if it has no row."""
+        sources = np.empty(len(keys), np.int64)
+        if self._probe(column.job, keys, sources, out):
+            self._complete(column, column.job, keys, sources, out)
+        else:
+            column.hits[RAM] += len(keys)
+        return sources
+
+    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Array], out: Array) -> None:
+        """Fill flat float32 `out` with each column's rows in turn."""
+        jobs = np.concatenate([column.job for column in columns])
+        jobs[:, -1] = sizes = list(map(len, keys))
+        joined = np.concatenate(keys)
+        sources = np.empty(len(joined), np.int64)
+        lacking = self._probe(jobs, joined, sources, out)
+        start = offset = 0
+        for column, part, size in zip(columns, keys, sizes, strict=True):
+            if lacking and size and (own := sources[start : start + size]).min() <= ABSENT:
+                self._complete(column, column.job, part, own, out[offset:])
+            else:
+                column.hits[RAM] += size
+            start += size
+            offset += size * column.dim
+
+    def read(self, column: Column, keys: Array, out: Array, uses: Array) -> Array:
+        """Copy stored bytes into uint8 out [n, width], and say which keys have a row.
+
+        Key i counts as `uses[i]` requests.
+        """
+        sources, words = np.empty(len(keys), np.int64), out.reshape(-1).view(np.float32)
+        self._probe(column.raw_job, keys, sources, words)
+        self._complete(column, column.raw_job, keys, sources, words, uses)
+        return sources != ABSENT
+
+    def pool(
+        self,
+        column: Column,
+        keys: Array,
+        offsets: Array,
+        weights: Array | None,
+        mean: bool,
+        out: Array,
+    ) -> None:
+        sources = np.empty(len(keys), np.int64)
+        scales = _NO_WEIGHTS if weights is None else weights
+
+        def run(state: int) -> int:
+            def piece(start: int, stop: int) -> int:
+                bags, target = offsets[start : stop + 1], out[start * column.dim :]
+                return gather.pool(state, column.job[0], keys, sources, bags, scales, mean, target)
+
+            bags = len(offsets) - 1
+            return sum(self.workers.split(bags, _GRAIN_KEYS * bags // (len(keys) + 1) + 1, piece))
+
+        with self.latch.shared():
+            lacking, changes = run(self.slots.state), self.changes
+        self.slots.hits += len(keys) - lacking
+        if not lacking:
+            column.hits[RAM] += len(keys)
+            return
+        misses = _Misses(column, keys, sources, self.workers)
+        self._count(column, sources, misses, None)
+        with self.latch.shared():
+            if self.changes != changes:  # the addresses of the hits are no longer safe
+                run(self.slots.state)
+                sources[misses.places] = misses.sources
+                evicted = _Misses(column, keys, sources, self.workers)  # noqa: F841  (holds the rows)
+            run(0)
+        self._admit_misses(column, misses, misses.distinct.repeats)
+
+    def exist(self, column: Column, keys: Array) -> Array:
+        """Which distinct keys have a row. This neither counts as a use nor admits."""
+        with self.latch.shared():
+            words = self.slots.words(column.number, keys)
+        exist: Array = (words != 0) & (words & GONE == 0)
+        uncached, step = np.flatnonzero(words == 0), _EXIST_BYTES // column.width
+        for start in range(0, len(uncached), step):
+            places = uncached[start : start + step]
+            exist[places] = column.disk.read(keys[places], self.workers)[1]
+        return exist
+
+    def load(self, column: Column, keys: Array, uses: Array, force: bool) -> None:
+        """Offer distinct keys to the cache without a lookup."""
+        if not column.placement.ram:
+            return
+        with self.latch.shared():
+            cached = self.slots.words(column.number, keys) != 0
+        rows, found = column.disk.read(keys[~cached], self.workers)
+        wanted = keys if force and self.slots.can_force(column.width, len(keys)) else None
+        self._admit(column, keys[~cached][found], uses[~cached][found], rows[found], wanted)
+
+    def _probe(self, jobs: Array, keys: Array, sources: Array, out: Array) -> int:
+        slots, size = self.slots, len(keys)
+        with self.latch.shared():
+            if size < 2 * _GRAIN_KEYS:
+                lacking = gather.lookup(slots.state, jobs, keys, sources, out, 0, size)
+            else:
+                pieces = self.workers.split(
+                    size,
+                    _GRAIN_KEYS,
+                    lambda a, b: gather.lookup(slots.state, jobs, keys, sources, out, a, b),
+                )
+                lacking = sum(pieces)
+        slots.hits += size - lacking
+        return lacking
+
+    def _complete(
+        self,
+        column: Column,
+        job: Array,
+        keys: Array,
+        sources: Array,
+        out: Array,
+        uses: Array | None = None,
+    ) -> None:
+        misses = _Misses(column, keys, sources, self.workers)
+        self.workers.split(
+            len(misses.places),
+            _GRAIN_KEYS,
+            lambda a, b: gather.decode(job[0], misses.sources[a:b], misses.places[a:b], out),
+        )
+        self._count(column, sources, misses, uses)
+        repeats = misses.distinct.repeats
+        if uses is not None:
+            repeats = np.maximum(repeats, uses[misses.places[misses.distinct.last]])
+        self._admit_misses(column, misses, repeats)
+
+    def _count(self, column: Column, sources: Array, misses: _Misses, uses: Array | None) -> None:
+        absent, read = sources == ABSENT, misses.sources != ABSENT
+        if uses is None:
+            total, missing, disk = len(sources), np.count_nonzero(absent), np.count_nonzero(read)
+        else:
+            total, missing, disk = uses.sum(), uses[absent].sum(), uses[misses.places[read]].sum()
+        for tier, hits in ((RAM, total - missing - disk), (DISK, disk), (MISSING, missing)):
+            count = int(hits)
+            column.hits[tier] += count  # no call between the load and the store, so no lost update
+
+    def _admit_misses(self, column: Column, misses: _Misses, uses: Array) -> None:
+        keys, rows, found = misses.distinct.keys, misses.rows, misses.found
+        if not found.all():
+            keys, uses, rows = keys[found], uses[found], rows[found]
+        self._admit(column, keys, uses, rows)
+
+    def _admit(
+        self, column: Column, keys: Array, uses: Array, rows: Array, wanted: Array | None = None
+    ) -> None:
+        if len(keys) and column.placement.ram:
+            with self.latch.exclusive():
+                if column.admitting:
+                    self.changes += 1
+                    pin = column.placement.whole == "ram"
+                    self.slots.admit(column.number, keys, uses, rows, pin, wanted)

@@ -1,0 +1,158 @@
+"""What a commit consists of, as plain immutable data, and how it is written down."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from embertier.errors import Error
+from embertier.kernels.layout import DTYPES, row_bytes
+from embertier.store.files import damaged
+
+FORMAT_VERSION = 1
+ROWS, IDS, STATE_PREFIX = "rows", "ids", "state:"  # the roles of a table's columns
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    count: int
+    first: int  # the ranks of its first and last records
+    last: int
+    low: int  # records ranked below this were merged into another run
+    newest: int  # the highest commit among its records
+    tombstones: int
+
+
+Run = tuple[Segment, ...]  # in order of rank, with no overlap
+
+
+@dataclass(frozen=True)
+class ColumnState:
+    """A map from keys to fixed-width rows: a table's rows, its string ids or optimizer state."""
+
+    uid: str  # random, so that a table made anew under an old name is told apart
+    dim: int
+    dtype: str
+    default: float
+    count: int = 0
+    horizon: int = 0  # the change feed is complete only from this version on
+    runs: tuple[Run, ...] = ()  # oldest first
+
+    @property
+    def width(self) -> int:
+        return row_bytes(DTYPES.index(self.dtype), self.dim)
+
+
+@dataclass(frozen=True)
+class TableState:
+    key_type: str
+    columns: dict[str, ColumnState]
+
+
+@dataclass(frozen=True)
+class Blob:
+    name: str
+    size: int
+    crc: int
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int = 0
+    tables: dict[str, TableState] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Blob] = field(default_factory=dict)
+    dropped: tuple[str, ...] = ()  # names that once meant another table
+
+    def columns(self) -> Iterator[ColumnState]:
+        for table in self.tables.values():
+            yield from table.columns.values()
+
+    def with_columns(self, change: Callable[[ColumnState], ColumnState]) -> "Version":
+        tables = {
+            name: replace(table, columns={role: change(c) for role, c in table.columns.items()})
+            for name, table in self.tables.items()
+        }
+        return replace(self, tables=tables)
+
+    def followed_by(self, tables: dict[str, TableState]) -> "Version":
+        dropped = tuple(name for name in (*self.dropped, *self.tables) if name not in tables)
+        return replace(self, number=self.number + 1, tables=tables, dropped=dropped)
+
+    def file_names(self) -> set[str]:
+        segments = {s.name for column in self.columns() for run in column.runs for s in run}
+        return segments | {blob.name for blob in self.files.values()}
+
+
+@dataclass(frozen=True)
+class Tag:
+    version: int
+    file: Blob  # holds the Version, so that many tags do not swell the manifest
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The store and version that a snapshot was last copied from."""
+
+    store: str
+    version: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    store: str
+    head: Version = field(default_factory=Version)
+    tags: dict[str, Tag] = field(default_factory=dict)
+    origin: Origin | None = None
+
+
+def _frame(version: bytes, body: bytes) -> bytes:
+    return b"embertier %s %08x\n" % (version, zlib.crc32(body, zlib.crc32(version))) + body
+
+
+def dump(content: Manifest | Version) -> bytes:
+    body = json.dumps(content, default=vars, separators=(",", ":")).encode()
+    return _frame(b"%d" % FORMAT_VERSION, body)
+
+
+def _unframe(data: bytes, path: Path) -> Any:
+    line, _, body = data.partition(b"\n")
+    fields = line.split(b" ")
+    if len(fields) != 3 or not fields[1].isdigit():
+        raise damaged(path, "its first line is not a store's")
+    if data != _frame(fields[1], body):
+        raise damaged(path, f"its checksum does not match (it claims format {fields[1].decode()})")
+    if int(fields[1]) > FORMAT_VERSION:
+        raise Error(
+            f"{path} has format version {int(fields[1])}, which is newer than this Embertier "
+            f"reads ({FORMAT_VERSION}); upgrade Embertier"
+        )
+    return json.loads(body)
+
+
+def _column(fields: dict[str, Any]) -> ColumnState:
+    runs = tuple(tuple(Segment(**segment) for segment in run) for run in fields["runs"])
+    return ColumnState(**{**fields, "runs": runs})
+
+
+def _version(fields: dict[str, Any]) -> Version:
+    tables = {
+        name: TableState(table["key_type"], {r: _column(c) for r, c in table["columns"].items()})
+        for name, table in fields["tables"].items()
+    }
+    files = {name: Blob(**blob) for name, blob in fields["files"].items()}
+    return Version(fields["number"], tables, fields["meta"], files, tuple(fields["dropped"]))
+
+
+def load_version(data: bytes, path: Path) -> Version:
+    return _version(_unframe(data, path))
+
+
+def load_manifest(data: bytes, path: Path) -> Manifest:
+    fields = _unframe(data, path)
+    tags = {name: Tag(tag["version"], Blob(**tag["file"])) for name, tag in fields["tags"].items()}
+    origin = Origin(**fields["origin"]) if fields["origin"] else None
+    return Manifest(fields["store"], _version(fields["head"]), tags, origin)

@@ -1,0 +1,129 @@
+"""The settings that a store is opened with: budgets, threads and placement."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from embertier.errors import BadTypeError, BadValueError
+
+MIN_BUDGET_BYTES = 1 << 20
+MAX_BUDGET_BYTES = 1 << 41
+MAX_THREADS = 1024
+PLAN_FORMAT = 1
+_TIERS = ("gpu", "ram", "disk")
+
+PlacementArgument = Mapping[str, str | Sequence[str]] | str | os.PathLike[str] | None
+
+
+def whole_number(value: object, name: str, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise BadTypeError(f"{name} must be an integer, not {value!r}")
+    if not least <= int(value) <= most:
+        raise BadValueError(f"{name} must be from {least} to {most}, not {value}")
+    return int(value)
+
+
+def parse_budget(value: object, name: str) -> int:
+    """Bytes, from a number or a size such as "512MiB". MB is 1000² bytes; M and MiB are 1024²."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(ib|i|b|)|b?)\s*", value.lower())
+        if not match:
+            raise BadValueError(f'{name}={value!r} is not a size; write bytes or, say, "512MiB"')
+        power = "kmgt".index(match[2]) + 1 if match[2] else 0
+        value = int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise BadTypeError(f'{name} must be bytes or a size such as "512MiB", not {value!r}')
+    if not MIN_BUDGET_BYTES <= int(value) <= MAX_BUDGET_BYTES:
+        raise BadValueError(f"{name} is {value} bytes; the minimum budget is 1MiB, the most 2TiB")
+    return int(value)
+
+
+def _default_ram_bytes() -> int:
+    """Half of the machine's memory, or of the tightest limit on this process's control groups."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 2 * MAX_BUDGET_BYTES]
+    root, own = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+    for line in own.read_text().splitlines() if own.exists() else []:
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for level in (group, *group.parents):
+            for file in (root / level / "memory.max", root / "memory" / level / _V1_LIMIT):
+                if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return min(limits) // 2
+
+
+_V1_LIMIT = "memory.limit_in_bytes"
+
+
+def _default_threads() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The caches that may hold a table's rows, and the one, if any, that never evicts them."""
+
+    gpu: bool
+    ram: bool
+    whole: str | None = None
+
+
+def _read_plan(path: str | os.PathLike[str]) -> Any:
+    try:
+        plan = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadValueError(f"cannot read the plan file {path}: {error}") from None
+    if not isinstance(plan, dict) or plan.get("format") != PLAN_FORMAT or "placement" not in plan:
+        raise BadValueError(
+            f'{path} is no plan that this version reads; expected {{"format": {PLAN_FORMAT}, '
+            '"placement": {"item": "ram"}}'
+        )
+    return plan["placement"]
+
+
+def _parse_placement(argument: PlacementArgument, has_gpu: bool) -> dict[str, Placement]:
+    if argument is None:
+        return {}
+    given = _read_plan(argument) if isinstance(argument, str | os.PathLike) else argument
+    if not isinstance(given, Mapping):
+        raise BadTypeError("placement must map table names to tiers, or name a plan file")
+    placements = {}
+    for table, value in given.items():
+        tiers = value.lower().replace(" ", "").split("+") if isinstance(value, str) else value
+        if not isinstance(tiers, Sequence) or not tiers or any(t not in _TIERS for t in tiers):
+            raise BadValueError(
+                f"the placement of {table!r} is {value!r}; expected gpu, ram or disk, "
+                'or several, as in "ram+disk"'
+            )
+        if "gpu" in tiers and not has_gpu:
+            raise BadValueError(f"{table!r} is placed on the GPU, so give a budget with gpu=")
+        last = max(tiers, key=_TIERS.index)
+        placements[table] = Placement(
+            "gpu" in tiers, "ram" in tiers, None if last == "disk" else last
+        )
+    return placements
+
+
+class Options:
+    """The checked arguments of `open`, with their defaults filled in."""
+
+    def __init__(
+        self, ram: object, gpu: object, device: Any, placement: PlacementArgument, threads: object
+    ) -> None:
+        self.ram_bytes = _default_ram_bytes() if ram is None else parse_budget(ram, "ram")
+        self.gpu_bytes = 0 if gpu is None else parse_budget(gpu, "gpu")
+        self.device = device
+        threads = _default_threads() if threads is None else threads
+        self.threads = whole_number(threads, "threads", 1, MAX_THREADS)
+        self._placements = _parse_placement(placement, bool(self.gpu_bytes))
+
+    def placement(self, table: str) -> Placement:
+        return self._placements.get(table, Placement(gpu=bool(self.gpu_bytes), ram=True))

@@ -1,0 +1,275 @@
+"""The bookkeeping of a cache: which key has which slot. It holds no rows and does no I/O."""
+
+import mmap
+import sys
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from embertier.errors import BadValueError
+from embertier.kernels.cpu import index, policy, slabs, update
+from embertier.kernels.layout import (
+    BUCKET_BYTES,
+    MAX_COLUMNS,
+    MAX_COUNT,
+    MAX_DIM,
+    PINNED,
+    SKETCH_BYTES,
+    SLOT_UNIT,
+    WAYS,
+    Array,
+)
+
+_ZONE_BYTES = BUCKET_BYTES + SKETCH_BYTES  # for each bucket
+_AIM_LOAD, _MAX_LOAD = 0.72, 0.8
+ENTRY_BYTES = round(_ZONE_BYTES / WAYS / _AIM_LOAD)
+_TABLE_BYTES = 64 << 10  # the records of columns and strides, as far as they are touched
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+# Counts halve after this many hits for each cached row. A scan has no hits, so it ages no row.
+_HITS_PER_AGE = 16
+# The sketch halves after this many missed keys for each cached row, so a scan cannot fill it.
+_MISSES_PER_AGE = 2
+_AGE_BUCKETS = 1 << 16  # the most that one call ages, which bounds its pause
+
+Demand = Mapping[int, int]  # new entries by stride; stride 0 needs no slot
+Move = Callable[[Array, Array, Array], None]  # copies rows: sources, targets, strides
+
+
+def stride_for(width: int) -> int:
+    """The size of a slot: whole cache lines if that wastes little."""
+    lines = -(-width // 64) * 64
+    return lines if lines - width <= width // 8 else -(-width // SLOT_UNIT) * SLOT_UNIT
+
+
+def cost_of(width: int) -> int:
+    """The share of a budget that one cached row takes."""
+    return stride_for(width) + ENTRY_BYTES
+
+
+class SlotMap:
+    """Divides an arena between an index and slabs of slots, and decides which rows get one.
+
+    The index and its sketch fill the slabs below `floor`, and that border follows the mix of row
+    sizes. With `holds_rows`, `memory` is the arena. Otherwise the arena is on a device, only the
+    index is here, and `journal` flags the buckets that changed. The caller does the locking:
+    `words` only reads, and every other method needs the map to itself.
+    """
+
+    def __init__(self, budget_bytes: int, holds_rows: bool, move: Move | None = None) -> None:
+        shift = min(max((budget_bytes >> 8).bit_length() - 1, 16), 22)
+        self._slab_bytes = 1 << shift
+        bitmap_bytes = self._slab_bytes >> slabs.BITMAP_SHIFT
+        cost = self._slab_bytes + bitmap_bytes + slabs.SLAB.itemsize
+        count = (budget_bytes - _TABLE_BYTES) // cost
+        self.arena_bytes = count << shift
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        try:
+            self._mapping = mmap.mmap(-1, self.arena_bytes, flags)
+        except OSError as error:
+            raise BadValueError(
+                f"cannot reserve a budget of {budget_bytes} bytes: {error}"
+            ) from None
+        _ask_for_huge_pages(self._mapping)
+        self.memory: Array = np.frombuffer(self._mapping, np.uint8)
+        self.base: int = self.memory.ctypes.data
+        self.journal: Array = np.zeros(0 if holds_rows else self.arena_bytes // _ZONE_BYTES, bool)
+        self._move = move
+        self._columns: Array = np.zeros(MAX_COLUMNS + 1, index.COLUMN)
+        self._classes: Array = np.zeros(4 * MAX_DIM // SLOT_UNIT + 1, slabs.CLASS)
+        self._slabs: Array = np.zeros(count, slabs.SLAB)
+        self._bitmaps: Array = np.zeros(count * bitmap_bytes, np.uint8)
+        self._record: Array = np.zeros(1, index.CACHE)
+        self.state: int = self._record.ctypes.data
+        now = self._now = self._record[0]
+        now["index"], now["rows"] = self.base, self.base if holds_rows else 0
+        now["journal"] = 0 if holds_rows else self.journal.ctypes.data
+        for name in ("columns", "classes", "slabs", "bitmaps"):
+            now[name] = getattr(self, f"_{name}").ctypes.data
+        now["slab_shift"], now["slab_count"] = shift, count
+        now["top"], now["free_slabs"] = count - 1, count
+        self.hits = 0  # since the counts were last aged; readers add to it
+        self._misses = 0
+        self._age_hands = [0, 0]
+        self._resize_index(1)
+        self._pack()
+
+    @property
+    def buckets(self) -> int:
+        return int(self._now["buckets"])
+
+    @property
+    def entries(self) -> int:
+        return int(self._now["entries"])
+
+    def add_column(self, column: int, width: int) -> None:
+        self._columns["stride"][column] = stride_for(width)
+
+    def held(self, column: int) -> tuple[int, int]:
+        """The entries of a column, and about how much of the budget they take."""
+        stride, entries = self._columns[column].item()
+        return entries, entries * (stride + ENTRY_BYTES)
+
+    def can_force(self, width: int, count: int) -> bool:
+        """Whether this many rows may be `wanted` at once. More would wipe out the hot set."""
+        return count * cost_of(width) <= self.arena_bytes // 2
+
+    def words(self, column: int, keys: Array) -> Array:
+        """The index word of each key, or 0 if it is not cached."""
+        words = np.empty(len(keys), np.int64)
+        index.read_words(self.state, column, keys, words)
+        return words
+
+    def flag(self, column: int, keys: Array, add: int = 0, clear: int = 0) -> None:
+        index.change_flags(self.state, column, keys, add, clear)
+
+    def forget(self, column: int, keys: Array | None, spare: int = 0) -> None:
+        """Drop the entries of some keys, unless they have a flag in `spare`, or of all (None)."""
+        if keys is None:
+            update.forget_column(self.state, column)
+        else:
+            update.forget(self.state, column, keys, spare)
+
+    def clean(self, column: int, keys: Array, keep: bool) -> None:
+        """Note that the tier below has these dirty keys now. Without `keep` they leave."""
+        update.clean(self.state, column, keys, keep)
+
+    def admit(
+        self, column: int, keys: Array, uses: Array, rows: Array, pin: bool, wanted: Array | None
+    ) -> None:
+        """Offer distinct missed keys, each used `uses` times, and their uint8 rows.
+
+        With `pin` they come in and stay. `wanted` names keys that will be read soon, these among
+        them: they come in whatever they displace, but do not displace each other.
+        """
+        stride = int(self._columns["stride"][column])
+        scores = np.minimum(uses, MAX_COUNT)
+        if not self.has_room({stride: len(keys)}):
+            self._age()
+            self._misses += len(keys)
+            policy.estimate(self.state, column, keys, scores)
+        elif self._now["free_slabs"] > self._now["slab_count"] // 16:
+            self._now["starved"] = 0
+        done = flags = 0
+        if pin or wanted is not None:
+            scores += policy.FORCE
+            flags = PINNED
+        if wanted is not None:
+            self.flag(column, wanted, add=PINNED)
+        while (done := policy.admit(self.state, column, keys, scores, rows, flags, done)) < len(
+            keys
+        ):
+            self._pack()
+            self.has_room({stride: len(keys) - done})
+        if wanted is not None and not pin:
+            self.flag(column, wanted, clear=PINNED)
+
+    def has_room(self, demand: Demand) -> bool:
+        """Whether new entries fit with no eviction, once the index has the size that suits them."""
+        now = self._now
+        if not self._fits(demand):
+            if now["loose_bytes"] > now["loose_limit"]:
+                self._pack()
+            floor, entries = int(now["floor"]), self.entries + sum(demand.values())
+            best = self._best_floor(entries, demand)
+            if entries > now["entry_limit"] and best > floor and now["free_slabs"]:
+                self._resize_index(min(best, floor + int(now["free_slabs"])))
+            elif best < 0.85 * floor:
+                self._resize_index(best)
+            return self._fits(demand)
+        return True
+
+    def make_room(self, demand: Callable[[], Demand]) -> bool:
+        """Evict until the demand fits. It is asked anew each time, since evictions can raise it."""
+        batch = 0
+        while not self.has_room(wanted := demand()):
+            batch = max(2 * batch, sum(wanted.values()) // 4, 1)
+            if not policy.evict(self.state, batch):
+                self._pack()
+                return self.has_room(demand())
+        return True
+
+    def release(self) -> None:
+        """Give the memory back, for good."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def _fits(self, demand: Demand) -> bool:
+        needed = 0
+        for stride, count in demand.items():
+            if stride:
+                lacking = count - int(self._classes["free"][stride // SLOT_UNIT])
+                needed += max(-(-lacking // (self._slab_bytes // stride)), 0)
+        now = self._now
+        entries = now["entries"] + sum(demand.values())
+        return bool(needed <= now["free_slabs"] and entries <= now["entry_limit"])
+
+    def _best_floor(self, entries: int, demand: Demand) -> int:
+        """Room for twice the entries, or for as many as fill the arena at this mix of sizes."""
+        now = self._now
+        taken = int(now["slab_count"] - now["floor"] - now["free_slabs"]) * self._slab_bytes
+        rows = taken - int(now["loose_bytes"]) + sum(size * n for size, n in demand.items())
+        scale = min(2.0, self.arena_bytes / (rows + entries * ENTRY_BYTES + 1))
+        wanted = max(entries * scale, self.entries, 1) * ENTRY_BYTES
+        return -int(-wanted // self._slab_bytes)
+
+    def _resize_index(self, floor: int) -> None:
+        now = self._now
+        before = int(now["floor"])
+        self._vacate(np.arange(before, floor))
+        now["floor"] = floor
+        now["free_slabs"] -= floor - before
+        now["top"] = max(int(now["top"]), before - 1)
+        buckets = floor * self._slab_bytes // _ZONE_BYTES // 4 * 4
+        if before:  # fresh memory is an empty index already
+            index.rehash(self.state, buckets)
+            self.memory[buckets * BUCKET_BYTES : buckets * _ZONE_BYTES] = 0
+        now["buckets"], now["hand"] = buckets, 0
+        now["entry_limit"] = int(WAYS * buckets * _MAX_LOAD)
+        self.journal[:buckets] = np.True_
+        self._age_hands = [0, 0]
+
+    def _pack(self) -> None:
+        """Move each stride's rows into as few slabs as hold them, which frees the rest."""
+        strides, used = self._slabs["stride"], self._slabs["used"]
+        spare = [np.empty(0, np.int64)]
+        for stride in np.unique(strides[strides > 0]).tolist():
+            numbers = np.flatnonzero(strides == stride)
+            keep = -(-int(used[numbers].sum()) // (self._slab_bytes // stride))
+            spare.append(numbers[np.argsort(-used[numbers])[keep:]])
+        self._vacate(np.concatenate(spare))
+        step = max(self._slab_bytes, self.arena_bytes // 64)
+        self._now["loose_limit"] = self._now["loose_bytes"] + step
+
+    def _vacate(self, numbers: Array) -> None:
+        if not self._slabs["used"][numbers].any():
+            return
+        self._slabs["closing"][numbers] = 1
+        moves, position = np.empty((3, 1 << 16), np.int64), 0
+        while position < WAYS * self.buckets:
+            position, size = slabs.vacate(self.state, position, moves)
+            if self._move:
+                self._move(*moves[:, :size])
+            else:
+                slabs.move_rows(self.base, *moves[:, :size])
+        self._slabs["closing"][numbers] = 0
+
+    def _age(self) -> None:
+        self.hits = self._halve(0, policy.halve_counts, self.hits, _HITS_PER_AGE)
+        self._misses = self._halve(1, policy.halve_sketch, self._misses, _MISSES_PER_AGE)
+
+    def _halve(self, hand: int, halve: Callable[[int, int, int], None], due: int, rate: int) -> int:
+        """Age as many buckets as `due` events pay for, and return the events left over."""
+        cost = max(rate * self.entries // self.buckets, 1)
+        due = min(due, cost * self.buckets)
+        start = self._age_hands[hand]
+        stop = min(start + min(due // cost, _AGE_BUCKETS), self.buckets)
+        halve(self.state, start, stop)
+        self._age_hands[hand] = stop % self.buckets
+        return due - (stop - start) * cost
+
+
+def _ask_for_huge_pages(mapping: mmap.mmap) -> None:
+    try:
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    except (AttributeError, OSError):
+        return  # this system has none, and small pages are only slower

@@ -1,0 +1,121 @@
+"""Writes and scans of one table, across all its columns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from embertier.errors import BadValueError, ResyncError, StateError
+from embertier.kernels.cpu.encode import encode
+from embertier.kernels.cpu.hashing import Distinct
+from embertier.kernels.layout import FLOAT32, Array
+from embertier.store import ids
+from embertier.store.column import HIT_TIERS, Change, Column, LiveTable
+from embertier.store.disk import Disk
+from embertier.store.engine import Engine
+from embertier.store.manifest import IDS, ROWS
+
+
+def setting(column: Column, keys: Array, rows: Array) -> Change:
+    """The change that gives keys finite float32 rows [n, dim]. Of duplicates the last wins."""
+    if column.dtype == FLOAT32:
+        stored = rows.view(np.uint8)
+    else:
+        stored = np.zeros((len(rows), column.width), np.uint8)
+        if (bad := encode(column.dtype, rows, stored)) >= 0:
+            raise BadValueError(
+                f"row {bad} (key {keys[bad]}) has values up to {np.abs(rows[bad]).max():g}, which "
+                f"overflow {column.state.dtype}; scale them down or use a wider dtype"
+            )
+    distinct = Distinct(keys)
+    return Change(column, distinct.keys, stored, distinct.last)
+
+
+def upsert(
+    engine: Engine, table: LiveTable, keys: Array, strings: ids.Strings | None, rows: Array
+) -> None:
+    """The caller is inside `engine.writing()`, as for `delete`."""
+    changes = [setting(table.rows, keys, rows)]
+    if strings:
+        with engine.catalog.reading.shared():
+            changes.append(ids.remember(engine.catalog.host, table.columns[IDS], keys, strings))
+    engine.writer.apply(changes)
+
+
+def upsert_on_gpu(engine: Engine, table: LiveTable, keys: Array, rows: Any) -> bool:
+    """Write float32 rows [n, dim] that are on the GPU over its cached rows, if all is in order."""
+    catalog, column = engine.catalog, table.rows
+    if not (catalog.gpu and column.placement.gpu and column.dtype == FLOAT32 and len(keys)):
+        return False
+    if not catalog.gpu.device.holds(rows) or str(rows.dtype) != "torch.float32":
+        return False
+    if rows.shape != (len(keys), column.dim) or not rows.isfinite().all():
+        return False
+    with catalog.reading.exclusive():
+        written = catalog.gpu.overwrite(column, keys, rows.detach().contiguous())
+        catalog.pending |= written
+    return written
+
+
+def delete(engine: Engine, table: LiveTable, keys: Array) -> None:
+    """A key's id and optimizer state go with its row."""
+    keys = Distinct(keys).keys
+    with engine.catalog.reading.shared():
+        changes = [
+            ids.forget(engine.catalog.host, column, keys) if role == IDS else Change(column, keys)
+            for role, column in table.columns.items()
+        ]
+    engine.writer.apply(changes)
+
+
+def scan(engine: Engine, name: str) -> Iterator[tuple[Array, Array]]:
+    """Dirty rows are spilled first, so the scan reads one version from immutable files."""
+    catalog = engine.catalog
+    flush = catalog.pending and engine.folder.writable
+    with engine.writing() if flush else catalog.writing:
+        column = catalog.table(name).rows
+        if catalog.pending and engine.folder.writable:
+            engine.writer.flush()
+        if column.dirty:
+            raise StateError(
+                "a forked process cannot scan writes that its parent has not committed"
+            )
+        batches = map(column.decode_records, column.disk.scan())
+    return (
+        (keys[~deleted], rows[~deleted]) if deleted.any() else (keys, rows)
+        for keys, rows, deleted in batches
+        if not deleted.all()
+    )
+
+
+def changes(engine: Engine, name: str, since: int) -> Iterator[tuple[Array, Array, Array]]:
+    with engine.catalog.writing:
+        column, version = engine.catalog.table(name).rows, engine.catalog.version
+        state = column.state
+        if since > version.number:
+            raise BadValueError(f"since={since} is after the store's version, {version.number}")
+        if 0 < since < state.horizon <= version.number:
+            raise ResyncError(
+                f"table {name!r} keeps its changes only since version {state.horizon}, not "
+                f"{since}; resynchronise: drop your copy and read changes(since=0)"
+            )
+        return map(column.decode_records, Disk(engine.folder, state.width, state.runs).scan(since))
+
+
+def describe(engine: Engine, table: LiveTable) -> dict[str, Any]:
+    tiers = {"gpu": engine.catalog.gpu, "ram": engine.catalog.host}
+    held = {
+        name: {
+            role: tier.slots.held(c.number) if tier else (0, 0) for role, c in table.columns.items()
+        }
+        for name, tier in tiers.items()
+    }
+    files = [segment.file for column in table.columns.values() for segment in column.disk.files]
+    sizes = {name: sum(size for _, size in columns.values()) for name, columns in held.items()}
+    return {
+        "rows": table.rows.count,
+        "hits": dict(zip(HIT_TIERS, table.rows.hits, strict=True)),
+        "cached_rows": {name: columns[ROWS][0] for name, columns in held.items()},
+        "bytes": {**sizes, "disk": sum(file.size for file in files)},
+        "segments": len(files),
+    }
