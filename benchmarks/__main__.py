@@ -1,0 +1,27 @@
+"""Run the CPU benchmarks: all of them, or those named on the command line."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import disk, memory, ram
+from benchmarks.measure import report
+from benchmarks.workload import Workload
+
+_CASES = [ram.float32, ram.int8, disk.page_cache, disk.cold, disk.hit_rate, ram.threads]
+_CASES += [ram.small_calls, ram.many_tables, memory.memory]
+CASES = {case.__name__: case for case in _CASES}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+parser.add_argument("--folder", help="a folder on the disk to test, with 8 GB free", default=".")
+arguments = parser.parse_args()
+if unknown := set(arguments.cases) - set(CASES):
+    parser.error(f"unknown cases: {', '.join(unknown)}")
+torch.set_num_threads(1)
+workload = Workload()
+with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.folder) as scratch:
+    chosen = [CASES[name] for name in arguments.cases or CASES]
+    report(result for case in chosen for result in case(workload, Path(scratch)))

@@ -1,0 +1,99 @@
+"""Lookups from a table ten times the RAM tier."""
+
+import json
+import os
+import statistics
+import subprocess
+import time
+
+import numpy as np
+
+import embertier as et
+from benchmarks.measure import Result, race, speed
+from benchmarks.peers import Lmdb, RocksDb
+from benchmarks.workload import BATCH, DIM, ROWS
+
+BUDGET_BYTES = ROWS * DIM * 4 // 10
+_COLD_KEYS = 16_384
+
+
+def _open(work, folder):
+    return et.open(work.store(folder), ram=BUDGET_BYTES, threads=1, readonly=True)
+
+
+def _run(work, store, batches):
+    """Look up fresh batches, and give their hit rate."""
+    before = store.stats()["t"]["hits"]["ram"]
+    for _ in range(batches):
+        store["t"].lookup(work.keys[work.draw()])
+    return (store.stats()["t"]["hits"]["ram"] - before) / (batches * BATCH)
+
+
+def page_cache(work, folder):
+    store = _open(work, folder)
+    peers = Lmdb(work, folder), RocksDb(work, folder, BUDGET_BYTES)
+    for contender in (store["t"], *peers):
+        work.read_all(contender)
+        (batch,) = work.batches(1)
+        assert np.array_equal(contender.lookup(batch[1]), work.rows[batch[0]])
+    _run(work, store, 100)
+    ours, lmdb, rocksdb = race(
+        [contender.lookup for contender in (store["t"], *peers)],
+        lambda: [keys for _, keys in work.batches(10)],
+    )
+    for peer in peers:
+        peer.close()
+    case = "RAM holds 10%, files in the page cache"
+    yield speed(case, "LMDB", BATCH, (ours, lmdb), 7)
+    yield speed(case, "RocksDB", BATCH, (ours, rocksdb), 18)
+
+
+def hit_rate(work, folder):
+    store = _open(work, folder)
+    best = work.cumulative[BUDGET_BYTES // (DIM * 4) - 1]
+
+    def result(case, batches, target):
+        rate = _run(work, store, batches)
+        return Result(case, "the best fixed set", 100 * rate, 100 * best, "% hits", target)
+
+    _run(work, store, 300)
+    yield result("Hit rate at 10%", 50, 0.96)
+    work.read_all(store["t"])
+    yield result("The batch after a lookup of every row", 1, 0.93)
+    _run(work, store, 100)
+    work.reshuffle()
+    _run(work, store, 100)
+    yield result("100 batches after popularity is reshuffled", 1, 0.93)
+
+
+def _drop_from_page_cache(files):
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _fio_iops(files):
+    command = ["fio", "--name=peer", "--readonly", "--rw=randread", "--bs=4k", "--iodepth=64"]
+    command += ["--ioengine=libaio", "--direct=1", "--runtime=1", "--time_based", "--randrepeat=0"]
+    command += ["--output-format=json", "--filename=" + ":".join(map(str, files))]
+    output = subprocess.run(command, check=True, capture_output=True).stdout
+    return json.loads(output)["jobs"][0]["read"]["iops"]
+
+
+def cold(work, folder):
+    """Each round reads 6% of the pages, so that nearly every key needs the device."""
+    files = sorted((work.store(folder) / "data").glob("*.seg"))
+    ours, theirs = [], []
+    for _ in range(8):
+        _drop_from_page_cache(files)
+        rows = work.random.choice(ROWS, _COLD_KEYS + 64, replace=False)
+        with _open(work, folder) as store:
+            store["t"].lookup(work.keys[rows[:64]])  # reads the directories, once for each open
+            began = time.perf_counter()
+            got = store["t"].lookup(work.keys[rows[64:]])
+            ours.append(_COLD_KEYS / (time.perf_counter() - began))
+        assert np.array_equal(got, work.rows[rows[64:]])
+        theirs.append(_fio_iops(files))
+    rates = (statistics.median(rates[1:]) / 1e3 for rates in (ours, theirs))
+    yield Result("Cold files, uniform keys", "fio, 4 KiB at depth 64", *rates, "k reads/s", 0.7)
