@@ -4,6 +4,7 @@ Callers hold the catalog's `reading` lock.
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,27 +49,28 @@ def _is_integer(tensor: Any) -> bool:
     return str(tensor.dtype).startswith(("torch.int", "torch.uint"))
 
 
-def _gpu_keys(catalog: Catalog, table: LiveTable, keys: Any) -> tuple[Any, tuple[int, ...]]:
-    """Keys that are on the device already stay there."""
-    if _on_device(catalog, keys) and _is_integer(keys):
-        return keys.long().contiguous().view(-1), tuple(keys.shape)
-    return as_keys(keys, table.key_type)[:2]
+def _route(catalog: Catalog, table: LiveTable, keys: Any) -> tuple[Any, Any, tuple[int, ...]]:
+    """The GPU tier if it serves this table, else None; the flat keys; and their shape."""
+    gpu = catalog.gpu if table.rows.placement.gpu else None
+    if gpu and gpu.device.holds(keys) and _is_integer(keys):  # they stay on the device
+        return gpu, keys.long().contiguous().view(-1), tuple(keys.shape)
+    flat, shape, _ = as_keys(keys, table.key_type)
+    return gpu, flat, shape
 
 
 def lookup(catalog: Catalog, table: LiveTable, keys: Any, out: Any, find: bool) -> Any:
-    column, gpu = table.rows, catalog.gpu
-    on_gpu = gpu is not None and column.placement.gpu
-    flat, shape = _gpu_keys(catalog, table, keys) if on_gpu else as_keys(keys, table.key_type)[:2]
+    column = table.rows
+    gpu, flat, shape = _route(catalog, table, keys)
     size, full = len(flat) * column.dim, (*shape, column.dim)
     target: Any = None
     if out is not None:
         check_out(out, full)
-        if on_gpu:
+        if gpu:
             target = out.view(-1) if _on_device(catalog, out) else None
         elif not is_tensor(out) or out.is_cpu:
             target = np.asarray(out).reshape(-1)
     direct = target is not None
-    if gpu and on_gpu:
+    if gpu:
         target = target if direct else gpu.device.floats(size)
         (sources,) = gpu.lookup([column], [flat], [target])
     else:
@@ -79,29 +81,27 @@ def lookup(catalog: Catalog, table: LiveTable, keys: Any, out: Any, find: bool) 
 
 
 def lookup_many(catalog: Catalog, request: Mapping[str, Any]) -> dict[str, Any]:
-    results = dict.fromkeys(request)
-    host, device = [], []
+    """One pass for the tables on the GPU, and one for each dtype among the others."""
+    results = dict(request)
+    groups: defaultdict[int | None, list[Any]] = defaultdict(list)
     for name, keys in request.items():
         table = catalog.table(name)
-        if catalog.gpu and table.rows.placement.gpu:
-            device.append((name, table.rows, *_gpu_keys(catalog, table, keys)))
+        gpu, flat, shape = _route(catalog, table, keys)
+        groups[None if gpu else table.rows.dtype].append((name, table.rows, flat, shape))
+    for dtype, group in groups.items():
+        _, columns, flats, _ = zip(*group, strict=True)
+        if dtype is None and catalog.gpu:
+            outs = [catalog.gpu.device.floats(len(flat) * c.dim) for _, c, flat, _ in group]
+            catalog.gpu.lookup(columns, flats, outs)
+            for (name, column, _, shape), rows in zip(group, outs, strict=True):
+                results[name] = _like(results[name], rows.reshape(*shape, column.dim))
         else:
-            flat, shape, _ = as_keys(keys, table.key_type)
-            host.append((name, table.rows, flat, shape))
-    if host:
-        _, columns, flats, _ = zip(*host, strict=True)
-        out = _buffer(sum([len(flat) * column.dim for _, column, flat, _ in host]))
-        catalog.host.lookup_many(columns, flats, out)
-        stop = 0
-        for name, column, flat, shape in host:
-            start, stop = stop, stop + len(flat) * column.dim
-            results[name] = _like(request[name], out[start:stop].reshape(*shape, column.dim))
-    if catalog.gpu and device:
-        _, columns, flats, _ = zip(*device, strict=True)
-        outs = [catalog.gpu.device.floats(len(flat) * column.dim) for _, column, flat, _ in device]
-        catalog.gpu.lookup(columns, flats, outs)
-        for (name, column, _, shape), rows in zip(device, outs, strict=True):
-            results[name] = _like(request[name], rows.reshape(*shape, column.dim))
+            out = _buffer(sum([len(flat) * column.dim for _, column, flat, _ in group]))
+            catalog.host.lookup_many(columns, flats, out)
+            stop = 0
+            for name, column, flat, shape in group:
+                start, stop = stop, stop + len(flat) * column.dim
+                results[name] = _like(results[name], out[start:stop].reshape(*shape, column.dim))
     return results
 
 
@@ -113,18 +113,17 @@ def _checked_bags(size: int, offsets: Any, weights: Any) -> tuple[Array, Array |
 def pool(
     catalog: Catalog, table: LiveTable, keys: Any, offsets: Any, weights: Any, mean: bool
 ) -> Any:
-    column, gpu = table.rows, catalog.gpu
-    on_gpu = gpu is not None and column.placement.gpu
-    flat, shape = _gpu_keys(catalog, table, keys) if on_gpu else as_keys(keys, table.key_type)[:2]
+    column = table.rows
+    gpu, flat, shape = _route(catalog, table, keys)
     if len(shape) != 1:
         raise BadValueError(f"pool takes flat keys, which offsets cut into bags, not shape {shape}")
-    if on_gpu and _checkable_on_device(catalog, len(flat), offsets, weights):
+    if gpu and _checkable_on_device(catalog, len(flat), offsets, weights):
         bags = offsets.long().contiguous()
         scales = None if weights is None else weights.detach().float().contiguous()
     else:
         bags, scales = _checked_bags(len(flat), offsets, weights)
     size = (len(bags) - 1) * column.dim
-    if gpu and on_gpu:
+    if gpu:
         out: Any = gpu.device.floats(size)
         if not gpu.pool(column, flat, bags, scales, mean, out):
             _checked_bags(len(flat), offsets, weights)  # raises, and says what is wrong

@@ -52,7 +52,7 @@ class HostTiers:
         return sources
 
     def lookup_many(self, columns: Sequence[Column], keys: Sequence[Array], out: Array) -> None:
-        """Fill flat float32 `out` with each column's rows in turn."""
+        """Fill flat float32 `out` with each column's rows in turn. They are of one dtype."""
         jobs = np.concatenate([column.job for column in columns])
         jobs[:, -1] = sizes = list(map(len, keys))
         joined = np.concatenate(keys)
@@ -87,12 +87,12 @@ class HostTiers:
         out: Array,
     ) -> None:
         sources = np.empty(len(keys), np.int64)
-        scales = _NO_WEIGHTS if weights is None else weights
+        scales, kernel = _NO_WEIGHTS if weights is None else weights, gather.pool[column.dtype]
 
         def run(state: int) -> int:
             def piece(start: int, stop: int) -> int:
                 bags, target = offsets[start : stop + 1], out[start * column.dim :]
-                return gather.pool(state, column.job[0], keys, sources, bags, scales, mean, target)
+                return kernel(state, column.job[0], keys, sources, bags, scales, mean, target)
 
             bags = len(offsets) - 1
             return sum(self.workers.split(bags, _GRAIN_KEYS * bags // (len(keys) + 1) + 1, piece))
@@ -135,15 +135,15 @@ class HostTiers:
         self._admit(column, keys[~cached][found], uses[~cached][found], rows[found], wanted)
 
     def _probe(self, jobs: Array, keys: Array, sources: Array, out: Array) -> int:
-        slots, size = self.slots, len(keys)
+        slots, size, kernel = self.slots, len(keys), gather.lookup[jobs.item(0)]
         with self.latch.shared():
             if size < 2 * _GRAIN_KEYS:
-                lacking = gather.lookup(slots.state, jobs, keys, sources, out, 0, size)
+                lacking = kernel(slots.state, jobs, keys, sources, out, 0, size)
             else:
                 pieces = self.workers.split(
                     size,
                     _GRAIN_KEYS,
-                    lambda a, b: gather.lookup(slots.state, jobs, keys, sources, out, a, b),
+                    lambda a, b: kernel(slots.state, jobs, keys, sources, out, a, b),
                 )
                 lacking = sum(pieces)
         slots.hits += size - lacking
@@ -158,11 +158,11 @@ class HostTiers:
         out: Array,
         uses: Array | None = None,
     ) -> None:
-        misses = _Misses(column, keys, sources, self.workers)
+        misses, kernel = _Misses(column, keys, sources, self.workers), gather.decode[job.item(0)]
         self.workers.split(
             len(misses.places),
             _GRAIN_KEYS,
-            lambda a, b: gather.decode(job[0], misses.sources[a:b], misses.places[a:b], out),
+            lambda a, b: kernel(job[0], misses.sources[a:b], misses.places[a:b], out),
         )
         self._count(column, sources, misses, uses)
         repeats = misses.distinct.repeats

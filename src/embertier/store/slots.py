@@ -21,6 +21,7 @@ from embertier.kernels.layout import (
 )
 
 _ZONE_BYTES = BUCKET_BYTES + SKETCH_BYTES  # for each bucket
+_MAX_INDEX_BYTES = 4_000_000_000 * _ZONE_BYTES  # kernels count buckets in 32 bits
 _AIM_LOAD, _MAX_LOAD = 0.72, 0.8
 ENTRY_BYTES = round(_ZONE_BYTES / WAYS / _AIM_LOAD)
 _TABLE_BYTES = 64 << 10  # the records of columns and strides, as far as they are touched
@@ -30,6 +31,8 @@ _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _HITS_PER_AGE = 16
 # The sketch halves after this many missed keys for each cached row, so a scan cannot fill it.
 _MISSES_PER_AGE = 2
+# Counting a hit writes to its bucket. While no eviction is near, one in this many is enough.
+_ROOMY_SAMPLE = 16
 _AGE_BUCKETS = 1 << 16  # the most that one call ages, which bounds its pause
 
 Demand = Mapping[int, int]  # new entries by stride; stride 0 needs no slot
@@ -167,6 +170,8 @@ class SlotMap:
     def has_room(self, demand: Demand) -> bool:
         """Whether new entries fit with no eviction, once the index has the size that suits them."""
         now = self._now
+        roomy = now["free_slabs"] > now["slab_count"] // 8
+        now["unsampled"] = (_ROOMY_SAMPLE - 1) * BUCKET_BYTES if roomy else 0
         if not self._fits(demand):
             if now["loose_bytes"] > now["loose_limit"]:
                 self._pack()
@@ -210,7 +215,7 @@ class SlotMap:
         rows = taken - int(now["loose_bytes"]) + sum(size * n for size, n in demand.items())
         scale = min(2.0, self.arena_bytes / (rows + entries * ENTRY_BYTES + 1))
         wanted = max(entries * scale, self.entries, 1) * ENTRY_BYTES
-        return -int(-wanted // self._slab_bytes)
+        return -int(-min(wanted, _MAX_INDEX_BYTES) // self._slab_bytes)
 
     def _resize_index(self, floor: int) -> None:
         now = self._now

@@ -82,7 +82,7 @@ class Distinct:
 
     def __init__(self, keys: Array) -> None:
         results = np.empty((4, len(keys)), np.int64)
-        size = _dedupe(keys, np.zeros(3 * len(keys), np.uint32), results)
+        size = _dedupe(keys, np.zeros(min(3 * len(keys), 2**32 - 1), np.uint32), results)
         self.keys: Array = results[0, :size]
         self.last: Array = results[1, :size]  # where each was last seen
         self.repeats: Array = results[2, :size]

@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core.compiler_lock import global_compiler_lock
 
+from embertier.kernels.layout import DTYPES
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -17,9 +19,23 @@ def kernel(function: F) -> F:
     return cast(F, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
 
 
+def kernel_per_dtype(make: Callable[[int], F]) -> list[F]:
+    """A kernel for each dtype of rows, compiled when it is first used."""
+    functions = [make(dtype) for dtype in range(len(DTYPES))]
+    for name, function in zip(DTYPES, functions, strict=True):
+        # Numba names cache files after this, and two processes that share one can mix them up.
+        function.__qualname__ = f"{make.__name__}_{name}"
+    return [kernel(function) for function in functions]
+
+
 def inline(function: F) -> F:
     """Compile a function that only kernels call."""
     return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def outline(function: F) -> F:
+    """Like `inline`, for a loop that is better off with the registers to itself."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 # A child forked while another thread loads a kernel would wait for this lock for ever.

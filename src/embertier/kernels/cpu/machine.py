@@ -34,11 +34,12 @@ def instruction(returns: Any, *takes: Any) -> Callable[[Lowering], Any]:
 
         typed = returns(*takes), lower
         typers: list[Lowering] = [
+            lambda _: typed,
             lambda _, a: typed,
             lambda _, a, b: typed,
             lambda _, a, b, c: typed,
         ]
-        typer = typers[len(takes) - 1]
+        typer = typers[len(takes)]
         typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
         return intrinsic(typer)
 
@@ -84,6 +85,12 @@ address_of: Any = intrinsic(_address_of)
 _INT = types.int64
 
 
+@instruction(types.void)
+def keep_loops_rolled(builder: Any) -> None:
+    """Stop LLVM unrolling this function's short loops, which is slow to compile and to run."""
+    builder.function.attributes.add("optsize")
+
+
 @instruction(_INT, _INT, _INT)
 def shift_right(builder: Any, value: Any, bits: Any) -> Any:
     """Shift zeros in from the left."""
@@ -110,10 +117,14 @@ def times(builder: Any, a: Any, b: Any) -> Any:
 
 @instruction(_INT, _INT, _INT)
 def scale_down(builder: Any, value: Any, bound: Any) -> Any:
-    """Map 64 random bits evenly onto range(bound): the high half of their product."""
-    wide = ir.IntType(128)
-    product = builder.mul(builder.zext(value, wide), builder.zext(bound, wide))
-    return builder.trunc(builder.lshr(product, wide(64)), I64)
+    """Map 64 random bits evenly onto range(bound), for a bound below 2**32.
+
+    This is the high half of their product, in 32-bit steps that vector units have.
+    """
+    half, mask = I64(32), I64(0xFFFFFFFF)
+    bound = builder.and_(bound, mask)
+    low = builder.lshr(builder.mul(builder.and_(value, mask), bound), half)
+    return builder.lshr(builder.add(builder.mul(builder.lshr(value, half), bound), low), half)
 
 
 @instruction(_INT, _INT)
@@ -150,11 +161,21 @@ def bits_float(builder: Any, bits: Any) -> Any:
     return builder.bitcast(builder.trunc(bits, I32), ir.FloatType())
 
 
+def _prefetch(builder: Any, address: Any, locality: int) -> None:
+    pointer = builder.inttoptr(address, BYTES)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
+
+
 @instruction(types.void, _INT)
 def prefetch(builder: Any, address: Any) -> None:
     """Start loading a cache line. Any address is safe."""
-    pointer = builder.inttoptr(address, BYTES)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    _prefetch(builder, address, 3)
+
+
+@instruction(types.void, _INT)
+def prefetch_far(builder: Any, address: Any) -> None:
+    """Start loading a line into the second-level cache, which can wait for more lines at once."""
+    _prefetch(builder, address, 2)
 
 
 @instruction(types.void, _INT, _INT, _INT)

@@ -1,0 +1,102 @@
+"""From stored rows at addresses to float32, one by one or summed.
+
+`dtype` is always a constant, so each caller compiles only the code of its own. A *form* is (dim,
+width in bytes, default), and the addresses MISS and ABSENT give the default.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from embertier.kernels.cpu.jit import inline
+from embertier.kernels.cpu.machine import at, bits_float, keep_loops_rolled
+from embertier.kernels.cpu.vector import (
+    first,
+    load_bfloat16,
+    load_bytes,
+    load_float16,
+    load_float32,
+    load_nibbles,
+    spread,
+    store,
+    zeros1,
+    zeros4,
+    zeros16,
+    zeros64,
+)
+from embertier.kernels.layout import ABSENT, BFLOAT16, FLOAT16, FLOAT32, INT8, Array
+
+
+@inline
+def form_of(job: Array) -> Any:
+    """The form in an int64 job of (dtype, dim, width, the default's float32 bits, ...)."""
+    return job[1], job[2], bits_float(job[3])
+
+
+@inline
+def _values(dtype: int, form: Any, row: int, j: int, like: Any) -> Any:
+    dim, _, default = form
+    if row <= ABSENT:
+        return spread(default, like)
+    if dtype == FLOAT32:
+        return load_float32(row, j, like)
+    if dtype == FLOAT16:
+        return load_float16(row, j, like)
+    if dtype == BFLOAT16:
+        return load_bfloat16(row, j, like)
+    if dtype == INT8:
+        scale = first(load_float32(row + dim, 0, zeros1()))
+        bias = first(load_float32(row + dim, 1, zeros1()))
+        return load_bytes(row, j, like) * spread(scale, like) + spread(bias, like)
+    scale = first(load_float16(row + (dim + 1 >> 1), 0, zeros1()))
+    bias = first(load_float16(row + (dim + 1 >> 1), 1, zeros1()))
+    return load_nibbles(row, j, like) * spread(scale, like) + spread(bias, like)
+
+
+@inline
+def decode_row(dtype: int, form: Any, row: int, out: int) -> None:
+    keep_loops_rolled()
+    dim, j = form[0], 0
+    while j + 64 <= dim:
+        store(out, j, _values(dtype, form, row, j, zeros64()))
+        j += 64
+    while j + 16 <= dim:
+        store(out, j, _values(dtype, form, row, j, zeros16()))
+        j += 16
+    while j + 4 <= dim:
+        store(out, j, _values(dtype, form, row, j, zeros4()))
+        j += 4
+    while j < dim:
+        store(out, j, _values(dtype, form, row, j, zeros1()))
+        j += 1
+
+
+@inline
+def _sum_block(dtype: int, form: Any, bag: Any, j: int, total: Any) -> Any:
+    keep_loops_rolled()
+    sources, weights, start, stop, mean = bag
+    for i in range(start, stop):
+        values = _values(dtype, form, sources[i], j, total)
+        if weights:
+            values = values * spread(at(weights, np.float32)[i], total)
+        total = total + values
+    return total / spread(stop - start, total) if mean and stop > start else total
+
+
+@inline
+def pool_bag(dtype: int, form: Any, bag: Any, out: int) -> None:
+    """A bag is (sources, the address of float32 weights or 0, start, stop, mean)."""
+    keep_loops_rolled()
+    dim, j = form[0], 0
+    while j + 64 <= dim:
+        store(out, j, _sum_block(dtype, form, bag, j, zeros64()))
+        j += 64
+    while j + 16 <= dim:
+        store(out, j, _sum_block(dtype, form, bag, j, zeros16()))
+        j += 16
+    while j + 4 <= dim:
+        store(out, j, _sum_block(dtype, form, bag, j, zeros4()))
+        j += 4
+    while j < dim:
+        store(out, j, _sum_block(dtype, form, bag, j, zeros1()))
+        j += 1
