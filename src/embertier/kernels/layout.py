@@ -18,8 +18,8 @@ def row_bytes(dtype: int, dim: int) -> int:
     return (exact + 3) // 4 * 4
 
 
-# A cache's index is an array of 64-byte buckets: four keys, then one word for each. An entry
-# never moves while the index keeps its size, so a GPU can count hits by position.
+# A cache's index is an array of 64-byte buckets: four keys, then one word for each. Entries
+# seldom move, so a GPU can count hits by position.
 WAYS = 4
 BUCKET_BYTES = 64
 SKETCH_BYTES = 16  # of frequency sketch for each bucket

@@ -36,8 +36,9 @@ class Disk:
         """The uint8 rows of distinct keys, and which were found. Other rows hold garbage."""
         rows, found = np.empty((len(keys), self.width), np.uint8), np.zeros(len(keys), bool)
         if self.files and len(keys):
-            needed = np.zeros(len(self.files), bool)
-            fetch.mark_parts(self._address, self._bounds, keys, needed)
+            needed = np.full(len(self.files), many := len(keys) > 16 * len(self.files))
+            if not many:
+                fetch.mark_parts(self._address, self._bounds, keys, needed)
             for part in needed.nonzero()[0].tolist():
                 self.files[part].check_directory()
             workers.split(

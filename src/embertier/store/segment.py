@@ -16,6 +16,7 @@ from embertier.store.manifest import FORMAT_VERSION, Run, Segment
 MAX_BYTES = 256 << 20  # so one step of a compaction needs little spare disk
 MAX_RECORDS = 1 << 20  # so writing a directory needs little memory
 _BATCH_BYTES = 2 << 20
+_HUGE_PAGE_BYTES = 2 << 20  # writes of whole ones let Linux cache and map the file in huge pages
 _HEADER = struct.Struct("<8sIIqqqII16x")
 _MAGIC = b"EMBTRSEG"
 _PADDING = 32  # a search reads 16 fingerprints at a time
@@ -105,10 +106,13 @@ def write_segment(folder: Folder, width: int, batches: Iterator[Array]) -> Segme
     ranks = np.empty(most + _BATCH_BYTES // RECORD_EXTRA, np.int64)
     count = newest = tombstones = 0
     with folder.create(name) as file:
-        file.seek(_HEADER.size)
+        unwritten = bytearray(_HEADER.size)
         for batch in chain([opening], batches):
             commit, dead = records.seal(batch, _salt(name) + count, ranks[count:])
-            file.write(batch.data)
+            unwritten += batch.data
+            whole = len(unwritten) & -_HUGE_PAGE_BYTES
+            file.write(memoryview(unwritten)[:whole])
+            del unwritten[:whole]
             count, newest, tombstones = count + len(batch), max(newest, commit), tombstones + dead
             if count >= most:
                 break
@@ -119,7 +123,7 @@ def write_segment(folder: Folder, width: int, batches: Iterator[Array]) -> Segme
         records.build_directory(
             ranks[:count], layout.shift, starts.view(np.uint32), prints.view(np.uint16)
         )
-        file.write(directory.data)
+        file.write(unwritten + directory.data)
         file.seek(0)
         file.write(layout.header(directory.data))
     return Segment(name, count, first, last, first, newest, tombstones)

@@ -3,6 +3,8 @@
 import mmap
 import sys
 from collections.abc import Callable, Mapping
+from itertools import count
+from math import gcd
 
 import numpy as np
 
@@ -64,8 +66,8 @@ class SlotMap:
         self._slab_bytes = 1 << shift
         bitmap_bytes = self._slab_bytes >> slabs.BITMAP_SHIFT
         cost = self._slab_bytes + bitmap_bytes + slabs.SLAB.itemsize
-        count = (budget_bytes - _TABLE_BYTES) // cost
-        self.arena_bytes = count << shift
+        total = (budget_bytes - _TABLE_BYTES) // cost
+        self.arena_bytes = total << shift
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         try:
             self._mapping = mmap.mmap(-1, self.arena_bytes, flags)
@@ -80,8 +82,8 @@ class SlotMap:
         self._move = move
         self._columns: Array = np.zeros(MAX_COLUMNS + 1, index.COLUMN)
         self._classes: Array = np.zeros(4 * MAX_DIM // SLOT_UNIT + 1, slabs.CLASS)
-        self._slabs: Array = np.zeros(count, slabs.SLAB)
-        self._bitmaps: Array = np.zeros(count * bitmap_bytes, np.uint8)
+        self._slabs: Array = np.zeros(total, slabs.SLAB)
+        self._bitmaps: Array = np.zeros(total * bitmap_bytes, np.uint8)
         self._record: Array = np.zeros(1, index.CACHE)
         self.state: int = self._record.ctypes.data
         now = self._now = self._record[0]
@@ -89,8 +91,8 @@ class SlotMap:
         now["journal"] = 0 if holds_rows else self.journal.ctypes.data
         for name in ("columns", "classes", "slabs", "bitmaps"):
             now[name] = getattr(self, f"_{name}").ctypes.data
-        now["slab_shift"], now["slab_count"] = shift, count
-        now["top"], now["free_slabs"] = count - 1, count
+        now["slab_shift"], now["slab_count"] = shift, total
+        now["top"], now["free_slabs"] = total - 1, total
         self.hits = 0  # since the counts were last aged; readers add to it
         self._misses = 0
         self._age_hands = [0, 0]
@@ -113,9 +115,9 @@ class SlotMap:
         stride, entries = self._columns[column].item()
         return entries, entries * (stride + ENTRY_BYTES)
 
-    def can_force(self, width: int, count: int) -> bool:
+    def can_force(self, width: int, rows: int) -> bool:
         """Whether this many rows may be `wanted` at once. More would wipe out the hot set."""
-        return count * cost_of(width) <= self.arena_bytes // 2
+        return rows * cost_of(width) <= self.arena_bytes // 2
 
     def words(self, column: int, keys: Array) -> Array:
         """The index word of each key, or 0 if it is not cached."""
@@ -172,6 +174,8 @@ class SlotMap:
         now = self._now
         roomy = now["free_slabs"] > now["slab_count"] // 8
         now["unsampled"] = (_ROOMY_SAMPLE - 1) * BUCKET_BYTES if roomy else 0
+        if now["stuck"] > now["buckets"] // 32:
+            self._resize_index(int(now["floor"]))
         if not self._fits(demand):
             if now["loose_bytes"] > now["loose_limit"]:
                 self._pack()
@@ -200,9 +204,9 @@ class SlotMap:
 
     def _fits(self, demand: Demand) -> bool:
         needed = 0
-        for stride, count in demand.items():
+        for stride, rows in demand.items():
             if stride:
-                lacking = count - int(self._classes["free"][stride // SLOT_UNIT])
+                lacking = rows - int(self._classes["free"][stride // SLOT_UNIT])
                 needed += max(-(-lacking // (self._slab_bytes // stride)), 0)
         now = self._now
         entries = now["entries"] + sum(demand.values())
@@ -231,7 +235,7 @@ class SlotMap:
         now["buckets"], now["hand"] = buckets, 0
         now["entry_limit"] = int(WAYS * buckets * _MAX_LOAD)
         self.journal[:buckets] = np.True_
-        self._age_hands = [0, 0]
+        self._age_jump = next(n for n in count(int(0.618 * buckets)) if gcd(n, buckets) == 1)
 
     def _pack(self) -> None:
         """Move each stride's rows into as few slabs as hold them, which frees the rest."""
@@ -262,15 +266,20 @@ class SlotMap:
         self.hits = self._halve(0, policy.halve_counts, self.hits, _HITS_PER_AGE)
         self._misses = self._halve(1, policy.halve_sketch, self._misses, _MISSES_PER_AGE)
 
-    def _halve(self, hand: int, halve: Callable[[int, int, int], None], due: int, rate: int) -> int:
-        """Age as many buckets as `due` events pay for, and return the events left over."""
-        cost = max(rate * self.entries // self.buckets, 1)
-        due = min(due, cost * self.buckets)
-        start = self._age_hands[hand]
-        stop = min(start + min(due // cost, _AGE_BUCKETS), self.buckets)
-        halve(self.state, start, stop)
-        self._age_hands[hand] = stop % self.buckets
-        return due - (stop - start) * cost
+    def _halve(self, hand: int, halve: Callable[[int, Array], None], due: int, rate: int) -> int:
+        """Age as many buckets as `due` events pay for, and return the events left over.
+
+        The hand jumps about. Going in order, it would draw all evictions to the stretch behind
+        it, and the rest of the index would overflow.
+        """
+        buckets = self.buckets
+        cost = max(rate * self.entries // buckets, 1)
+        due = min(due, cost * buckets)
+        if size := min(due // cost, _AGE_BUCKETS):
+            chosen = (self._age_hands[hand] + np.arange(1, size + 1) * self._age_jump) % buckets
+            halve(self.state, chosen)
+            self._age_hands[hand] = int(chosen[-1])
+        return due - size * cost
 
 
 def _ask_for_huge_pages(mapping: mmap.mmap) -> None:

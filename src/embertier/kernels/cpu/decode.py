@@ -19,6 +19,7 @@ from embertier.kernels.cpu.vector import (
     load_nibbles,
     spread,
     store,
+    stream,
     zeros1,
     zeros4,
     zeros16,
@@ -69,6 +70,14 @@ def decode_row(dtype: int, form: Any, row: int, out: int) -> None:
     while j < dim:
         store(out, j, _values(dtype, form, row, j, zeros1()))
         j += 1
+
+
+@inline
+def stream_row(dtype: int, form: Any, row: int, out: int) -> None:
+    """Like `decode_row`, for an output of whole cache lines, which it keeps out of the caches."""
+    keep_loops_rolled()
+    for j in range(0, form[0], 16):
+        stream(out, j, _values(dtype, form, row, j, zeros16()))
 
 
 @inline

@@ -16,7 +16,7 @@ from embertier.kernels.cpu.machine import (
     copy_bytes,
     lowest_bit,
     minus,
-    prefetch,
+    prefetch_far,
     read_word,
     record,
     shift_right,
@@ -29,8 +29,8 @@ from embertier.kernels.layout import RECORD_EXTRA, RECORD_HEAD, Array
 _FIELDS = ("low", "high", "first", "shift", "starts", "prints", "records", "count", "salt")
 PART = np.dtype([(name, np.int64) for name in _FIELDS], align=True)  # ranks low..high are in use
 _PART_BYTES = PART.itemsize
-_BLOCK = 64  # keys whose directory lines load at once
-_RECORDS_AHEAD = 8
+_BLOCK = 256  # keys whose directory lines load at once
+_BURST = 64  # records asked for back to back, so that their page-table walks overlap
 _QUEUE_DEPTH = 256  # reads in flight when the files are cold
 
 
@@ -91,11 +91,11 @@ def locate(parts: int, bounds: Array, keys: Array, homes: Array, numbers: Array)
                     rank = rank_of(keys[i])
                     homes[i] = _part_for(parts, bounds[run], bounds[run + 1], rank)
                     if homes[i] >= 0:
-                        prefetch(_bucket(_part(parts, homes[i]), rank))
+                        prefetch_far(_bucket(_part(parts, homes[i]), rank))
             for i in range(start, stop):
                 if numbers[i] < 0 <= homes[i]:
                     part = _part(parts, homes[i])
-                    prefetch(part.prints + 2 * at(_bucket(part, rank_of(keys[i])), np.uint32)[0])
+                    prefetch_far(part.prints + 2 * at(_bucket(part, rank_of(keys[i])), np.uint32)[0])
             for i in range(start, stop):
                 if numbers[i] < 0 <= homes[i]:
                     numbers[i] = _candidate(_part(parts, homes[i]), rank_of(keys[i]), 0)
@@ -127,6 +127,15 @@ def _confirm(parts: int, bounds: Array, key: int, size: int, home: int, number: 
         run += home < 0
 
 
+@inline
+def _ask_for(address: int, size: int, cold: bool) -> None:
+    if cold:
+        start_reading(address, size)
+    else:
+        for offset in range(0, min(size + 63, 512), 64):
+            prefetch_far(address + min(offset, size - 1))
+
+
 @kernel
 def fetch(
     parts: int,
@@ -144,18 +153,14 @@ def fetch(
     """
     width = rows.shape[1]
     size = width + RECORD_EXTRA
-    depth = _QUEUE_DEPTH if cold else _RECORDS_AHEAD
-    for ahead in range(len(keys) + min(depth, len(keys))):
-        if ahead < len(keys) and numbers[ahead] >= 0:
-            address = _part(parts, homes[ahead]).records + numbers[ahead] * size
-            if cold:
-                start_reading(address, size)
-            else:
-                for offset in range(0, min(size + 63, 512), 64):
-                    prefetch(address + min(offset, size - 1))
-        i = ahead - min(depth, len(keys))
-        if i < 0:
-            continue
+    asked = 0
+    for i in range(len(keys)):
+        if not i % _BURST:
+            horizon = min(i + _BURST + (_QUEUE_DEPTH if cold else 0), len(keys))
+            for later in range(asked, horizon):
+                if numbers[later] >= 0:
+                    _ask_for(_part(parts, homes[later]).records + numbers[later] * size, size, cold)
+            asked = horizon
         found[i] = False
         if numbers[i] >= 0:
             address = _confirm(parts, bounds, keys[i], size, homes[i], numbers[i])

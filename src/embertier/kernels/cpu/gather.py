@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.decode import decode_row, form_of, pool_bag
+from embertier.kernels.cpu.decode import decode_row, form_of, pool_bag, stream_row
 from embertier.kernels.cpu.index import CACHE, count_of, find_from, home, slot_of
 from embertier.kernels.cpu.jit import inline, kernel_per_dtype, outline
 from embertier.kernels.cpu.machine import (
@@ -26,7 +26,7 @@ from embertier.kernels.cpu.machine import (
     prefetch_far,
     record,
 )
-from embertier.kernels.cpu.vector import match_words
+from embertier.kernels.cpu.vector import end_streaming, match_words
 from embertier.kernels.layout import (
     ABSENT,
     BUCKET_BYTES,
@@ -42,7 +42,8 @@ from embertier.kernels.layout import (
 
 _BUCKET_AHEAD = 48
 _ROW_AHEAD = 32
-_BLOCK = 16  # rows decoded between two turns of probing
+_BLOCK = 64  # rows decoded between two turns of probing
+_STREAM_BYTES = 4 << 20  # a larger output would only push the hot rows out of the CPU's caches
 _PREFETCH_BYTES = 512  # the hardware follows a longer row by itself
 
 
@@ -111,6 +112,14 @@ def _resolve(probe: Any, job: Array, start: int, stop: int) -> int:
     return lacking
 
 
+@inline
+def _emit(dtype: int, form: Any, row: int, target: int, large: bool) -> None:
+    if large and not (target | 4 * form[0]) & 63:
+        stream_row(dtype, form, row, target)
+    else:
+        decode_row(dtype, form, row, target)
+
+
 @kernel_per_dtype
 def lookup(dtype: int) -> Callable[..., int]:
     def run(
@@ -118,18 +127,18 @@ def lookup(dtype: int) -> Callable[..., int]:
     ) -> int:
         """Decode the cached rows of keys[start:stop] into flat float32 `out`.
 
-        The jobs take the keys in turn and fill `out` in turn. Keys that are not cached get the
-        default; returns how many they are.
+        The jobs take the keys in turn and fill `out` in turn. Returns the number of keys that
+        have no cached row; the output of a MISS is left as it was.
         """
         keep_loops_rolled()
         probe = state, address_of(keys), address_of(sources), stop
-        begin = 0
+        rows, begin = at(address_of(sources), np.int64), 0
         for job in jobs:
             _aim(state, job[4], probe[1], probe[2], max(begin, start), min(begin + job[5], stop))
             begin += job[5]
         _start_stages(probe[2], start, stop)
         lacking = begin = 0
-        target = address_of(out)
+        target, large = address_of(out), 4 * len(out) >= _STREAM_BYTES
         for job in jobs:
             form, size = form_of(job), 4 * job[1]
             ready, high = max(begin, start), min(begin + job[5], stop)
@@ -138,9 +147,12 @@ def lookup(dtype: int) -> Callable[..., int]:
                 lacking += _resolve(probe, job, ready, horizon)
                 ready = horizon
                 for i in range(low, min(low + _BLOCK, high)):
-                    decode_row(dtype, form, at(probe[2], np.int64)[i], target + (i - begin) * size)
+                    if rows[i] != MISS:
+                        _emit(dtype, form, rows[i], target + (i - begin) * size, large)
             target += job[5] * size
             begin += job[5]
+        if large:
+            end_streaming()
         return lacking
 
     return run
@@ -151,9 +163,11 @@ def decode(dtype: int) -> Callable[..., None]:
     def run(job: Array, sources: Array, places: Array, out: Array) -> None:
         """Decode the row at each address in `sources` into row places[i] of flat float32 `out`."""
         keep_loops_rolled()
-        form = form_of(job)
+        form, large = form_of(job), 4 * len(out) >= _STREAM_BYTES
         for i in range(len(sources)):
-            decode_row(dtype, form, sources[i], address_of(out) + 4 * form[0] * places[i])
+            _emit(dtype, form, sources[i], address_of(out) + 4 * form[0] * places[i], large)
+        if large:
+            end_streaming()
 
     return run
 

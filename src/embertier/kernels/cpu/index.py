@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu.hashing import cache_hash
-from embertier.kernels.cpu.jit import inline, kernel
+from embertier.kernels.cpu.jit import inline, kernel, outline
 from embertier.kernels.cpu.machine import (
     at,
     lowest_bit,
@@ -42,6 +42,7 @@ _FIELDS = (
     "buckets",
     "entries",
     "entry_limit",
+    "stuck",  # buckets whose count of passing entries is full; each lengthens probes until a rehash
     "rows",  # address that slots count from, or 0 if the rows are not in host memory
     "journal",  # address of a flag for each changed bucket, or 0
     "columns",  # address of COLUMN records
@@ -132,7 +133,8 @@ def _passed(bucket: int) -> int:
 @inline
 def _count_passed(cache: Any, bucket: int, step: int) -> None:
     passed = _passed(bucket)
-    if passed < MAX_PASSED:  # a full counter stays so until the next rehash
+    if passed < MAX_PASSED:
+        cache.stuck += passed + step == MAX_PASSED
         words = at(bucket, np.int64)
         words[WAYS] = words[WAYS] & ENTRY_MASK | times(passed + step, 1 << PASSED_SHIFT)
         _note_change(cache, bucket)
@@ -188,15 +190,46 @@ def insert(cache: Any, column: int, key: int, fields: int) -> int:
 
 
 @inline
-def remove(cache: Any, entry: int) -> None:
-    column = column_of(word_of(entry))
-    bucket = home(cache.index, cache.buckets, column, key_of(entry))
+def _home_of(cache: Any, entry: int) -> int:
+    return home(cache.index, cache.buckets, column_of(word_of(entry)), key_of(entry))
+
+
+@inline
+def _leave(cache: Any, bucket: int, entry: int) -> None:
+    """Empty an entry, and uncount it in the buckets that it passed from `bucket` on."""
     while bucket != entry & -BUCKET_BYTES:
         _count_passed(cache, bucket, -1)
         bucket = _next(cache.index, cache.buckets, bucket)
     set_word(cache, entry, 0)
+
+
+@inline
+def _passer(cache: Any, full: int) -> int:
+    """The nearest entry that passed a bucket, or 0."""
+    size, bucket = cache.buckets * BUCKET_BYTES, full
+    for distance in range(BUCKET_BYTES, size, BUCKET_BYTES):
+        if not _passed(bucket):
+            break
+        bucket = _next(cache.index, cache.buckets, bucket)
+        for entry in range(bucket, bucket + 8 * WAYS, 8):
+            away = bucket - _home_of(cache, entry)
+            if word_of(entry) and away + size * (away < 0) >= distance:
+                return entry
+    return 0
+
+
+@outline
+def remove(cache: Any, entry: int) -> None:
+    """Later entries move back into the gap, or probes would grow ever longer as rows turn over."""
     cache.entries -= 1
-    column_at(cache, column).entries -= 1
+    column_at(cache, column_of(word_of(entry))).entries -= 1
+    _leave(cache, _home_of(cache, entry), entry)
+    later = _passer(cache, entry & -BUCKET_BYTES)
+    while later:
+        at(entry, np.int64)[0] = key_of(later)
+        set_word(cache, entry, word_of(later))
+        _leave(cache, entry & -BUCKET_BYTES, later)
+        entry, later = later, _passer(cache, later & -BUCKET_BYTES)
 
 
 @kernel
@@ -211,7 +244,7 @@ def rehash(state: int, buckets: int) -> None:
         at(entry, np.int64)[WAYS] = word | MOVING if word else 0
     for i in range(2 * WAYS * before, 2 * WAYS * buckets):
         words[i] = 0
-    cache.buckets = buckets
+    cache.buckets, cache.stuck = buckets, 0
     for step in range(WAYS * before):
         # Entries move up as the index grows, so starting at the top finds their places empty.
         entry = entry_at(cache, WAYS * before - 1 - step if buckets > before else step)

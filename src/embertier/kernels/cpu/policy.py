@@ -25,7 +25,7 @@ from embertier.kernels.cpu.index import (
     word_of,
 )
 from embertier.kernels.cpu.jit import inline, kernel
-from embertier.kernels.cpu.machine import address_of, at, copy_bytes, prefetch, record, scale_down
+from embertier.kernels.cpu.machine import address_of, at, copy_bytes, prefetch, prefetch_far, record, scale_down
 from embertier.kernels.cpu.slabs import discard, take_slot
 from embertier.kernels.layout import (
     BUCKET_BYTES,
@@ -44,6 +44,7 @@ _SAMPLE_BUCKETS = 3
 _MOST_BUCKETS = 16  # searched when the sample holds nothing that may be evicted
 FORCE = MAX_COUNT + 1  # added to a key's uses, it beats every cached row
 _SKETCH_PROBES = 4
+_SKIPS = 7  # after a key loses, this many that were seen only once are turned away unheard
 
 
 @inline
@@ -119,30 +120,47 @@ def _win_slot(cache: Any, stride: int, uses: int) -> int:
     return slot
 
 
+@inline
+def _copy_in(arena: int, slots: Array, rows: Array) -> None:
+    """In order, since a row may have lost its slot to a later one."""
+    width = rows.shape[1]
+    for i in range(len(slots)):
+        if i + AHEAD < len(slots) and slots[i + AHEAD]:
+            for offset in range(0, min(width, 512), 64):
+                prefetch_far(arena + slots[i + AHEAD] + offset)
+        if slots[i]:
+            copy_bytes(arena + slots[i], address_of(rows) + i * width, width)
+
+
 @kernel
 def admit(
     state: int, column: int, keys: Array, uses: Array, rows: Array, flags: int, start: int
 ) -> int:
-    """Offer distinct keys from `start` on, with their estimated uses.
+    """Offer distinct keys from `start` on, with their estimated uses, which this overwrites.
 
     If the arena is in host memory, the winners' uint8 `rows` are copied in. Returns where it
     stopped: early if the slabs need packing.
     """
     cache = record(state, CACHE)
     stride = column_at(cache, column).stride
-    width = rows.shape[1]
+    stop, skips = len(keys), 0
     for i in range(start, len(keys)):
-        if find(cache, column, keys, i):
-            continue
-        slot = _win_slot(cache, stride, uses[i])
+        slot = 0
+        if uses[i] <= 1 and skips:
+            skips -= 1
+        elif not find(cache, column, keys, i):
+            slot = _win_slot(cache, stride, uses[i])
+            skips = 0 if slot else _SKIPS
         if slot:
             count = uses[i] % FORCE
             insert(cache, column, keys[i], slot // SLOT_UNIT | count << COUNT_SHIFT | flags)
-            if cache.rows:
-                copy_bytes(cache.rows + slot, address_of(rows) + i * width, width)
         elif cache.loose_bytes > cache.loose_limit:
-            return i
-    return len(keys)
+            stop = i
+            break
+        uses[i] = slot
+    if cache.rows:
+        _copy_in(cache.rows, uses[start:stop], rows[start:stop])
+    return stop
 
 
 @kernel
@@ -161,21 +179,23 @@ def evict(state: int, wanted: int) -> int:
 
 
 @kernel
-def halve_counts(state: int, start: int, stop: int) -> None:
-    """Age the entries of a range of buckets."""
+def halve_counts(state: int, buckets: Array) -> None:
+    """Age the entries of some buckets."""
     cache = record(state, CACHE)
-    for position in range(WAYS * start, WAYS * stop):
-        words = at(entry_at(cache, position), np.int64)
-        words[WAYS] = words[WAYS] & ~COUNT_MASK | count_of(words[WAYS]) >> 1 << COUNT_SHIFT
+    for bucket in buckets:
+        words = at(cache.index + bucket * BUCKET_BYTES, np.int64)
+        for way in range(WAYS, 2 * WAYS):
+            words[way] = words[way] & ~COUNT_MASK | count_of(words[way]) >> 1 << COUNT_SHIFT
 
 
 @kernel
-def halve_sketch(state: int, start: int, stop: int) -> None:
-    """Age the share of the sketch that goes with a range of buckets."""
+def halve_sketch(state: int, buckets: Array) -> None:
+    """Age the share of the sketch that goes with some buckets."""
     cache = record(state, CACHE)
-    counters = at(cache.index + cache.buckets * BUCKET_BYTES, np.uint8)
-    for i in range(start * SKETCH_BYTES, stop * SKETCH_BYTES):
-        counters[i] = counters[i] >> 1 & 0x77
+    for bucket in buckets:
+        counters = at(cache.index + cache.buckets * BUCKET_BYTES + bucket * SKETCH_BYTES, np.uint8)
+        for i in range(SKETCH_BYTES):
+            counters[i] = counters[i] >> 1 & 0x77
 
 
 @kernel

@@ -85,5 +85,5 @@ def forget_column(state: int, column: int) -> None:
         if not column_at(cache, column).entries:
             break
         entry = entry_at(cache, position)
-        if column_of(word_of(entry)) == column:
+        while column_of(word_of(entry)) == column:  # another may move into its place
             discard(cache, entry)

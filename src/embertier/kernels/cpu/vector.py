@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from embertier.kernels.cpu.machine import I8, I16, I32, I64, Lowering, has_feature, instruction
+from embertier.kernels.cpu.machine import I8, I16, I32, I64, Lowering, call, has_feature, instruction
 
 F32 = ir.FloatType()
 _INT = types.int64
@@ -116,15 +116,30 @@ def load_nibbles(builder: Any, row: Any, index: Any, lanes: int) -> Any:
     return builder.uitofp(builder.and_(codes, _all(I8, lanes, 15)), ir.VectorType(F32, lanes))
 
 
-def _store(_: Any, row: Any, index: Any, values: Any) -> Any:
-    """Write float32 values from `index` on into the row at an address."""
+def _storer(past_caches: bool) -> Any:
+    """Make `store(row, index, values)`: write float32 from `index` on into the row at an address."""
 
     def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address = _element(builder, arguments[0], arguments[1], 4)
-        builder.store(arguments[2], builder.inttoptr(address, arguments[2].type.as_pointer()), 1)
+        row, index, values = arguments
+        pointer = builder.inttoptr(_element(builder, row, index, 4), values.type.as_pointer())
+        stored = builder.store(values, pointer, 64 if past_caches else 1)
+        if past_caches:
+            stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
         return context.get_dummy_value()
 
-    return types.void(_INT, _INT, values), lower
+    return intrinsic(lambda _, row, index, values: (types.void(_INT, _INT, values), lower))
+
+
+store = _storer(past_caches=False)
+# Whole, aligned cache lines go straight to memory. Other threads see them after `end_streaming`.
+stream = _storer(past_caches=True)
+
+
+@instruction(types.void)
+def end_streaming(builder: Any) -> None:
+    if has_feature("sse"):
+        call(builder, "llvm.x86.sse.sfence", ir.VoidType())
+    builder.fence("seq_cst")
 
 
 def _spread(_: Any, value: Any, like: Any) -> Any:
@@ -143,7 +158,6 @@ def _first(_: Any, values: Any) -> Any:
     return types.float32(values), lower
 
 
-store: Any = intrinsic(_store)
 spread: Any = intrinsic(_spread)
 first: Any = intrinsic(_first)
 
