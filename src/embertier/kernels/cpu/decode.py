@@ -35,10 +35,7 @@ def form_of(job: Array) -> Any:
 
 
 @inline
-def _values(dtype: int, form: Any, row: int, j: int, like: Any) -> Any:
-    dim, _, default = form
-    if row <= ABSENT:
-        return spread(default, like)
+def _stored(dtype: int, dim: int, row: int, j: int, like: Any) -> Any:
     if dtype == FLOAT32:
         return load_float32(row, j, like)
     if dtype == FLOAT16:
@@ -52,6 +49,11 @@ def _values(dtype: int, form: Any, row: int, j: int, like: Any) -> Any:
     scale = first(load_float16(row + (dim + 1 >> 1), 0, zeros1()))
     bias = first(load_float16(row + (dim + 1 >> 1), 1, zeros1()))
     return load_nibbles(row, j, like) * spread(scale, like) + spread(bias, like)
+
+
+@inline
+def _values(dtype: int, form: Any, row: int, j: int, like: Any) -> Any:
+    return spread(form[2], like) if row <= ABSENT else _stored(dtype, form[0], row, j, like)
 
 
 @inline
@@ -83,18 +85,20 @@ def stream_row(dtype: int, form: Any, row: int, out: int) -> None:
 @inline
 def _sum_block(dtype: int, form: Any, bag: Any, j: int, total: Any) -> Any:
     keep_loops_rolled()
-    sources, weights, start, stop, mean = bag
-    for i in range(start, stop):
-        values = _values(dtype, form, sources[i], j, total)
-        if weights:
-            values = values * spread(at(weights, np.float32)[i], total)
-        total = total + values
+    sources, weights, start, stop, mean, all_found = bag
+    if all_found and not weights:
+        for i in range(start, stop):
+            total = total + _stored(dtype, form[0], sources[i], j, total)
+    else:
+        for i in range(start, stop):
+            weight = at(weights, np.float32)[i] if weights else np.float32(1)
+            total = total + _values(dtype, form, sources[i], j, total) * spread(weight, total)
     return total / spread(stop - start, total) if mean and stop > start else total
 
 
 @inline
 def pool_bag(dtype: int, form: Any, bag: Any, out: int) -> None:
-    """A bag is (sources, the address of float32 weights or 0, start, stop, mean)."""
+    """A bag is (sources, the address of float32 weights or 0, start, stop, mean, all found)."""
     keep_loops_rolled()
     dim, j = form[0], 0
     while j + 64 <= dim:

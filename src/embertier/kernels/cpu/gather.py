@@ -76,9 +76,9 @@ def _prefetch_row(row: int, width: int) -> None:
     last = row + min(width, _PREFETCH_BYTES) - 8  # a row starts on a multiple of 8
     prefetch_far(row)
     prefetch_far(last)
-    while row + 64 < last:
-        row += 64
-        prefetch_far(row)
+    if width > 72:
+        for line in range(row + 64, last, 64):
+            prefetch_far(line)
 
 
 @inline
@@ -89,9 +89,9 @@ def _resolve(probe: Any, job: Array, start: int, stop: int) -> int:
     keys, sources, last = at(probe[1], np.int64), at(probe[2], np.int64), probe[3] - 1
     rows, column, width = cache.rows, job[4], job[2]
     counting = not sources[min(start, last)] & cache.unsampled
-    lacking = 0
+    lacking, ahead = 0, min(_BUCKET_AHEAD, last + 1 - stop)
     for i in range(start, stop):
-        _prefetch_bucket(sources[min(i + _BUCKET_AHEAD, last)])
+        _prefetch_bucket(sources[i + ahead])
         bucket, key = sources[i], keys[i]
         ways = match_words(bucket, -1, key)
         ways &= match_words(bucket + 8 * WAYS, COLUMN_MASK | GONE, column << COLUMN_SHIFT)
@@ -192,7 +192,7 @@ def pool(dtype: int) -> Callable[..., int]:
         """
         keep_loops_rolled()
         form, scales = form_of(job), address_of(weights) if len(weights) else 0
-        ready, stop = offsets[0], offsets[-1]
+        rows, ready, stop = at(address_of(sources), np.int64), offsets[0], offsets[-1]
         probe = state, address_of(keys), address_of(sources), stop
         if state:
             _aim(state, job[4], probe[1], probe[2], ready, stop)
@@ -204,10 +204,10 @@ def pool(dtype: int) -> Callable[..., int]:
                 lacking += _resolve(probe, job, ready, horizon)
             else:
                 for i in range(ready, horizon):
-                    _prefetch_row(sources[i], form[1])
+                    _prefetch_row(rows[i], form[1])
             ready = horizon
             if not lacking:
-                members = at(probe[2], np.int64), scales, offsets[bag], offsets[bag + 1], mean
+                members = rows, scales, offsets[bag], offsets[bag + 1], mean, state != 0
                 pool_bag(dtype, form, members, address_of(out) + 4 * form[0] * bag)
         return lacking
 

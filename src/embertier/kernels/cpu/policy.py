@@ -25,7 +25,15 @@ from embertier.kernels.cpu.index import (
     word_of,
 )
 from embertier.kernels.cpu.jit import inline, kernel
-from embertier.kernels.cpu.machine import address_of, at, copy_bytes, prefetch, prefetch_far, record, scale_down
+from embertier.kernels.cpu.machine import (
+    address_of,
+    at,
+    copy_bytes,
+    prefetch,
+    prefetch_far,
+    record,
+    scale_down,
+)
 from embertier.kernels.cpu.slabs import discard, take_slot
 from embertier.kernels.layout import (
     BUCKET_BYTES,

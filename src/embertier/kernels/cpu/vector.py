@@ -12,7 +12,16 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from embertier.kernels.cpu.machine import I8, I16, I32, I64, Lowering, call, has_feature, instruction
+from embertier.kernels.cpu.machine import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Lowering,
+    call,
+    has_feature,
+    instruction,
+)
 
 F32 = ir.FloatType()
 _INT = types.int64
