@@ -205,7 +205,7 @@ class Store:
         self._engine.rollback()
 
     def refresh(self) -> int:
-        """Move a reader to the newest commit, or to where its tag now points. Returns the version."""
+        """Move a reader to the newest commit, or to where its tag points. Returns the version."""
         return self._engine.refresh()
 
     def read_file(self, name: str) -> bytes:
@@ -228,7 +228,7 @@ class Store:
         self._engine.set_tag(name, keep=False)
 
     def restore(self, name: str) -> int:
-        """Commit a new version with the tables, `meta` and files of a tag, and return its number."""
+        """Commit a version with the tables, `meta` and files of a tag, and return its number."""
         return self._engine.restore(name)
 
     def snapshot(self, path: str | os.PathLike[str], *, optimizer_state: bool = True) -> None:
@@ -252,7 +252,7 @@ class Store:
         self._engine.warmer.warm()
 
     def stats(self) -> dict[str, dict[str, Any]]:
-        """For each table: `rows`, `hits` by tier since opening, `cached_rows`, `bytes`, `segments`."""
+        """For each table: `rows`, `segments`, and by tier `hits`, `cached_rows` and `bytes`."""
         with self._catalog.reading.shared():
             self._catalog.check_usable()
             return {

@@ -65,6 +65,10 @@ class Catalog:
         for table in self.tables.values():
             yield from table.columns.values()
 
+    def tiers(self) -> "list[GpuTier | HostTiers]":
+        """The caches, closest first."""
+        return [self.gpu, self.host] if self.gpu else [self.host]
+
     def sweep(self, strays: bool = False) -> None:
         spills = [s.name for column in self.columns() for run in column.spills for s in run]
         self.folder.sweep(spills, strays)
@@ -164,7 +168,7 @@ class Catalog:
         later, feed = (state, disk) if number >= now else (column.state, column.disk)
         if number != now and later.horizon > min(number, now):
             return False
-        if not any(tier.slots.held(column.number)[0] for tier in (self.host, self.gpu) if tier):
+        if not any(tier.slots.held(column.number)[0] for tier in self.tiers()):
             return True
         try:
             for scan in (column.disk.scan(since=now), feed.scan(since=min(number, now))):
@@ -193,9 +197,8 @@ class Catalog:
         placement = self.options.placement(table) if role == ROWS else _HOST_ONLY
         column = Column(self.folder, state, number, placement)
         self._numbers.add(number)
-        for tier in (self.host, self.gpu):
-            if tier:
-                tier.slots.add_column(number, column.width)
+        for tier in self.tiers():
+            tier.slots.add_column(number, column.width)
         return column
 
     def _close_column(self, column: Column) -> None:

@@ -72,7 +72,7 @@ class GpuTier:
     def lookup(
         self, columns: Sequence[Column], keys: Sequence[Any], outs: Sequence[Tensor]
     ) -> list[Tensor]:
-        """Fill each flat float32 `out`. Returns numbers for the keys, ABSENT where there is no row."""
+        """Fill each flat float32 `out`. Returns each key's slot, ABSENT if it has no row."""
         with self._turn():
             on_device = [self.device.put(part) for part in keys]
             slots, missed = self._probe(columns, on_device)
@@ -198,7 +198,7 @@ class GpuTier:
         if not missed:
             return None
         places = (slots == MISS).nonzero()[:, 0]
-        distinct, inverse, uses = keys[places].unique(return_inverse=True, return_counts=True)
+        distinct, inverse, uses = torch.unique(keys[places], True, True, True)
         rows = _Staged(self, column, *self.device.get(torch.stack([distinct, uses])))
         slots[places] = rows.slots[inverse]
         return rows

@@ -75,7 +75,7 @@ class HostTiers:
         sources, words = np.empty(len(keys), np.int64), out.reshape(-1).view(np.float32)
         self._probe(column.raw_job, keys, sources, words)
         self._complete(column, column.raw_job, keys, sources, words, uses)
-        return sources != ABSENT
+        return np.not_equal(sources, ABSENT)
 
     def pool(
         self,
@@ -138,7 +138,7 @@ class HostTiers:
         slots, size, kernel = self.slots, len(keys), gather.lookup[jobs.item(0)]
         with self.latch.shared():
             if size < 2 * _GRAIN_KEYS:
-                lacking = kernel(slots.state, jobs, keys, sources, out, 0, size)
+                lacking: int = kernel(slots.state, jobs, keys, sources, out, 0, size)
             else:
                 pieces = self.workers.split(
                     size,

@@ -72,7 +72,7 @@ def save(catalog: Catalog) -> None:
     """Write down what the caches hold. The caller holds `writing`."""
     uids = {column.number: column.state.uid for column in catalog.columns()}
     with suppress(OSError), _rewriting(catalog.folder) as write:
-        for tier in filter(None, (catalog.gpu, catalog.host)):
+        for tier in catalog.tiers():
             for start in range(0, tier.slots.buckets, _STEP_BUCKETS):
                 with tier.latch.shared():
                     keys, words = _entries(tier.slots, start)

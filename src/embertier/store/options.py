@@ -52,13 +52,11 @@ def _default_ram_bytes() -> int:
     for line in own.read_text().splitlines() if own.exists() else []:
         group = Path(line.split(":", 2)[2].lstrip("/"))
         for level in (group, *group.parents):
-            for file in (root / level / "memory.max", root / "memory" / level / _V1_LIMIT):
+            old = root / "memory" / level / "memory.limit_in_bytes"
+            for file in (root / level / "memory.max", old):
                 if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
                     limits.append(int(text))
     return min(limits) // 2
-
-
-_V1_LIMIT = "memory.limit_in_bytes"
 
 
 def _default_threads() -> int:

@@ -174,7 +174,7 @@ class SlotMap:
         now = self._now
         roomy = now["free_slabs"] > now["slab_count"] // 8
         now["unsampled"] = (_ROOMY_SAMPLE - 1) * BUCKET_BYTES if roomy else 0
-        if now["stuck"] > now["buckets"] // 32:
+        if now["stuck"] > self._stuck_limit:
             self._resize_index(int(now["floor"]))
         if not self._fits(demand):
             if now["loose_bytes"] > now["loose_limit"]:
@@ -235,7 +235,8 @@ class SlotMap:
         now["buckets"], now["hand"] = buckets, 0
         now["entry_limit"] = int(WAYS * buckets * _MAX_LOAD)
         self.journal[:buckets] = np.True_
-        self._age_jump = next(n for n in count(int(0.618 * buckets)) if gcd(n, buckets) == 1)
+        self._stuck_limit = 2 * int(now["stuck"]) + buckets // 32
+        now["jump"] = next(n for n in count(int(0.618 * buckets)) if gcd(n, buckets) == 1)
 
     def _pack(self) -> None:
         """Move each stride's rows into as few slabs as hold them, which frees the rest."""
@@ -267,16 +268,12 @@ class SlotMap:
         self._misses = self._halve(1, policy.halve_sketch, self._misses, _MISSES_PER_AGE)
 
     def _halve(self, hand: int, halve: Callable[[int, Array], None], due: int, rate: int) -> int:
-        """Age as many buckets as `due` events pay for, and return the events left over.
-
-        The hand jumps about. Going in order, it would draw all evictions to the stretch behind
-        it, and the rest of the index would overflow.
-        """
-        buckets = self.buckets
+        """Age as many buckets as `due` events pay for, and return the events left over."""
+        buckets, jump = self.buckets, self._now["jump"]
         cost = max(rate * self.entries // buckets, 1)
         due = min(due, cost * buckets)
         if size := min(due // cost, _AGE_BUCKETS):
-            chosen = (self._age_hands[hand] + np.arange(1, size + 1) * self._age_jump) % buckets
+            chosen = (self._age_hands[hand] + np.arange(1, size + 1) * jump) % buckets
             halve(self.state, chosen)
             self._age_hands[hand] = int(chosen[-1])
         return due - size * cost

@@ -57,6 +57,7 @@ _FIELDS = (
     "loose_bytes",  # free slots in slabs that have a class
     "loose_limit",  # above it, packing the slabs is worth a sweep of the index
     "hand",  # the bucket where the search for a victim goes on
+    "jump",  # a hand's step: coprime to `buckets`, and near its golden section
     "unsampled",  # hits are counted in groups whose first bucket's address lacks these bits
     "starved",  # the stride that last earned a slot and found none, or 0
 )

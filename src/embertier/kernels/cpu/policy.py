@@ -2,8 +2,11 @@
 
 A cached row counts its uses in its index entry, which a hit touches anyway. Other keys are counted
 in a sketch of 4-bit counters, as in TinyLFU. Once the cache is full, a missed row comes in only if
-it was used more than the weakest of a few cached rows. The index is in random order, so the rows
-under a sweeping hand are a fair sample.
+it was used more than the weakest of a few cached rows. The index is in random order, so a few
+neighbouring buckets are a fair sample.
+
+The hands that evict and age jump about the index. Going in order, they would empty one stretch of
+it while new keys, which land everywhere, overflowed the rest.
 """
 
 from typing import Any
@@ -86,13 +89,16 @@ def estimate(state: int, column: int, keys: Array, uses: Array) -> None:
 @inline
 def _weakest(cache: Any) -> int:
     """The least used entry that may be evicted among the next few, or 0."""
-    best = (MAX_COUNT + 1) << COUNT_SHIFT
+    best, bucket = (MAX_COUNT + 1) << COUNT_SHIFT, cache.hand
+    cache.hand += cache.jump - cache.buckets * (cache.hand + cache.jump >= cache.buckets)
+    for ahead in range(_SAMPLE_BUCKETS):
+        prefetch(cache.index + (cache.hand + 1 + ahead) * BUCKET_BYTES)
     for seen in range(_MOST_BUCKETS):
         if seen >= _SAMPLE_BUCKETS and best >> COUNT_SHIFT <= MAX_COUNT:
             break
-        cache.hand = cache.hand + 1 if cache.hand + 1 < cache.buckets else 0
+        bucket = bucket + 1 if bucket + 1 < cache.buckets else 0
         for way in range(WAYS):
-            entry = cache.index + cache.hand * BUCKET_BYTES + 8 * way
+            entry = cache.index + bucket * BUCKET_BYTES + 8 * way
             word = word_of(entry)
             stays = (word == 0) | (word & (DIRTY | PINNED) != 0)
             # The count sits above the entry's offset, so one branch-free minimum finds both.

@@ -126,7 +126,7 @@ def load_nibbles(builder: Any, row: Any, index: Any, lanes: int) -> Any:
 
 
 def _storer(past_caches: bool) -> Any:
-    """Make `store(row, index, values)`: write float32 from `index` on into the row at an address."""
+    """Make `store(row, index, values)`: write float32 from `index` on, in the row at an address."""
 
     def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         row, index, values = arguments

@@ -1,0 +1,72 @@
+"""`demo`: a synthetic table ten times its budget, from writing it to reading it back."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Annotated
+
+import numpy as np
+from typer import Option
+
+import embertier.api.store
+from embertier.cli import output
+from embertier.cli.options import Gpu, Json, Threads
+from embertier.cli.reads import run_trace, trace_lines
+from embertier.errors import Error
+from embertier.kernels.layout import Array
+from embertier.store.options import parse_budget
+
+_DIM, _BATCH, _BATCHES, _SKEW = 64, 65_536, 60, 1.05
+_SPREAD = 0x5851F42D4C957F2D  # odd, so distinct numbers give distinct keys
+
+
+def _rows_of(keys: Array) -> Array:
+    """Rows follow from their keys, so that any answer can be checked."""
+    rows: Array = (keys[:, None] >> 40).astype(np.float32) + np.arange(_DIM, dtype=np.float32)
+    return rows
+
+
+def _trace(size: int, seed: int) -> Iterator[Array]:
+    """Keys whose popularity falls with their number, as a power law."""
+    random = np.random.default_rng(seed)
+    for _ in range(_BATCHES):
+        shares = random.random(_BATCH) * (1 - (size + 1) ** (1 - _SKEW))
+        yield ((1 - shares) ** (1 / (1 - _SKEW)) - 1).astype(np.int64).clip(0, size - 1) * _SPREAD
+
+
+def demo(
+    ram: Annotated[str, Option(metavar="SIZE", help="The table is ten times this.")] = "32MiB",
+    gpu: Gpu = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Write, commit and read a synthetic table ten times its RAM budget, in a temporary folder."""
+    budget = parse_budget(ram, "ram")
+    size = 10 * budget // (4 * _DIM)
+    print("The first run on a machine also compiles the kernels.", file=sys.stderr)
+    with (
+        tempfile.TemporaryDirectory(prefix="embertier-demo-") as folder,
+        embertier.api.store.open(folder, ram=ram, gpu=gpu, threads=threads) as store,
+    ):
+        table = store.create_table("item", _DIM)
+        with output.progress("Writing", "rows") as advance:
+            for start in range(0, size, _BATCH):
+                keys = np.arange(start, min(start + _BATCH, size)) * _SPREAD
+                table.upsert(keys, _rows_of(keys))
+                advance(start + len(keys), size)
+            store.commit()
+            store.compact()
+        with output.progress("Checking", "keys") as advance:
+            for i, keys in enumerate(_trace(size, seed=0), 1):
+                if not np.array_equal(table.lookup(keys), _rows_of(keys)):
+                    raise Error("a lookup gave a wrong row; please report this")
+                advance(i * _BATCH, _BATCHES * _BATCH)
+        result = run_trace(store, "item", _trace(size, seed=1))
+    output.show(
+        as_json,
+        {"rows": size, "dim": _DIM, "ram_bytes": budget, **result},
+        f"A synthetic table of {size:,} rows of dim {_DIM} ({output.size(10 * budget)}), "
+        f"under a RAM budget of {output.size(budget)}.",
+        f"All {_BATCHES * _BATCH:,} rows of a first trace were exact. A second, with Zipf {_SKEW}:",
+        *trace_lines(result),
+    )

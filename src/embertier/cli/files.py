@@ -1,0 +1,115 @@
+"""`import` and `export`."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import embertier.api.store
+from embertier.api.store import Store
+from embertier.api.values import as_dtype, check_name
+from embertier.cli import output
+from embertier.cli.options import At, Gpu, Json, Ram, StorePath, TableName, Threads, reader
+from embertier.errors import BadValueError
+
+File = Annotated[Path, Argument(metavar="FILE", help="Its name tells the format.")]
+
+
+def _check_key_type(key_type: str | None) -> None:
+    if key_type not in (None, "int", "str"):
+        raise BadValueError(f"--key-type must be int or str, not {key_type!r}")
+
+
+@contextmanager
+def _all_or_nothing(
+    path: Path, ram: str | None, gpu: str | None, threads: int | None
+) -> Iterator[Store]:
+    """A store that is made here goes away again if the block fails."""
+    absent = [level for level in (path, *path.parents) if not level.exists()]
+    was_empty = not path.is_dir() or not any(path.iterdir())
+    with embertier.api.store.open(path, ram=ram, gpu=gpu, threads=threads) as store:
+        try:
+            yield store
+        except BaseException:
+            if was_empty and not store.version:
+                store.rollback()
+                with suppress(OSError):
+                    shutil.rmtree(path / "data")
+                    for name in ("MANIFEST", "LOCK"):
+                        (path / name).unlink()
+                    for level in absent:
+                        level.rmdir()
+            raise
+
+
+def import_(
+    path: StorePath,
+    table: TableName,
+    file: File,
+    dtype: Annotated[
+        str | None, Option(help="float32, float16, bfloat16, int8 or int4.", show_default="float32")
+    ] = None,
+    key_column: Annotated[
+        str | None, Option(help="The keys' column or array: a name, a position from 0, or none.")
+    ] = None,
+    key_type: Annotated[str | None, Option(help="int or str.", show_default="as found")] = None,
+    tensor: Annotated[str | None, Option(help="Which matrix or column of lists to read.")] = None,
+    ram: Ram = None,
+    gpu: Gpu = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Load vectors into a table, new or not, and commit. A failed import changes nothing."""
+    from embertier.formats.batches import Reading
+    from embertier.formats.vectors import import_file
+
+    check_name(table, "table")
+    _check_key_type(key_type)
+    reading, dtype = Reading(table, key_column, tensor, key_type), dtype and as_dtype(dtype)
+    with _all_or_nothing(path, ram, gpu, threads) as store:
+        with output.progress("Importing", "rows") as advance:
+            rows = import_file(store, file, reading, dtype, lambda n: advance(n, reading.total))
+            version = store.commit()
+        made = store[table]
+        result = {"rows": rows, "dim": made.dim, "dtype": made.dtype, "key_type": made.key_type}
+        result |= {"table_rows": len(made), "version": version, "ignored_columns": reading.ignored}
+        output.show(
+            as_json,
+            result,
+            f"Imported {rows:,} rows of dim {made.dim}, with {made.key_type} keys from "
+            f"{reading.keys_from}.",
+            *([f"Ignored the columns {str(reading.ignored)[1:-1]}."] if reading.ignored else []),
+            f"Version {version}: {table!r} has {len(made):,} rows of {made.dtype}.",
+        )
+
+
+def export(
+    path: StorePath,
+    table: TableName,
+    file: File,
+    key_type: Annotated[str | None, Option(help="int writes string keys as their hashes.")] = None,
+    at: At = None,
+    ram: Ram = None,
+    gpu: Gpu = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Write a table's keys and float32 rows to a file, or to a folder in HPS's format."""
+    from embertier.formats.batches import Export
+    from embertier.formats.vectors import export_file
+
+    _check_key_type(key_type)
+    if file.resolve().is_relative_to(path.resolve()):
+        raise BadValueError(f"{file} is inside the store; write it somewhere else")
+    with reader(path, ram, gpu, threads, at) as store:
+        source = store[table]
+        if key_type == "str" != source.key_type:
+            raise BadValueError(f"{table!r} has integer keys; leave out --key-type")
+        with output.progress("Exporting", "rows") as advance:
+            rows = Export(source, key_type == "int", lambda done: advance(done, len(source)))
+            export_file(rows, file)
+        summary = f"Wrote {len(source):,} rows of dim {source.dim} to {file}."
+        output.show(as_json, {"rows": len(source), "dim": source.dim}, summary)

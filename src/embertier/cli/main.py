@@ -1,0 +1,47 @@
+"""The command `embertier`."""
+
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from embertier.cli import demo, files, reads, upkeep
+from embertier.errors import Error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo.demo)
+app.command("import")(files.import_)
+app.command()(files.export)
+app.command(context_settings={"ignore_unknown_options": True})(reads.lookup)  # -1 is a key
+app.command()(reads.replay)
+for command in (
+    *(upkeep.info, upkeep.verify, upkeep.compact),
+    *(upkeep.tag, upkeep.restore, upkeep.snapshot),
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("embertier"))
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Embedding tables larger than the fast memory: GPU, RAM and SSD as one store."""
+
+
+def main() -> None:
+    # Ended by a scheduler, a command tidies up as it does after Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="embertier")
+    except (Error, OSError) as error:
+        sys.exit(f"error: {error}")

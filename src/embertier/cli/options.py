@@ -1,0 +1,32 @@
+"""The arguments that commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import embertier.api.store
+from embertier.api.store import Store
+
+StorePath = Annotated[Path, Argument(metavar="STORE", help="The store's folder.")]
+TableName = Annotated[str, Argument(metavar="TABLE", help="The table's name.")]
+Ram = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="RAM budget, such as 2GiB.", show_default="half of the memory"),
+]
+Gpu = Annotated[str | None, Option(metavar="SIZE", help="GPU budget.", show_default="no GPU")]
+Threads = Annotated[int | None, Option(help="Threads for one call.", show_default="all cores")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+At = Annotated[str | None, Option(metavar="TAG", help="Read this tag's version.")]
+
+
+def reader(
+    path: Path, ram: str | None, gpu: str | None, threads: int | None, at: str | None = None
+) -> Store:
+    return embertier.api.store.open(path, ram=ram, gpu=gpu, threads=threads, readonly=True, at=at)
+
+
+def writer(path: Path, ram: str | None, gpu: str | None, threads: int | None) -> Store:
+    """A store that exists: a mistyped path must not make one."""
+    reader(path, ram, None, threads).close()
+    return embertier.api.store.open(path, ram=ram, gpu=gpu, threads=threads)

@@ -1,0 +1,96 @@
+"""`lookup` and `replay`."""
+
+import itertools
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from embertier.api.store import Store
+from embertier.cli import output
+from embertier.cli.options import At, Gpu, Json, Ram, StorePath, TableName, Threads, reader
+from embertier.errors import BadValueError
+from embertier.kernels.layout import Array
+
+DEFAULT_BATCH = 4096
+
+
+def lookup(
+    path: StorePath,
+    table: TableName,
+    keys: Annotated[list[str], Argument(metavar="KEY...", help="Read as the table's key type.")],
+    at: At = None,
+    ram: Ram = None,
+    gpu: Gpu = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Print the rows of some keys."""
+    with reader(path, ram, gpu, threads, at) as store:
+        source = store[table]
+        rows, found = source.find(keys if source.key_type == "str" else list(map(_integer, keys)))
+    lines = [
+        f"{key}\t{' '.join(map(str, row)) if known else 'missing'}"
+        for key, row, known in zip(keys, rows, found, strict=True)
+    ]
+    output.show(as_json, {"rows": rows.tolist(), "found": found.tolist()}, *lines)
+
+
+def _integer(key: str) -> int:
+    try:
+        return int(key)
+    except ValueError:
+        raise BadValueError(f"this table has integer keys, and {key!r:.40} is not one") from None
+
+
+def run_trace(store: Store, table: str, batches: Iterable[Array]) -> dict[str, Any]:
+    """Look up batches of keys. Only the lookups are timed."""
+    source, before = store[table], store.stats()[table]["hits"]
+    count, seconds = 0, 0.0
+    with output.progress("Replaying", "keys") as advance:
+        for keys in batches:
+            began = time.perf_counter()
+            source.lookup(keys)
+            seconds += time.perf_counter() - began
+            advance(count := count + len(keys), None)
+        if not count:
+            raise BadValueError("the trace has no keys")
+    hits = {tier: n - before[tier] for tier, n in store.stats()[table]["hits"].items()}
+    return {"keys": count, "hits": hits, "seconds": seconds, "keys_per_second": count / seconds}
+
+
+def trace_lines(result: dict[str, Any]) -> list[str]:
+    speed = f"{result['keys']:,} keys at {result['keys_per_second'] / 1e6:.3g} M keys/s"
+    return [*output.hits_grid(result["hits"]), speed]
+
+
+def replay(
+    path: StorePath,
+    table: TableName,
+    file: Annotated[Path, Argument(metavar="KEYS_FILE", help="A .npy array, or text.")],
+    batch_size: Annotated[int, Option(min=1, max=1 << 24, help="Keys a call.")] = DEFAULT_BATCH,
+    at: At = None,
+    ram: Ram = None,
+    gpu: Gpu = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Run a key trace once, from empty caches, and show the hits per tier and the speed."""
+    from embertier.formats.traces import read_trace
+
+    with reader(path, ram, gpu, threads, at) as store:
+        source = store[table]
+        batches = read_trace(file, source.key_type, batch_size)
+        _load_kernels(path, table, gpu, at, next(batches, None))
+        result = run_trace(store, table, read_trace(file, source.key_type, batch_size))
+    output.show(as_json, result, *trace_lines(result))
+
+
+def _load_kernels(path: Path, table: str, gpu: str | None, at: str | None, keys: Any) -> None:
+    """Compiling and loading code is no part of the speed, so a throwaway cache does it first."""
+    with reader(path, "1MiB", gpu and "1MiB", 1, at) as store:
+        store[table].lookup([] if keys is None else keys)
+        for stored, _ in itertools.islice(store[table].scan(), 4):
+            store[table].lookup(stored)

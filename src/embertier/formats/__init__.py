@@ -1,0 +1,1 @@
+"""Other programs' files of vectors and keys, read and written in batches."""

@@ -1,0 +1,116 @@
+"""From Arrow columns, of text or of lists, to keys and rows."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embertier.errors import BadValueError
+from embertier.kernels.layout import Array
+
+Place = Callable[[int], str]  # says where in the file a cell is
+NUMBER = re.compile(r"[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)?)", re.I)
+WHOLE = re.compile(r"[-+]?[0-9]+")
+# With 15 digits at most, "17.0" is still exact after a program has taken it for a float.
+_INTEGER = r"[-+]?0*[0-9]{1,20}|[-+]?[0-9]{1,15}[.,]0+"
+_PLAIN_INTEGER = r"0|-?[1-9][0-9]{0,19}"
+
+
+class NotIntegers(Exception):
+    """Keys that were taken for integers turned out to be strings: read the file again."""
+
+
+def _first_not(pattern: str, cells: Any) -> int:
+    """The first cell that does not match, or -1."""
+    matches = pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True)
+    return int(pc.index(matches, False).as_py())
+
+
+def floats(cells: Any, place: Place) -> Array:
+    """Cells have been split already, so a comma in one is a decimal comma."""
+    try:
+        values: Array = cells.cast(pa.float32()).to_numpy()
+    except pa.ArrowInvalid:
+        cells = pc.utf8_trim_whitespace(cells)
+        if (bad := _first_not(NUMBER.pattern, cells)) >= 0:
+            raise BadValueError(f"{place(bad)}: {cells[bad].as_py()!r:.40} is no number") from None
+        values = pc.replace_substring(cells, ",", ".").cast(pa.float32()).to_numpy()
+    return values
+
+
+def integers(cells: Any, place: Place) -> Array:
+    cells = pc.utf8_trim_whitespace(cells)
+    if (bad := _first_not(_INTEGER, cells)) < 0:
+        digits = pc.replace_substring_regex(cells, r"^\+|[.,]0+$", "")
+        try:
+            keys: Array = digits.cast(pa.int64()).to_numpy()
+        except pa.ArrowInvalid:
+            values = list(map(int, digits.to_pylist()))
+            bad = next((i for i, value in enumerate(values) if not -(2**63) <= value < 2**64), -1)
+            keys = np.array([value % 2**64 for value in values], np.uint64).view(np.int64)
+    if bad >= 0:
+        raise BadValueError(
+            f"{place(bad)}: the key {cells[bad].as_py()!r:.40} is no 64-bit integer"
+        )
+    return keys
+
+
+def are_text(keys: Array) -> bool:
+    return keys.dtype.kind == "U" or str in map(type, keys[:1])
+
+
+def as_type(keys: Array, key_type: str, place: Place) -> Array:
+    """Ids in a file are read as the table's type, so 7 finds "7" and "7" finds 7."""
+    if key_type == "int":
+        return integers(pa.array(keys.tolist(), pa.string()), place) if are_text(keys) else keys
+    return keys.astype(str) if keys.dtype.kind in "iu" or int in map(type, keys[:1]) else keys
+
+
+class TextKeys:
+    """Reads keys as a given type. With none given they are integers if that loses nothing."""
+
+    def __init__(self, key_type: str | None, are_words: bool = False) -> None:
+        self._type, self._guessed, self._are_words = key_type, key_type is None, are_words
+
+    def __call__(self, cells: Any, place: Place) -> Array:
+        if (empty := pc.index(cells, "").as_py()) >= 0:
+            raise BadValueError(f"{place(empty)}: the key is empty")
+        if self._guessed and self._type != "str":
+            guess = self._guess(pc.utf8_trim_whitespace(cells), place)
+            if self._type not in (None, guess):
+                raise NotIntegers
+            self._type = guess
+        if self._type == "int":
+            return integers(cells, place)
+        strings: Array = cells.to_numpy(zero_copy_only=False)
+        return strings
+
+    def _guess(self, cells: Any, place: Place) -> str:
+        floated = "" if self._are_words else r"|-?(0|[1-9][0-9]{0,14})[.,]0+"
+        if _first_not(_PLAIN_INTEGER + floated, cells) < 0:
+            return "int"
+        odd = _first_not(WHOLE.pattern + floated, cells)
+        if odd >= 0 and not self._are_words and _first_not(NUMBER.pattern, cells) < 0:
+            raise BadValueError(
+                f"{place(odd)}: the key {cells[odd].as_py()!r:.40} looks like a rounded or "
+                "formatted number; save the keys in full, or pass --key-type str"
+            )
+        return "str"
+
+
+def flatten(lists: Any, dim: int, place: Place) -> Any:
+    """The items of lists that must all have `dim` of them."""
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    if len(wrong := np.flatnonzero(lengths != dim)):
+        raise BadValueError(
+            f"{place(int(wrong[0]))}: expected {dim} values, not {lengths[wrong[0]]}"
+        )
+    return lists.flatten()
+
+
+def rows_in(lists: Any, dim: int, place: Place) -> Array:
+    """Float32 [n, dim] from lists of text."""
+    return floats(flatten(lists, dim, place), lambda i: place(i // dim)).reshape(-1, dim)

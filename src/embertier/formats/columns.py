@@ -1,0 +1,113 @@
+"""Which columns of a table-like file hold the key, and which the values."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from embertier.errors import BadValueError
+from embertier.formats.batches import Reading
+
+NO_KEY = "none"  # as --key-column, it asks for the row numbers
+_KEY_NAME = re.compile(r"(.*[ _.-])?(key|id)s?|(item|user|movie|doc)ids?|words?|tokens?")
+_PANDAS_INDEX = re.compile(r"|unnamed: 0|index|__index_level_0__")
+
+
+class Kind(Enum):
+    WHOLE = auto()  # integers, which may be keys or values
+    NUMBER = auto()
+    LIST = auto()
+    TEXT = auto()
+    OTHER = auto()
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def names_a_key(name: str, reading: Reading) -> bool:
+    name = _plain(name)
+    given = reading.key_column is not None and name == _plain(reading.key_column)
+    return given or bool(_KEY_NAME.fullmatch(name) or _PANDAS_INDEX.fullmatch(name))
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+
+
+def position(wanted: str, names: Sequence[str]) -> int | None:
+    """Where a name is, preferring its exact spelling."""
+    for candidates, name in ((names, wanted), (list(map(_plain, names)), _plain(wanted))):
+        if name in candidates:
+            return candidates.index(name)
+    return None
+
+
+def _given_key(wanted: str, names: Sequence[str]) -> int | None:
+    if (place := position(wanted, names)) is not None or _plain(wanted) == NO_KEY:
+        return place
+    number = re.fullmatch(r"(?:column)?(-?[0-9]{1,9})", _plain(wanted))
+    if not number or not -len(names) <= int(number[1]) < len(names):
+        raise BadValueError(
+            f"it has no column {wanted!r}; --key-column takes a name ({listed(names)}) "
+            f"or a position from 0 to {len(names) - 1}"
+        )
+    return int(number[1]) % len(names)
+
+
+def _likely_key(names: Sequence[str], kinds: Sequence[Kind], has_header: bool) -> int | None:
+    if (place := position("key", names)) is not None and kinds[place] != Kind.LIST:
+        return place
+    scalars = [i for i, kind in enumerate(kinds) if kind in (Kind.WHOLE, Kind.NUMBER, Kind.TEXT)]
+    whole = [i for i in scalars if kinds[i] == Kind.WHOLE]
+    index = [i for i in scalars if _PANDAS_INDEX.fullmatch(_plain(names[i]))]
+    others = [i for i in scalars if i not in index]
+    for candidates in (
+        [i for i in scalars if _KEY_NAME.fullmatch(_plain(names[i]))],
+        [i for i in others if kinds[i] == Kind.TEXT],
+        [i for i in others if i in whole and Kind.LIST in kinds],
+        index,
+    ):
+        if len(candidates) == 1:
+            return candidates[0]
+        if candidates:
+            raise BadValueError(
+                f"any of the columns {listed([names[i] for i in candidates])} could be the key; "
+                "name one with --key-column"
+            )
+    if len(whole) == 1 and len(scalars) > 1 and whole[0] in (scalars[0], scalars[-1]):
+        stems = [names[i].rstrip("0123456789") for i in scalars]
+        if not has_header or stems.count(names[whole[0]].rstrip("0123456789")) == 1:
+            raise BadValueError(
+                f"only the column {names[whole[0]]!r} holds whole numbers, so it may be the key or "
+                f"a value; pass --key-column {whole[0]} or --key-column {NO_KEY}"
+            )
+    return None
+
+
+def choose(
+    names: Sequence[str], kinds: Sequence[Kind], reading: Reading, has_header: bool = True
+) -> tuple[int | None, list[int]]:
+    """The key's column, if any, and those of the values: one of lists, or all of numbers."""
+    if reading.key_column is None:
+        key = _likely_key(names, kinds, has_header)
+    else:
+        key = _given_key(reading.key_column, names)
+    rest = [i for i in range(len(names)) if i != key]
+    values = [i for i in rest if kinds[i] == Kind.LIST]
+    if reading.tensor is not None:
+        if (place := position(reading.tensor, names)) not in values:
+            raise BadValueError(f"it has no column of lists named {reading.tensor!r}")
+        values = [i for i in values if i == place]
+    if len(values) > 1:
+        raise BadValueError(
+            f"the columns {listed([names[i] for i in values])} all hold lists; "
+            "name one with --tensor"
+        )
+    numbers = (i for i in rest if kinds[i] in (Kind.WHOLE, Kind.NUMBER))
+    values = values or [i for i in numbers if not names_a_key(names[i], reading)]
+    if not values:
+        raise BadValueError(f"it has no column of values; its columns are {listed(names)}")
+    if key is not None:
+        reading.keys_from = f"the column {names[key]!r}"
+    reading.ignored = [names[i] for i in sorted(set(rest) - set(values)) if names[i].strip()]
+    return key, values

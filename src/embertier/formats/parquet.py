@@ -1,0 +1,91 @@
+"""Parquet: one file, or a folder of parts as Spark writes it."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from embertier.errors import BadValueError
+from embertier.formats import cells, columns
+from embertier.formats.batches import Batch, Export, Reading, batch_rows
+from embertier.formats.columns import Kind
+from embertier.kernels.layout import Array
+
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
+
+
+def parts(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return sorted(part for part in path.rglob("*.parquet") if part.name[0] not in "._")
+
+
+def _kind(kind: Any) -> Kind:
+    if isinstance(kind, pa.DictionaryType):
+        return _kind(kind.value_type)
+    if isinstance(kind, _LISTS):
+        return Kind.LIST if _kind(kind.value_type) in (Kind.WHOLE, Kind.NUMBER) else Kind.OTHER
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        return Kind.TEXT
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return Kind.NUMBER
+    return Kind.WHOLE if pa.types.is_integer(kind) else Kind.OTHER
+
+
+def _place(before: int, name: str, i: int) -> str:
+    return f"row {before + i + 1}, column {name!r}"
+
+
+def _values(column: Any, place: cells.Place, per_row: int = 1) -> Array:
+    if column.null_count:
+        raise BadValueError(f"{place(pc.index(column.is_null(), True).as_py() // per_row)} is null")
+    if isinstance(column, pa.DictionaryArray):
+        column = column.dictionary_decode()
+    values: Array = column.to_numpy(zero_copy_only=False)
+    return values.astype(np.float64) if pa.types.is_decimal(column.type) else values
+
+
+def _blocks(path: Path, names: list[str], size: int) -> Iterator[Any]:
+    """Without these options, a whole row group would be held in memory."""
+    for part in parts(path):
+        with pq.ParquetFile(part, buffer_size=1 << 16, pre_buffer=False) as file:
+            yield from filter(len, file.iter_batches(size, columns=names, use_threads=False))
+
+
+def read(path: Path, reading: Reading) -> Iterator[Batch]:
+    schemas = {tuple(pq.read_schema(part).names) for part in parts(path)}
+    if len(schemas) != 1:
+        raise BadValueError("its parts have different columns")
+    schema = pq.read_schema(parts(path)[0])
+    reading.total = sum(pq.read_metadata(part).num_rows for part in parts(path))
+    kinds = list(map(_kind, schema.types))
+    key, values = columns.choose(schema.names, kinds, reading)
+    names = [schema.names[i] for i in values]
+    as_lists, dim, before = kinds[values[0]] == Kind.LIST, len(values), 0
+    for block in _blocks(path, names, 1) if as_lists else ():
+        dim = len(block[0][0].as_py() or ())
+        break
+    wanted = names if key is None else [*names, schema.names[key]]
+    for block in _blocks(path, wanted, batch_rows(dim)):
+        places = {name: partial(_place, before, name) for name in wanted}
+        if as_lists:
+            items = cells.flatten(block[names[0]], dim, places[names[0]])
+            rows = _values(items, places[names[0]], dim).reshape(-1, dim)
+        else:
+            rows = np.stack([_values(block[name], places[name]) for name in names], axis=1)
+        yield Batch(None if key is None else _values(block[wanted[-1]], places[wanted[-1]]), rows)
+        before += len(rows)
+
+
+def write(path: Path, table: Export) -> None:
+    key_type = pa.string() if table.strings else pa.int64()
+    schema = pa.schema({"key": key_type, "row": pa.list_(pa.float32(), table.dim)})
+    with pq.ParquetWriter(path, schema, use_dictionary=False) as file:
+        for keys, rows in table.batches():
+            lists = pa.FixedSizeListArray.from_arrays(rows.ravel(), table.dim)
+            file.write_batch(pa.record_batch([keys, lists], schema=schema))

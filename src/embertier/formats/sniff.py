@@ -1,0 +1,133 @@
+"""The layout of a text file of vectors, from its first lines."""
+
+import csv
+import io
+import re
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+import pyarrow as pa
+
+from embertier.errors import BadValueError
+from embertier.formats.batches import Reading
+from embertier.formats.cells import NUMBER, WHOLE
+from embertier.formats.columns import Kind, names_a_key
+
+MAX_LINE_BYTES = 1 << 20
+LIST_BRACKETS, LIST_SEPARATOR = "[](){} \t\r\n", r"\s*[,;|]\s*|\s+"
+_SEPARATORS = "\t;|, "  # in order of preference
+_HEAD_LINES = 200
+
+
+def open_text(path: Path) -> TextIO:
+    """UTF-8, compressed if the name says so."""
+    return io.TextIOWrapper(pa.input_stream(str(path)), "utf-8-sig")
+
+
+@dataclass
+class Layout:
+    separator: str
+    skip: int  # lines before the first row of data
+    header: list[str] | None
+    sample: list[list[str]]  # the first rows of data, all of one length
+
+    def kinds(self) -> list[Kind]:
+        return [_kind(cells, first=not i) for i, cells in enumerate(zip(*self.sample, strict=True))]
+
+
+def _numbers_in(cell: str) -> int:
+    if NUMBER.fullmatch(cell):
+        return 1
+    items = re.split(LIST_SEPARATOR, cell.strip(LIST_BRACKETS))
+    return len(items) if all(map(NUMBER.fullmatch, items)) else 0
+
+
+def _kind(column: tuple[str, ...], first: bool) -> Kind:
+    cells = list(filter(None, column))
+    numbers = list(filter(NUMBER.fullmatch, cells))
+    whole = sum(map(bool, map(WHOLE.fullmatch, numbers)))
+    if not cells:
+        return Kind.OTHER
+    if 2 * (sum(map(bool, map(_numbers_in, cells))) - len(numbers)) >= len(cells):
+        return Kind.LIST
+    # A stray word among values must be reported, and not make its column the key.
+    if 2 * len(numbers) < len(cells) or (first and whole == len(numbers) < len(cells)):
+        return Kind.TEXT
+    return Kind.WHOLE if whole == len(cells) else Kind.NUMBER
+
+
+def _split(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
+    """The cells of each row that has any, with the number of lines before it."""
+    if separator == " ":
+        return [(i, line.split()) for i, line in enumerate(lines) if line.strip()]
+    reader, rows, start = csv.reader(lines, delimiter=separator), [], 0
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                rows.append((start, cells))
+            start = reader.line_num
+    except csv.Error:
+        pass  # an unclosed quote, or the wrong separator; the rows so far must do
+    return rows
+
+
+def _score(rows: list[tuple[int, list[str]]]) -> tuple[int, int]:
+    """How many numbers a typical row has, and how many of them have a cell to themselves."""
+    return statistics.median_high(
+        (sum(map(_numbers_in, row)), sum(map(bool, map(NUMBER.fullmatch, row))))
+        for _, row in rows[-9:] or [(0, [])]
+    )
+
+
+def _numbers_its_columns(row: list[str], later: list[list[str]], reading: Reading) -> bool:
+    """Whether a row is a header such as "key,0,1,2", which pandas writes."""
+    numbers = list(filter(NUMBER.fullmatch, row))
+    words = [cell for cell in row if not NUMBER.fullmatch(cell)]
+    if numbers not in ([str(i + start) for i in range(len(numbers))] for start in (0, 1)):
+        return False
+    if words and (any(words) or not row[0]):
+        return all(names_a_key(word, reading) for word in words)
+    return bool(later) and not any(WHOLE.fullmatch(cell) for cells in later for cell in cells)
+
+
+def _head(path: Path) -> list[str]:
+    with open_text(path) as file:
+        lines, size = list[str](), 0
+        while len(lines) < _HEAD_LINES and size < MAX_LINE_BYTES:
+            if len(line := file.readline(MAX_LINE_BYTES)) == MAX_LINE_BYTES:
+                raise BadValueError(f"line {len(lines) + 1} is longer than 1 MiB")
+            lines.append(line)
+            size += len(line)
+    return lines
+
+
+def sniff(path: Path, reading: Reading) -> Layout:
+    lines = _head(path)
+    splits = {separator: _split(lines, separator) for separator in _SEPARATORS}
+    scores = {separator: _score(rows) for separator, rows in splits.items()}
+    separator = max(scores, key=scores.__getitem__)
+    rows, typical = splits[separator], scores[separator][0]
+    if not typical:
+        raise BadValueError("it has no rows of numbers")
+    start = next(i for i, (_, row) in enumerate(rows) if 2 * sum(map(_numbers_in, row)) >= typical)
+    cells = [row for _, row in rows]
+    width = statistics.mode(map(len, cells[start:]))
+    filled = statistics.mode(sum(map(bool, row)) for row in cells[start:])
+    # Above the data, the first row that is full enough is the header, and the rest are titles.
+    header = next(
+        (
+            i
+            for i, row in enumerate(cells[:start])
+            if len(row) == width and sum(map(bool, row[1:])) >= max(filled - 1, width > 1)
+        ),
+        None,
+    )
+    if _numbers_its_columns(cells[start], cells[start + 1 :], reading):
+        header = start
+    start = start if header is None else header + 1
+    sample = [row for row in cells[start:] if len(row) == width]
+    if not sample:
+        raise BadValueError("it has no rows of numbers")
+    return Layout(separator, rows[start][0], None if header is None else cells[header], sample)

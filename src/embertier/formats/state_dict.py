@@ -1,0 +1,75 @@
+"""PyTorch state dicts. They are loaded with `weights_only`, which runs no code from the file."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embertier.errors import BadValueError
+from embertier.formats import safetensors, tensors
+from embertier.formats.batches import Batch, Export, Reading
+from embertier.formats.tensors import Tensor
+from embertier.kernels.layout import Array
+
+_MAX_DEPTH = 8
+
+
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise BadValueError("this format needs PyTorch, which is not installed") from None
+    return torch
+
+
+def _tensor(values: Any) -> Tensor:
+    floating = values.is_floating_point()
+
+    def take(start: int, stop: int) -> Array:
+        piece = values[start:stop].detach()
+        array: Array = (piece.float() if floating and piece.itemsize < 4 else piece).numpy()
+        return array
+
+    return Tensor(tuple(values.shape), "f" if floating else "i" if _whole(values) else "b", take)
+
+
+def _whole(values: Any) -> bool:
+    return str(values.dtype).startswith(("torch.int", "torch.uint"))
+
+
+def _walk(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """Checkpoints nest their state dicts, so a tensor's name is its dotted path."""
+    if _torch().is_tensor(content):
+        yield ".".join(path) or "row", _tensor(content)
+    elif isinstance(content, Mapping) and len(path) < _MAX_DEPTH:
+        for name, inner in content.items():
+            yield from _walk(inner, (*path, str(name)))
+    elif isinstance(content, list) and set(map(type, content)) in ({str}, {int}):
+        kind = "U" if isinstance(content[0], str) else "i"
+        yield ".".join(path), Tensor((len(content),), kind, lambda a, b: _objects(content[a:b]))
+
+
+def _objects(items: list[Any]) -> Array:
+    return np.array(items, object)
+
+
+def read(path: Path, reading: Reading) -> Iterator[Batch]:
+    if not zipfile.is_zipfile(path):
+        raise BadValueError("it is cut short, or is not what torch.save has written since 1.6")
+    try:
+        content = _torch().load(path, "cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise BadValueError(
+            "it holds Python objects, which only unpickling could load; save a state_dict()"
+        ) from None
+    return tensors.read(dict(_walk(content)), reading)
+
+
+def write(path: Path, table: Export) -> None:
+    """torch.save takes whole tensors, so it is given a mapping of a scratch file."""
+    torch, scratch = _torch(), path.with_name("scratch")
+    safetensors.write(scratch, table)
+    torch.save({n: torch.from_numpy(a) for n, a in safetensors.arrays(scratch).items()}, path)

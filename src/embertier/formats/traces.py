@@ -1,0 +1,71 @@
+"""Key traces: a .npy array, or a text file of keys."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from embertier.errors import BadValueError
+from embertier.formats import cells, npy
+from embertier.formats.sniff import open_text
+from embertier.formats.vectors import about
+from embertier.kernels.layout import Array
+
+_BLOCK_CHARS = 1 << 20
+_SEPARATORS = str.maketrans(dict.fromkeys(',;|"', " "))
+_TITLES = re.compile(r"(\s*([^\W\d]|#).*\n)*")  # lines that begin with a letter
+
+
+def _place(before: int, i: int) -> str:
+    return f"key {before + i + 1}"
+
+
+def _blocks(path: Path, ends: str) -> Iterator[str]:
+    """Text in blocks that stop at one of some characters, so that no key is cut in two."""
+    with open_text(path) as file:
+        rest = ""
+        while block := file.read(_BLOCK_CHARS):
+            text = rest + block
+            cut = max(map(text.rfind, ends)) + 1
+            if len(rest := text[cut:]) > _BLOCK_CHARS:
+                raise BadValueError("it has a key of over 1 MiB")
+            yield text[:cut]
+        yield rest
+
+
+def _pieces(path: Path, key_type: str) -> Iterator[Array]:
+    before = 0
+    if path.suffix.lower() == ".npy":
+        flat = npy.mapped(path).flat
+        for before in range(0, len(flat), _BLOCK_CHARS):
+            piece = np.asarray(flat[before : before + _BLOCK_CHARS])
+            if piece.dtype.kind not in "iuU":
+                raise BadValueError(f"keys must be integers or strings, not {piece.dtype}")
+            yield cells.as_type(piece, key_type, partial(_place, before))
+    elif key_type == "str":  # a string may hold any separator, so each has a line
+        for block in _blocks(path, "\n"):
+            yield np.array(list(filter(None, block.split("\n"))), object)
+    else:
+        for block in _blocks(path, "\n\t ,;|"):
+            text = block.translate(_SEPARATORS)
+            fields = (text if before else _TITLES.sub("", text, count=1)).split()
+            yield cells.integers(pa.array(fields, pa.string()), partial(_place, before))
+            before += len(fields)
+
+
+def read_trace(path: Path, key_type: str, size: int) -> Iterator[Array]:
+    """The keys in batches of `size`, of which only the last may be smaller."""
+    rest: list[Array] = []
+    with about(path):
+        for piece in filter(len, _pieces(path, key_type)):
+            rest.append(piece)
+            if sum(map(len, rest)) >= size:
+                keys = np.concatenate(rest)
+                *whole, last = np.split(keys, range(size, len(keys) + 1, size))
+                yield from whole
+                rest = [last] if len(last) else []
+    if rest:
+        yield np.concatenate(rest)
