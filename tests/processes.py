@@ -15,7 +15,12 @@ def start(script, *arguments, **variables):
     """Run Python code that has `et`, `np` and `tests.expected` at hand."""
     command = [sys.executable, "-c", _PRELUDE + textwrap.dedent(script), *map(str, arguments)]
     return subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, cwd=ROOT, env=os.environ | variables
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        cwd=ROOT,
+        env=os.environ | variables,
     )
 
 

@@ -1,29 +1,36 @@
+import pytest
+
 from tests import processes
 
+# The real launch code runs against a driver that names a card, and stops short of the launch.
 SCRIPT = """
-import triton
+import torch, triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 from embertier.kernels.gpu import copy, gather, probe
+from embertier.kernels.layout import row_bytes
 
-TYPES = dict.fromkeys(["index", "keys", "slots", "missed", "offsets", "sources", "targets"], "*i64")
-TYPES |= dict.fromkeys(["arena", "staged", "source", "target"], "*i32")
-TYPES |= {"hits": "*u8", "out": "*fp32", "weights": "*fp32"}
+class Driver:
+    get_current_device = get_current_stream = lambda *_: 0
+    get_current_target = lambda _: GPUTarget("cuda", int(sys.argv[1]), 32)
 
-jobs = [(probe.probe_kernel, {"BLOCK": probe.BLOCK}), (copy.copy_kernel, {"ROWS": 32, "COLUMNS": 64})]
+def build(kernel, *arguments, warmup, **options):
+    built = launch(kernel, *arguments, warmup=True, **options).asm
+    print(built["cubin"][:4] == b"\\x7fELF", "fma.rn.f32" in built["ptx"])
+
+triton.runtime.driver.set_active(Driver())
+launch, triton.JITFunction.run = triton.JITFunction.run, build
+longs, words, floats = (torch.zeros(8, dtype=t) for t in (torch.int64, torch.int32, torch.float32))
+probe.probe(longs.view(1, 8), words.view(torch.uint8), longs[:1], longs, longs[1:], 1)
+copy.copy_rows(words, words, longs, longs, 4)
 for dtype, dim in enumerate([64, 1, 4096, 63, 19]):
-    jobs.append((gather.gather_kernel, gather.tiling(dtype, dim, 2048)))
-    flags = {"WEIGHTED": bool(dtype % 2), "MEAN": dtype > 1}
-    jobs.append((gather.pool_kernel, gather.tiling(dtype, dim, 512) | flags))
-for capability in (80, 90):
-    for kernel, constants in jobs:
-        types = {n: "constexpr" if n in constants else TYPES.get(n, "i32") for n in kernel.arg_names}
-        source, target = ASTSource(kernel, types, constants), GPUTarget("cuda", capability, 32)
-        built = triton.compile(source, target, gather.OPTIONS).asm
-        print(capability, built["cubin"][:4] == b"\\x7fELF", "fma.rn.f32" in built["ptx"])
+    form = dtype, dim, row_bytes(dtype, dim), 0xBF800000
+    gather.gather(form, words, words, longs, floats)
+    gather.pool(form, words, words, longs, longs, floats if dtype % 2 else None, dtype > 1, floats)
 """
 
 
-def test_every_kernel_builds_for_sm_80_and_sm_90_with_no_fused_multiply_add(tmp_path):
-    output = processes.run(SCRIPT, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    assert output.splitlines() == ["80 True False"] * 12 + ["90 True False"] * 12
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_builds_with_no_fused_multiply_add(tmp_path, capability):
+    output = processes.run(SCRIPT, capability, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+    assert output.splitlines() == ["True False"] * 12

@@ -81,7 +81,9 @@ def test_large_outputs_are_right_at_any_alignment_and_thread_count(path, dtype, 
             assert_same_bits(store["t"].lookup(keys), wanted)
             out = np.empty(size * dim + 1, np.float32)[1:].reshape(size, dim)
             assert_same_bits(store["t"].lookup(keys, out=out), wanted)
-            assert_same_bits(store["t"].pool(keys, offsets), reference.pool(wanted, offsets, None, 0))
+            assert_same_bits(
+                store["t"].pool(keys, offsets), reference.pool(wanted, offsets, None, 0)
+            )
 
 
 def test_a_cpu_with_no_special_instructions_reads_the_same_bits(path):

@@ -163,7 +163,9 @@ def machine(dtype, most, **options):
                 known = (known | set(keys.tolist())) - set(keys[deleted].tolist())
                 fed |= set(keys.tolist())
             assert known == set(state[name])
-            assert {k for k, salt in state[name].items() - self.versions[since][name].items()} <= fed
+            assert {
+                k for k, salt in state[name].items() - self.versions[since][name].items()
+            } <= fed
 
         @rule()
         def snapshot(self):
@@ -184,7 +186,9 @@ def machine(dtype, most, **options):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("placement", [None, {"narrow": "ram", "wide": "disk"}], ids=["auto", "set"])
+@pytest.mark.parametrize(
+    "placement", [None, {"narrow": "ram", "wide": "disk"}], ids=["auto", "set"]
+)
 def test_on_the_host(dtype, placement):
     steps = settings(max_examples=12, stateful_step_count=40)
     run_state_machine_as_test(machine(dtype, 2600, placement=placement), settings=steps)

@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from typer import Option
 
-import embertier.api.store
+import embertier
 from embertier.cli import output
 from embertier.cli.options import Gpu, Json, Threads
 from embertier.cli.reads import run_trace, trace_lines
@@ -46,7 +46,7 @@ def demo(
     print("The first run on a machine also compiles the kernels.", file=sys.stderr)
     with (
         tempfile.TemporaryDirectory(prefix="embertier-demo-") as folder,
-        embertier.api.store.open(folder, ram=ram, gpu=gpu, threads=threads) as store,
+        embertier.open(folder, ram=ram, gpu=gpu, threads=threads) as store,
     ):
         table = store.create_table("item", _DIM)
         with output.progress("Writing", "rows") as advance:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import embertier.api.store
+import embertier
 from embertier.api.store import Store
 from embertier.api.values import as_dtype, check_name
 from embertier.cli import output
@@ -30,7 +30,7 @@ def _all_or_nothing(
     """A store that is made here goes away again if the block fails."""
     absent = [level for level in (path, *path.parents) if not level.exists()]
     was_empty = not path.is_dir() or not any(path.iterdir())
-    with embertier.api.store.open(path, ram=ram, gpu=gpu, threads=threads) as store:
+    with embertier.open(path, ram=ram, gpu=gpu, threads=threads) as store:
         try:
             yield store
         except BaseException:

@@ -2,11 +2,11 @@
 
 import signal
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+import embertier
 from embertier.cli import demo, files, reads, upkeep
 from embertier.errors import Error
 
@@ -25,7 +25,7 @@ for command in (
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(version("embertier"))
+        print(embertier.__version__)
         raise typer.Exit
 
 

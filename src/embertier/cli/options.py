@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import embertier.api.store
+import embertier
 from embertier.api.store import Store
 
 StorePath = Annotated[Path, Argument(metavar="STORE", help="The store's folder.")]
@@ -23,10 +23,10 @@ At = Annotated[str | None, Option(metavar="TAG", help="Read this tag's version."
 def reader(
     path: Path, ram: str | None, gpu: str | None, threads: int | None, at: str | None = None
 ) -> Store:
-    return embertier.api.store.open(path, ram=ram, gpu=gpu, threads=threads, readonly=True, at=at)
+    return embertier.open(path, ram=ram, gpu=gpu, threads=threads, readonly=True, at=at)
 
 
 def writer(path: Path, ram: str | None, gpu: str | None, threads: int | None) -> Store:
     """A store that exists: a mistyped path must not make one."""
     reader(path, ram, None, threads).close()
-    return embertier.api.store.open(path, ram=ram, gpu=gpu, threads=threads)
+    return embertier.open(path, ram=ram, gpu=gpu, threads=threads)

@@ -26,7 +26,9 @@ def _blocks(path: Path, layout: Layout) -> Iterator[list[Any]]:
         ragged.append(row)
         return "error"
 
-    parsing = csv.ParseOptions(layout.separator, newlines_in_values=True, invalid_row_handler=judge)
+    parsing = csv.ParseOptions(
+        delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=judge
+    )
     reading = csv.ReadOptions(
         use_threads=False, block_size=MAX_LINE_BYTES, skip_rows=layout.skip, column_names=names
     )

@@ -46,10 +46,13 @@ def _bfloat16(bits: Array) -> Tensor:
 
 
 def read(path: Path, reading: Reading) -> Iterator[Batch]:
-    found = {
-        name: _bfloat16(values) if kind == "BF16" else Tensor.of(values)
-        for name, kind, values in _contents(path)
-    }
+    try:
+        found = {
+            name: _bfloat16(values) if kind == "BF16" else Tensor.of(values)
+            for name, kind, values in _contents(path)
+        }
+    except (KeyError, TypeError, AttributeError):
+        raise BadValueError("its header is not that of a safetensors file") from None
     return tensors.read(found, reading)
 
 

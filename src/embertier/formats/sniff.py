@@ -40,6 +40,8 @@ class Layout:
 def _numbers_in(cell: str) -> int:
     if NUMBER.fullmatch(cell):
         return 1
+    if "\t" in cell or (set(cell) & set(";|") and "." not in cell):
+        return 0  # more likely a line with decimal commas, cut in the wrong places
     items = re.split(LIST_SEPARATOR, cell.strip(LIST_BRACKETS))
     return len(items) if all(map(NUMBER.fullmatch, items)) else 0
 
@@ -113,7 +115,7 @@ def sniff(path: Path, reading: Reading) -> Layout:
         raise BadValueError("it has no rows of numbers")
     start = next(i for i, (_, row) in enumerate(rows) if 2 * sum(map(_numbers_in, row)) >= typical)
     cells = [row for _, row in rows]
-    width = statistics.mode(map(len, cells[start:]))
+    width = statistics.mode(map(len, reversed(cells[start:])))
     filled = statistics.mode(sum(map(bool, row)) for row in cells[start:])
     # Above the data, the first row that is full enough is the header, and the rest are titles.
     header = next(

@@ -25,7 +25,7 @@ Writer = Callable[[Path, Export], None]
 _COMPRESSED = (".gz", ".bz2", ".zst")
 # What libraries raise for a file that is not what its name says.
 _MALFORMED = (
-    *(ValueError, LookupError, TypeError, AttributeError, RuntimeError, EOFError, OSError),
+    *(ValueError, RuntimeError, EOFError, OSError),
     *(pa.ArrowException, zipfile.BadZipFile, zlib.error, struct.error),
 )
 

@@ -166,13 +166,14 @@ class Engine:
                 raise StateError(
                     "there are pending writes; commit() or rollback() before restore()"
                 )
-            version = history.restored(catalog, tagged)
-            held = history.map_files(folder, version)  # a lost file must stop the commit
-            with uninterrupted():
-                folder.publish(folder.prepare(replace(folder.manifest, head=version)))
-                catalog.move_to(version, catalog.store_id)
-            del held
-            catalog.sweep()
+            try:
+                version = history.restored(catalog, tagged)
+                history.map_files(folder, version)  # a lost file must stop the commit
+                with uninterrupted():
+                    folder.publish(folder.prepare(replace(folder.manifest, head=version)))
+                    catalog.move_to(version, catalog.store_id)
+            finally:
+                catalog.sweep()
             return version.number
 
     def compact(self) -> None:

@@ -164,11 +164,15 @@ class Folder:
             raise
         self._unsynced.add(name)
 
+    def adopt(self, names: Iterable[str]) -> None:
+        """Let the next sweep remove these new files, unless something names them by then."""
+        self._in_use.update(names)
+
     def write_blob(self, content: bytes, suffix: str) -> Blob:
         blob = Blob(random_name() + suffix, len(content), zlib.crc32(content))
         with self.create(blob.name) as file:
             file.write(content)
-        self._in_use.add(blob.name)  # so a sweep removes it if no manifest comes to name it
+        self.adopt([blob.name])
         return blob
 
     def write_tag(self, version: Version) -> Tag:

@@ -130,7 +130,7 @@ def write_segment(folder: Folder, width: int, batches: Iterator[Array]) -> Segme
 
 
 def write_run(folder: Folder, width: int, batches: Iterable[Array]) -> Run:
-    """Write all the batches as segments, or leave no file."""
+    """Write all the batches as segments, or leave no file. No sweep may run meanwhile."""
     stream = iter(batches)
     run: list[Segment] = []
     try:
@@ -139,4 +139,5 @@ def write_run(folder: Folder, width: int, batches: Iterable[Array]) -> Run:
     except BaseException:
         folder.remove(segment.name for segment in run)
         raise
+    folder.adopt(segment.name for segment in run)
     return tuple(run)

@@ -100,19 +100,14 @@ class Writer:
         return True
 
     def _apply_direct(self, changes: Sequence[Change], growth: Sequence[int]) -> None:
-        runs: list[Run] = []
         try:
-            for change in changes:
-                runs.append(self._write(change.column, self._records(change)))
-            disks = [self._with_run(c.column, run) for c, run in zip(changes, runs, strict=True)]
-        except BaseException:
-            self._catalog.folder.remove(segment.name for run in runs for segment in run)
-            raise
-        with self._catalog.reading.exclusive():
-            for change, added, disk in zip(changes, growth, disks, strict=True):
-                change.column.spills, change.column.disk = disk
-                self._put(change, added, 0)
-        self._catalog.sweep()
+            disks = [self._with_run(c.column, self._records(c)) for c in changes]
+            with self._catalog.reading.exclusive():
+                for change, added, disk in zip(changes, growth, disks, strict=True):
+                    change.column.spills, change.column.disk = disk
+                    self._put(change, added, 0)
+        finally:
+            self._catalog.sweep()
 
     def _put(self, change: Change, added: int, flags: int) -> Array:
         """Change the caches, and say which keys have just become dirty."""
@@ -130,10 +125,9 @@ class Writer:
             self._catalog.gpu.apply(change)
         return fresh
 
-    def _write(self, column: Column, batches: Iterable[Array]) -> Run:
-        return write_run(self._catalog.folder, column.width, batches)
-
-    def _with_run(self, column: Column, run: Run) -> tuple[tuple[Run, ...], Disk]:
+    def _with_run(self, column: Column, batches: Iterable[Array]) -> tuple[tuple[Run, ...], Disk]:
+        """Write a run, and give the spills and the disk view that include it."""
+        run = write_run(self._catalog.folder, column.width, batches)
         spills = (*column.spills, run) if run else column.spills
         return spills, Disk(self._catalog.folder, column.width, column.state.runs + spills)
 
@@ -171,7 +165,7 @@ class Writer:
                 hashing.to_ranks(keys)
                 keys.sort()
                 hashing.to_keys(keys)
-            spills = self._with_run(column, self._write(column, self._dirty_records(column, keys)))
+            spills = self._with_run(column, self._dirty_records(column, keys))
             with self._host.latch.exclusive():
                 column.spills, column.disk = spills
                 self._host.changes += 1

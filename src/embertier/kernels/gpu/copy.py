@@ -8,12 +8,12 @@ import triton.language as tl
 
 @triton.jit(do_not_specialize=["size", "words"])
 def copy_kernel(
-    source: Any,
-    target: Any,
-    sources: Any,
-    targets: Any,
-    size: Any,
-    words: Any,
+    source: tl.tensor,
+    target: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    size: tl.tensor,
+    words: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:

@@ -21,7 +21,7 @@ OPTIONS = {"enable_fp_fusion": False}
 
 
 @triton.jit
-def _word_at(rows: Any, held: Any, BYTE: tl.constexpr) -> Any:
+def _word_at(rows: tl.tensor, held: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     """The four bytes from BYTE on of each row, which may straddle two words."""
     word = tl.load(rows + BYTE // 4, mask=held, other=0).to(tl.uint32, bitcast=True)
     if BYTE % 4 != 0:
@@ -31,21 +31,21 @@ def _word_at(rows: Any, held: Any, BYTE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _half(bits: Any) -> Any:
+def _half(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
 def _decode(
-    arena: Any,
-    staged: Any,
-    slot: Any,
-    columns: Any,
-    default: Any,
+    arena: tl.tensor,
+    staged: tl.tensor,
+    slot: tl.tensor,
+    columns: tl.tensor,
+    default: tl.tensor,
     DTYPE: tl.constexpr,
     DIM: tl.constexpr,
     ALIGN: tl.constexpr,
-) -> Any:
+) -> tl.tensor:
     """Float32 values [slots, columns]. Every row starts on a multiple of ALIGN words."""
     held = ((slot < 0) | (slot > _ABSENT))[:, None]
     # Written as a product, so that the compiler sees the alignment and loads 16 bytes at once.
@@ -74,12 +74,12 @@ def _decode(
 
 @triton.jit(do_not_specialize=["size", "default"])
 def gather_kernel(
-    arena: Any,
-    staged: Any,
-    slots: Any,
-    out: Any,
-    size: Any,
-    default: Any,
+    arena: tl.tensor,
+    staged: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    default: tl.tensor,
     DTYPE: tl.constexpr,
     DIM: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -96,14 +96,14 @@ def gather_kernel(
 
 @triton.jit(do_not_specialize=["size", "default"])
 def pool_kernel(
-    arena: Any,
-    staged: Any,
-    slots: Any,
-    offsets: Any,
-    weights: Any,
-    out: Any,
-    size: Any,
-    default: Any,
+    arena: tl.tensor,
+    staged: tl.tensor,
+    slots: tl.tensor,
+    offsets: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    default: tl.tensor,
     WEIGHTED: tl.constexpr,
     MEAN: tl.constexpr,
     DTYPE: tl.constexpr,

@@ -21,14 +21,14 @@ _MAX_COUNT = tl.constexpr(layout.MAX_COUNT)
 
 @triton.jit(do_not_specialize=["size", "column", "buckets"])
 def probe_kernel(
-    index: Any,
-    hits: Any,
-    keys: Any,
-    slots: Any,
-    missed: Any,
-    size: Any,
-    column: Any,
-    buckets: Any,
+    index: tl.tensor,
+    hits: tl.tensor,
+    keys: tl.tensor,
+    slots: tl.tensor,
+    missed: tl.tensor,
+    size: tl.tensor,
+    column: tl.tensor,
+    buckets: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Give each int64 key its slot, or MISS, and add the number of misses to missed[0].

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+
+import embertier as et
+from tests.expected import assert_holds, assert_same_bits, files_in, fill, rows_for
+from tests.processes import command, json_of
+
+
+def test_real_vectors_are_imported_and_a_real_trace_is_replayed(path, tmp_path, data):
+    vectors = data("beauty/item-vectors.npy")
+    lines = data("beauty/sequences.txt").read_text().splitlines()
+    sequences = [line.split(maxsplit=1)[1] for line in lines]  # each line begins with its user
+    (tmp_path / "items.txt").write_text("\n".join(sequences))
+    trace = np.array(" ".join(sequences).split(), np.int64)
+
+    imported = json_of("import", path, "item", vectors)
+    assert (imported["rows"], imported["dim"]) == (12_103, 64)
+    replayed = json_of("replay", path, "item", tmp_path / "items.txt", "--ram", "1MiB")
+    assert replayed["hits"]["ram"] + replayed["hits"]["disk"] == len(trace)
+    assert min(replayed["hits"]["ram"], replayed["hits"]["disk"], replayed["keys_per_second"]) > 0
+    with et.open(path, ram="1MiB", readonly=True) as store:
+        for keys in np.array_split(trace, 50):
+            assert_same_bits(store["item"].lookup(keys), np.load(vectors)[keys])
+
+
+def test_a_store_from_import_to_snapshot(path, tmp_path):
+    keys, file, name = np.array([-1, 7]), tmp_path / "a.npz", "[b]item"
+    for salt in (0, 1):
+        np.savez(file, key=keys, row=rows_for(keys, 4, salt))
+        assert json_of("import", path, name, file, "--threads", 1)["version"] == salt + 1
+        assert command("tag", path, f"v{salt}").returncode == 0
+    assert json_of("restore", path, "v0") == {"version": 3}
+    assert json_of("lookup", path, name, -1, "007", 8) == {
+        "rows": [*rows_for(keys, 4).tolist(), [0] * 4],
+        "found": [True, True, False],
+    }
+    assert json_of("tag", path, "v1", "--delete")["tags"] == {"v0": 1}
+    sizes = json_of("compact", path)
+    assert sizes["bytes_after"] < sizes["bytes_before"]
+    json_of("snapshot", path, tmp_path / "copy")
+    assert json_of("verify", tmp_path / "copy")["ok"]
+    assert name in command("info", tmp_path / "copy").stdout
+    assert json_of("export", tmp_path / "copy", name, file) == {"rows": 2, "dim": 4}
+    assert_same_bits(np.load(file)["row"], rows_for(np.load(file)["key"], 4))
+
+
+def test_a_failed_import_changes_nothing(path, tmp_path):
+    rows = np.ones((300_000, 8), np.float32)
+    rows[-1] = np.nan
+    np.save(tmp_path / "bad.npy", rows)
+    assert command("import", path / "new", "t", tmp_path / "bad.npy", "--ram", "1MiB").returncode
+    assert not path.exists()
+    with et.open(path) as store:
+        fill(store, "t", [1, 2])
+    before = files_in(path / "data")
+    assert "row 300000" in command("import", path, "t", tmp_path / "bad.npy", "--ram", "1M").stderr
+    assert files_in(path / "data") == before
+    assert_holds(et.open(path, readonly=True)["t"], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("lookup STORE other 1", "no table 'other'"),
+        ("lookup STORE t one", "integer keys"),
+        ("compact STORE-typo", "no store"),
+        ("restore STORE best", "no tag"),
+        ("info STORE --ram 5", "minimum"),
+        ("export STORE t STORE/a.csv", "inside the store"),
+        ("replay STORE t STORE/absent.txt", "absent.txt"),
+        ("import STORE t STORE/MANIFEST --dtype int3", "dtype"),
+    ],
+)
+def test_a_mistake_is_one_message(path, line, message):
+    with et.open(path) as store:
+        fill(store, "t", [1])
+    result = command(*line.replace("STORE", str(path)).split())
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert message in result.stderr
+    assert [entry.name for entry in path.parent.iterdir()] == ["store"]
+
+
+def test_the_demo_reads_a_table_ten_times_its_budget():
+    result = json_of("demo", "--ram", "4MiB")
+    assert result["rows"] * result["dim"] * 4 == 10 * result["ram_bytes"]
+    assert result["hits"]["ram"] > result["hits"]["disk"] > result["hits"]["missing"] == 0

@@ -1,0 +1,307 @@
+"""Files that other programs wrote come in exactly, and ours are read back by those programs."""
+
+import gzip
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+import embertier as et
+from embertier.formats.batches import Export, Reading
+from embertier.formats.traces import read_trace
+from embertier.formats.vectors import export_file, import_file
+from tests.expected import EDGE_KEYS, assert_holds, assert_same_bits, fill, rows_for
+
+ROWS = np.array([[0.5, -1.25, 3], [2, 0.125, -4.5], [1.5, 8, 0.75]], np.float32)
+KEYS, NUMBERS = [7, -1, 2**63 - 1], [0, 1, 2]
+WORDS = ["007", 'a "b", c', "=1+1", "é√😀", "nan", "x\ny", " pad "]
+
+
+@pytest.fixture
+def store(path):
+    with et.open(path, ram="4MiB") as store:
+        yield store
+
+
+def load(store, file, name="t", **options):
+    import_file(store, file, Reading(name, **options), None, lambda _: None)
+    return store[name]
+
+
+def save(table, file, as_hashes=False):
+    export_file(Export(table, as_hashes, lambda _: None), file)
+    return file
+
+
+def assert_is(table, keys, rows=ROWS):
+    assert (len(table), table.key_type) == (len(keys), type(keys[0]).__name__)
+    assert_same_bits(table.lookup(keys), rows)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a.npy",
+        "a.NPZ",
+        "a.parquet",
+        "a.csv",
+        "a.tsv.gz",
+        "a.safetensors",
+        "a.pt",
+        "a.txt",
+        "a.vec.zst",
+        "hps",
+    ],
+)
+@pytest.mark.parametrize(
+    ("keys", "dim"),
+    [(EDGE_KEYS, 5), ([3], 2), (range(70_000), 1), (range(5, 30), 4096)],
+    ids=["edges", "one row", "many rows", "wide"],
+)
+def test_an_export_imports_as_the_same_table(store, tmp_path, name, keys, dim):
+    table = fill(store, "source", np.array(keys), dim)
+    assert_holds(load(store, save(table, tmp_path / name)), keys)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz", "parquet", "csv", "tsv", "safetensors", "pt"])
+def test_an_export_keeps_string_keys(store, tmp_path, suffix):
+    rows = rows_for(et.hash_keys(WORDS), 3)
+    store.create_table("source", 3, key_type="str").upsert(WORDS, rows)
+    table = load(store, save(store["source"], tmp_path / f"a.{suffix}"))
+    assert_is(table, WORDS, rows)
+    assert table.ids(WORDS) == WORDS
+
+
+def test_other_programs_read_the_exports(store, tmp_path):
+    store.create_table("t", 3).upsert(NUMBERS, ROWS)
+
+    def saved(name):
+        return save(store["t"], tmp_path / name)
+
+    assert_same_bits(np.load(saved("a.npy")), ROWS)
+    assert_same_bits(np.fromfile(saved("a.fvecs"), "f4").reshape(3, 4)[:, 1:], ROWS)
+    assert_same_bits(np.fromfile(saved("hps") / "emb_vector", "f4").reshape(3, 3), ROWS)
+    assert saved("a.csv").read_text().splitlines()[:2] == ["key,v0,v1,v2", "0,0.5,-1.25,3"]
+    assert saved("a.vec").read_text().splitlines()[:2] == ["3 3", "0 0.5 -1.25 3"]
+    for found in (
+        np.load(saved("a.npz")),
+        safetensors.numpy.load_file(saved("a.safetensors")),
+        torch.load(saved("a.pt"), weights_only=True),
+        pq.read_table(saved("a.parquet")).to_pydict(),
+    ):
+        assert [np.asarray(found[n]).tolist() for n in ("key", "row")] == [NUMBERS, ROWS.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("a.fvecs", [5], "no place for keys"),
+        ("a.txt", ["two words"], "not one word"),
+        ("hps", ["a"], "--key-type int"),
+        ("a.xlsx", [5], "format"),
+    ],
+)
+def test_a_failed_export_leaves_nothing(store, tmp_path, name, keys, message):
+    store.create_table("t", 3, key_type=type(keys[0]).__name__).upsert(keys, ROWS[:1])
+    with pytest.raises(ValueError, match=message):
+        save(store["t"], tmp_path / name)
+    assert [entry.name for entry in tmp_path.iterdir()] == ["store"]
+
+
+def parquet(**columns):
+    return lambda file: pq.write_table(pa.table(columns), file)
+
+
+def spark_parts(folder):
+    folder.mkdir()
+    (folder / "_SUCCESS").touch()
+    for i, key in enumerate(KEYS):
+        parquet(id=[key], features=[ROWS[i].tolist()])(folder / f"part-{i}.snappy.parquet")
+
+
+TENSOR = torch.from_numpy(ROWS)
+BINARY = {
+    "float64.npy": (lambda f: np.save(f, ROWS.astype(">f8")), NUMBERS),
+    "fortran.npy": (lambda f: np.save(f, np.asfortranarray(ROWS)), NUMBERS),
+    "plain.npz": (lambda f: np.savez_compressed(f, np.asfortranarray(ROWS)), NUMBERS),
+    "named.npz": (lambda f: np.savez(f, item_ids=KEYS, vectors=ROWS, counts=[1, 1, 1]), KEYS),
+    "bytes.npz": (lambda f: np.savez(f, vocab=[b"a", b"b", b"c"], e=ROWS), list("abc")),
+    "lists.parquet": (parquet(title=list("abc"), ID=KEYS, e=ROWS.tolist()), KEYS),
+    "wide.parquet": (parquet(a=ROWS[:, 0], b=ROWS[:, 1], c=ROWS[:, 2], key=KEYS), KEYS),
+    "keyless.parquet": (parquet(e=ROWS.tolist()), NUMBERS),
+    "spark.parquet": (spark_parts, KEYS),
+    "bfloat16.safetensors": (
+        lambda f: safetensors.torch.save_file({"w": TENSOR.bfloat16(), "b": TENSOR[0]}, f),
+        NUMBERS,
+    ),
+    "tensor.pt": (lambda f: torch.save(torch.nn.Parameter(TENSOR.half()), f), NUMBERS),
+    "checkpoint.pth": (
+        lambda f: torch.save({"model": {"bags.t.weight": TENSOR, "bags.u.weight": -TENSOR}}, f),
+        NUMBERS,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BINARY)
+def test_binary_files_as_programs_write_them(store, tmp_path, name):
+    write, keys = BINARY[name]
+    write(tmp_path / name)
+    assert_is(load(store, tmp_path / name), keys)
+
+
+BODY = "7,0.5,-1.25,3\n-1,2,0.125,-4.5\n9223372036854775807,1.5,8,0.75\n"
+CLEAN, BARE = "key,v0,v1,v2\n" + BODY, "0.5,-1.25,3\n2,0.125,-4.5\n1.5,8,0.75\n"
+SPACED = BODY.replace(",", " ")
+TEXT = {
+    "tabs": (CLEAN.replace(",", "\t"), KEYS),
+    "semicolons and decimal commas": (CLEAN.replace(",", ";").replace(".", ","), KEYS),
+    "pipes": (CLEAN.replace(",", "|"), KEYS),
+    "padded": (CLEAN.replace(",", " , "), KEYS),
+    "a BOM and CRLF": ("\ufeff" + CLEAN.replace("\n", "\r\n"), KEYS),
+    "upper case": (CLEAN.upper(), KEYS),
+    "titles": ("Item vectors, March\nRun 7,,,\n\n" + CLEAN, KEYS),
+    "empty rows": (CLEAN.replace("\n", "\n\n,,,\n \n"), KEYS),
+    "trailing separators": (CLEAN.replace("\n", ",\n"), KEYS),
+    "quoted": ('"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1], KEYS),
+    "no final newline": (CLEAN[:-1], KEYS),
+    "pandas with an index": (",0,1,2\n" + BODY, KEYS),
+    "pandas with a key": ("item_id,0,1,2\n" + BODY, KEYS),
+    "pandas with neither": ("0,1,2\n0.5,-1.25,3.0\n2.0,0.125,-4.5\n1.5,8.0,0.75\n", NUMBERS),
+    "an index beside the key": (",key,a,b,c\n0," + BODY[:-1].replace("\n", "\n1,"), KEYS),
+    "no keys": (BARE, NUMBERS),
+    "no keys, a header": ("x,y,z\n" + BARE, NUMBERS),
+    "unsigned keys": (CLEAN.replace("\n-1,", f"\n{2**64 - 1},"), KEYS),
+    "keys saved as floats": (CLEAN.replace("\n7,", "\n7.0,"), KEYS),
+    "leading zeros": (CLEAN.replace("\n7,", "\n007,"), ["007", "-1", str(KEYS[2])]),
+    "lists": ('id,e\na,"[0.5, -1.25, 3]"\nb,"[2 0.125\n -4.5]"\nc,"{1.5,8,0.75}"\n', list("abc")),
+    "lists with pipes": ("id,e\na,0.5|-1.25|3\nb,2|0.125|-4.5\nc,1.5|8|0.75\n", list("abc")),
+    "tabs and decimal commas": (CLEAN.replace(",", "\t").replace(".", ","), KEYS),
+    "GloVe": ('" 0.5 -1.25 3\n. . . 2 0.125 -4.5\n, 1.5 8 0.75\n', ['"', ". . .", ","]),
+    "word2vec": ("3 3\n" + SPACED.replace("\n", " \n"), KEYS),
+    "spaces and a header": ("key v0 v1 v2\n" + SPACED, KEYS),
+    "numpy.savetxt": ("".join(f"{a:e} {b:e} {c:e}\n" for a, b, c in ROWS), NUMBERS),
+}
+
+
+@pytest.mark.parametrize("case", TEXT)
+def test_text_as_people_save_it(store, tmp_path, case):
+    text, keys = TEXT[case]
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    assert_is(load(store, tmp_path / "a.csv"), keys)
+
+
+def test_a_string_late_in_the_file_makes_all_keys_strings(store, tmp_path):
+    lines = [f"{key},0.5" for key in [*range(200_000), "last"]]
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress("\n".join(["id,v", *lines]).encode()))
+    table = load(store, tmp_path / "a.csv.gz")
+    assert (len(table), table.ids(["0", "last"])) == (200_001, ["0", "last"])
+
+
+def test_ids_are_read_as_an_existing_tables_type(store, tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN)
+    store.create_table("t", 3, key_type="str")
+    assert_is(load(store, tmp_path / "a.csv"), list(map(str, KEYS)))
+    np.savez(tmp_path / "a.npz", key=list(map(str, KEYS)), row=ROWS)
+    store.create_table("u", 3)
+    assert_is(load(store, tmp_path / "a.npz", "u"), KEYS)
+
+
+def text(content):
+    return lambda file: file.write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
+
+
+def cut(write):
+    return lambda file: (write(file), file.write_bytes(file.read_bytes()[:-9]))
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.exit, ("a file's code was run",)
+
+
+BAD = {
+    "empty.csv": (text(""), "empty"),
+    "header.csv": (text("key,v0\n"), "no rows"),
+    "word.csv": (text(CLEAN.replace("0.125", "n/a")), "row 2, column 'v1': 'n/a' is no number"),
+    "first.csv": (text(CLEAN.replace("0.5", "")), "row 1, column 'v0'"),
+    "short.csv": (text(CLEAN.replace(",-4.5", "")), "line 3, has 3 fields"),
+    "nan.csv": (text(CLEAN.replace("8,", "NaN,")), "row 3 .* NaN"),
+    "keyless.csv": (text(CLEAN.replace("\n-1,", "\n,")), "row 2, .* empty"),
+    "rounded.csv": (text(CLEAN.replace(str(KEYS[2]), "9.22E+18")), "rounded"),
+    "ambiguous.csv": (text(BODY), "--key-column 0 or --key-column none"),
+    "two-ids.csv": (text("user_id,item_id,v\n1,2,0.5\n"), "name one with --key-column"),
+    "latin.csv": (text("key,v\ncafé,1\n".encode("latin-1")), "UTF-8"),
+    "long-line.csv": (text("1," * 600_000), "longer than 1 MiB"),
+    "short.txt": (text("a 1.5 2.5\nb 1.5\nc 1.5 2.5\n"), "line 2: expected 2 values"),
+    "long.txt": (text("a 1.5 2.5\nb 1.5 2.5 3.5\nc 1.5 2.5\n"), "line 2: expected 2 values"),
+    "cut.vec": (text("4 3\n" + SPACED), "announces 4 rows"),
+    "cut.npy": (cut(lambda f: np.save(f, ROWS)), "cut short"),
+    "cut.npz": (cut(lambda f: np.savez(f, ROWS)), "zip"),
+    "cut.fvecs": (text(b"\2\0\0\0" + bytes(9)), "cut short"),
+    "cut.pt": (cut(lambda f: torch.save(TENSOR, f)), "cut short"),
+    "cut.parquet": (cut(parquet(e=ROWS.tolist())), "Parquet"),
+    "cut.safetensors": (cut(lambda f: safetensors.numpy.save_file({"w": ROWS}, f)), "cut short"),
+    "flat.npy": (lambda f: np.save(f, ROWS[0]), r"matrix .* \(3,\)"),
+    "wide.npy": (lambda f: np.save(f, np.zeros((1, 4097))), "4096"),
+    "two.npz": (lambda f: np.savez(f, a=ROWS, b=ROWS), "--tensor"),
+    "keys.npz": (lambda f: np.savez(f, key=[1, 2], row=ROWS), "3 rows, but 2 keys"),
+    "floats.parquet": (parquet(key=[1.0], e=[[1.0]]), "integers"),
+    "null.parquet": (parquet(key=[1, None], e=[[1.0], [2.0]]), "row 2, column 'key' is null"),
+    "ragged.parquet": (parquet(e=[[1.0], [2.0, 3.0]]), "row 2, .* expected 1 values"),
+    "trap.npy": (lambda f: np.save(f, np.array([[Trap()]])), "unpickling"),
+    "trap.npz": (lambda f: np.savez(f, key=np.array([Trap()]), row=ROWS[:1]), "unpickling"),
+    "trap.pt": (lambda f: torch.save({"w": TENSOR, "x": Trap()}, f), "unpickling"),
+    "trap.pkl": (text(pickle.dumps(Trap())), "format"),
+    "absent.npy": (lambda _: None, "No such file"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_gets_a_message_that_names_it_and_the_cause(store, tmp_path, name):
+    write, message = BAD[name]
+    write(tmp_path / name)
+    with pytest.raises(et.Error, match=f"{name}: .*{message}"):
+        load(store, tmp_path / name)
+
+
+def test_real_files(store, data):
+    file = data("vectors/sift-dataset-5k.tsv")
+    sift = np.loadtxt(file)
+    assert_is(
+        load(store, file, "sift", key_column="-1"), sift[:, -1].astype(int).tolist(), sift[:, :-1]
+    )
+    file = data("vectors/siftsmall_query.fvecs")
+    assert_is(
+        load(store, file, "query"), range(100), np.fromfile(file, "f4").reshape(100, -1)[:, 1:]
+    )
+    file = data("vectors/test_glove.txt")
+    lines = [line.split(" ") for line in file.read_text().splitlines()]
+    assert_is(
+        load(store, file, "glove"), [f[0] for f in lines], [list(map(float, f[1:])) for f in lines]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "key_type", "keys"),
+    [
+        ("1\n2\n-3\n4\n5", "int", [1, 2, -3, 4, 5]),
+        ("\ufeffTrace of May 5\r\nKey\r\n1, 2;-3\r\n\r\n4\t005\r\n", "int", [1, 2, -3, 4, 5]),
+        ("007\na b\n\n7\n", "str", ["007", "a b", "7"]),
+        (" ".join(map(str, range(300_001))), "int", list(range(300_001))),
+    ],
+    ids=["plain", "untidy", "strings", "one long line"],
+)
+def test_a_trace_comes_in_whole_batches(tmp_path, content, key_type, keys):
+    (tmp_path / "a.txt").write_bytes(content.encode())
+    np.save(tmp_path / "a.npy", keys)
+    size = len(keys) // 2
+    for name in ("a.txt", "a.npy"):
+        batches = [batch.tolist() for batch in read_trace(tmp_path / name, key_type, size)]
+        assert batches == [keys[i : i + size] for i in range(0, len(keys), size)]

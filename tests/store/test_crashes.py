@@ -1,0 +1,212 @@
+"""Whatever stops a writer, the store opens at a whole commit."""
+
+import errno
+import os
+import random
+import signal
+import stat
+import time
+
+import numpy as np
+import pytest
+
+import embertier as et
+from tests import processes
+from tests.expected import assert_holds, files_in, fill
+
+
+def keys_at(version):
+    return np.arange(1000 * version, 1000 * version + 6000)
+
+
+def advance(store):
+    """Commit the next version: both tables move on, and its number is in every row."""
+    version = store.version + 1
+    for name, piece in (("direct", 6000), ("cached", 500)):
+        for keys in keys_at(version).reshape(-1, piece):
+            fill(store, name, keys, 24, salt=version)
+        store[name].delete(np.arange(1000 * version - 1000, 1000 * version))
+    store.commit({"v": version}, files={"v": b"%d" % version}, tag="kept" if version % 3 else None)
+    if version % 4 == 0:
+        store.compact()
+    return version
+
+
+def whole_version(path):
+    with et.open(path, ram="1MiB") as store:
+        store.verify()
+        version = store.version
+        assert list(store) == (["direct", "cached"] if version else [])
+        for name in store:
+            assert_holds(store[name], keys_at(version), salt=version)
+            assert not store[name].find(np.arange(1000 * version))[1].any()
+            assert (store.meta, store.read_file("v")) == ({"v": version}, b"%d" % version)
+    return version
+
+
+def test_sigkill_at_any_moment(path):
+    script = """
+        import os
+        from tests.store.test_crashes import advance
+        with et.open(sys.argv[1] + "-warm", ram="1MiB") as store:
+            for _ in range(4):
+                advance(store)
+        while sys.stdin.readline():  # each writer is forked, so that it starts at once
+            if not (child := os.fork()):
+                print("pid", os.getpid(), flush=True)
+                store = et.open(sys.argv[1], ram="1MiB")
+                while True:
+                    os.write(1, b"%d\\n" % advance(store))
+            os.waitpid(child, 0)
+            print("ended", flush=True)
+    """
+    delays, version = random.Random(0), 0
+    with processes.start(script, path) as parent:
+        for _ in range(40):
+            print(file=parent.stdin, flush=True)
+            writer = int(parent.stdout.readline().split()[1])
+            time.sleep(delays.random() ** 2 * 0.4)
+            os.kill(writer, signal.SIGKILL)
+            acknowledged = max([version, *map(int, iter(parent.stdout.readline, "ended\n"))])
+            version = whole_version(path)
+            assert version in (acknowledged, acknowledged + 1)
+    assert version > 5
+
+
+class Disk:
+    """Knows what was synced, and gives the folders that a power cut could leave."""
+
+    def __init__(self, root):
+        self.root, self.contents, self.listings, self.images = root, {}, {}, []
+        self.acknowledged, self.random, self.keep = 0, random.Random(0), []
+
+    def listing(self, folder):
+        entries = os.scandir(self.root / folder) if (self.root / folder).exists() else ()
+        return {f"{folder}/{entry.name}": entry.inode() for entry in entries}
+
+    def fsync(self, descriptor):
+        self.cut_power()
+        status = os.fstat(descriptor)
+        if not stat.S_ISDIR(status.st_mode):
+            self.contents[status.st_ino] = os.pread(descriptor, status.st_size, 0)
+            self.keep.append(os.dup(descriptor))  # so no inode is reused
+        for folder in (".", "data"):
+            if (self.root / folder).exists() and (
+                self.root / folder
+            ).stat().st_ino == status.st_ino:
+                self.listings[folder] = self.listing(folder)
+
+    def cut_power(self):
+        synced = self.listings.get(".", {}) | self.listings.get("data", {})
+        now = self.listing(".") | self.listing("data")
+        for luck in (0, 0.5):  # the share of unsynced changes to folders that reach the disk
+            names = sorted({*synced, *now} - {"./data"})
+            inodes = {n: (now if self.random.random() < luck else synced).get(n) for n in names}
+            image = {n: self.contents.get(inode, b"\0" * 7) for n, inode in inodes.items() if inode}
+            self.images.append((self.acknowledged, image))
+
+
+def test_a_power_cut_that_loses_unsynced_writes(path, tmp_path, monkeypatch):
+    disk = Disk(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", disk.fsync)
+        with et.open(path, ram="1MiB") as store:
+            store._engine.compactor.stop()  # its thread would change the folder under `listing`
+            for _ in range(5):
+                disk.acknowledged = advance(store)
+                disk.cut_power()
+    for descriptor in disk.keep:
+        os.close(descriptor)
+    assert len(disk.images) > 80
+    for i, (acknowledged, image) in enumerate(disk.images):
+        folder = tmp_path / str(i)
+        for name, content in image.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        assert whole_version(folder) in (acknowledged, acknowledged + 1)
+
+
+def test_a_disk_that_takes_no_more_keeps_the_last_commit_and_the_pending_writes(path):
+    script = """
+        import resource
+        from tests.store.test_crashes import advance
+        def limit(size):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+        with et.open(sys.argv[1] + "-warm", ram="1MiB") as store:
+            advance(store)
+        with et.open(sys.argv[1], ram="1MiB") as store:
+            advance(store)
+            for size in (0, 100, 30_000, 300_000):
+                limit(size)
+                try:
+                    advance(store)
+                except et.StorageError:
+                    store.rollback()
+                    print(store.version)
+            limit(300)
+            fill(store, "small", [1])
+            try:
+                store.commit()
+            except OSError:
+                limit(resource.RLIM_INFINITY)
+                store.commit()
+                assert_holds(et.open(sys.argv[1], readonly=True)["small"], [1])
+                store.restore("kept")
+                print(store.version)
+    """
+    assert processes.run(script, path).split() == ["1"] * 4 + ["3"]
+    with et.open(path, readonly=True) as store:
+        store.verify()
+        assert_holds(store["cached"], keys_at(1), salt=1)
+
+
+def test_a_full_disk_at_each_file_of_a_commit(path, monkeypatch):
+    real_open, left = type(path).open, -1
+
+    def open_until_full(file, mode="r", *arguments, **options):
+        nonlocal left
+        if mode in ("xb", "wb") and (left := left - 1) == -1:
+            return real_open(type(path)("/dev/full"), "wb", buffering=0)
+        return real_open(file, mode, *arguments, **options)
+
+    monkeypatch.setattr(type(path), "open", open_until_full)
+    with et.open(path, ram="1MiB") as store:
+        advance(store)
+        store._engine.compactor.stop()
+        before = files_in(path / "data")
+        for failures in range(100):
+            left = failures
+            try:
+                advance(store)
+            except et.StorageError as error:
+                assert error.errno == errno.ENOSPC  # noqa: PT017
+            else:
+                break
+            store.rollback()
+            assert files_in(path / "data") == before
+            assert_holds(store["cached"], keys_at(1), salt=1)
+        left = -1
+    assert failures >= 5
+    assert whole_version(path) == 2
+
+
+@pytest.mark.parametrize("failing", range(7))
+def test_after_a_failed_fsync_writes_are_refused_until_reopening(path, monkeypatch, failing):
+    calls, real = iter(range(99)), os.fsync
+
+    def fsync(descriptor):
+        if next(calls) == failing:
+            raise OSError(errno.EIO, "Input/output error")
+        real(descriptor)
+
+    store = et.open(path, ram="4MiB")
+    advance(store)
+    store._engine.compactor.stop()
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(et.StorageError):
+        advance(store)
+    for write in (store.commit, store.compact, lambda: store["direct"].delete([1])):
+        with pytest.raises(et.StorageError, match="open it again"):
+            write()
+    store.close()
+    assert whole_version(path) in (1, 2)
