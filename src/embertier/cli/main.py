@@ -41,6 +41,7 @@ def _about(
 def main() -> None:
     # Ended by a scheduler, a command tidies up as it does after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="embertier")
     except (Error, OSError) as error:

@@ -16,6 +16,7 @@ NUMBER = re.compile(r"[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|in
 WHOLE = re.compile(r"[-+]?[0-9]+")
 # With 15 digits at most, "17.0" is still exact after a program has taken it for a float.
 _INTEGER = r"[-+]?0*[0-9]{1,20}|[-+]?[0-9]{1,15}[.,]0+"
+_SUMMARY = re.compile(r"(grand )?total|sum|mean|average", re.I)
 _PLAIN_INTEGER = r"0|-?[1-9][0-9]{0,19}"
 
 
@@ -93,6 +94,11 @@ class TextKeys:
         if _first_not(_PLAIN_INTEGER + floated, cells) < 0:
             return "int"
         odd = _first_not(WHOLE.pattern + floated, cells)
+        if 0 < odd == len(cells) - 1 and not self._are_words and _SUMMARY.match(str(cells[odd])):
+            raise BadValueError(
+                f"{place(odd)}: {cells[odd].as_py()!r:.40} looks like a summary of the rows above; "
+                "remove that row, or pass --key-type str"
+            )
         if odd >= 0 and not self._are_words and _first_not(NUMBER.pattern, cells) < 0:
             raise BadValueError(
                 f"{place(odd)}: the key {cells[odd].as_py()!r:.40} looks like a rounded or "

@@ -24,6 +24,10 @@ def _plain(name: str) -> str:
     return name.strip().casefold()
 
 
+def _stem(name: str) -> str:
+    return _plain(name).rstrip("0123456789")
+
+
 def names_a_key(name: str, reading: Reading) -> bool:
     name = _plain(name)
     given = reading.key_column is not None and name == _plain(reading.key_column)
@@ -75,8 +79,8 @@ def _likely_key(names: Sequence[str], kinds: Sequence[Kind], has_header: bool) -
                 "name one with --key-column"
             )
     if len(whole) == 1 and len(scalars) > 1 and whole[0] in (scalars[0], scalars[-1]):
-        stems = [names[i].rstrip("0123456789") for i in scalars]
-        if not has_header or stems.count(names[whole[0]].rstrip("0123456789")) == 1:
+        stems = [_stem(names[i]) for i in scalars]
+        if not has_header or stems.count(_stem(names[whole[0]])) == 1:
             raise BadValueError(
                 f"only the column {names[whole[0]]!r} holds whole numbers, so it may be the key or "
                 f"a value; pass --key-column {whole[0]} or --key-column {NO_KEY}"
@@ -107,6 +111,9 @@ def choose(
     values = values or [i for i in numbers if not names_a_key(names[i], reading)]
     if not values:
         raise BadValueError(f"it has no column of values; its columns are {listed(names)}")
+    stems = {_stem(names[i]) for i in values}
+    if len(stems) == 1 and all(_stem(names[i]) != _plain(names[i]) for i in values):
+        values.sort(key=lambda i: int(_plain(names[i]).removeprefix(*stems)))  # v2 before v10
     if key is not None:
         reading.keys_from = f"the column {names[key]!r}"
     reading.ignored = [names[i] for i in sorted(set(rest) - set(values)) if names[i].strip()]

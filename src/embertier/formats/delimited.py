@@ -57,6 +57,10 @@ def _place(before: int, period: int, names: list[str], i: int) -> str:
 def read(path: Path, layout: Layout, reading: Reading) -> Iterator[Batch]:
     kinds = layout.kinds()
     names = layout.header or [f"column{i}" for i in range(len(kinds))]
+    for i, name in enumerate(layout.header or ()):
+        needed = name and (name[-1].isdigit() or columns.names_a_key(name, reading))
+        if needed and kinds[i] == columns.Kind.OTHER:  # empty, which must not pass in silence
+            kinds[i] = columns.Kind.NUMBER
     key, values = columns.choose(names, kinds, reading, has_header=bool(layout.header))
     to_keys, before, dim = cells.TextKeys(reading.key_type), 0, 0
     for block in _blocks(path, layout):
@@ -73,7 +77,8 @@ def read(path: Path, layout: Layout, reading: Reading) -> Iterator[Batch]:
         if key is None:
             yield Batch(None, rows)
         else:
-            yield Batch(to_keys(block[key], partial(_place, before, size, [names[key]])), rows)
+            keys = block[key] if layout.quoted else pc.utf8_trim_whitespace(block[key])
+            yield Batch(to_keys(keys, partial(_place, before, size, [names[key]])), rows)
         before += size
 
 

@@ -32,6 +32,7 @@ class Layout:
     skip: int  # lines before the first row of data
     header: list[str] | None
     sample: list[list[str]]  # the first rows of data, all of one length
+    quoted: bool  # else spaces around a key are only padding
 
     def kinds(self) -> list[Kind]:
         return [_kind(cells, first=not i) for i, cells in enumerate(zip(*self.sample, strict=True))]
@@ -132,4 +133,5 @@ def sniff(path: Path, reading: Reading) -> Layout:
     sample = [row for row in cells[start:] if len(row) == width]
     if not sample:
         raise BadValueError("it has no rows of numbers")
-    return Layout(separator, rows[start][0], None if header is None else cells[header], sample)
+    skip, names = rows[start][0], None if header is None else cells[header]
+    return Layout(separator, skip, names, sample, quoted='"' in lines[skip])
