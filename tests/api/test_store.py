@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -25,6 +26,16 @@ def test_only_a_commit_or_a_clean_exit_commits(path):
     with pytest.raises(et.Error, match="closed"):
         store["t"].lookup([1])
     assert_holds(et.open(path, readonly=True)["t"], [1, 3])
+
+
+def test_writes_that_are_dropped_in_silence_get_a_warning(path, caplog):
+    fill(et.open(path), "t", [1])
+    with pytest.raises(SystemExit), et.open(path) as store:
+        sys.exit(len(fill(store, "t", [1])))
+    assert [record.args[1] for record in caplog.records] == [
+        "was never closed",
+        "was left by sys.exit()",
+    ]
 
 
 def test_meta_and_files_carry_forward_until_replaced(path):

@@ -140,6 +140,7 @@ BINARY = {
         NUMBERS,
     ),
     "tensor.pt": (lambda f: torch.save(torch.nn.Parameter(TENSOR.half()), f), NUMBERS),
+    "vocabulary.pt": (lambda f: torch.save(({"b": 1, "a": 0, "c": 2}, TENSOR), f), list("abc")),
     "checkpoint.pth": (
         lambda f: torch.save({"model": {"bags.t.weight": TENSOR, "bags.u.weight": -TENSOR}}, f),
         NUMBERS,
@@ -186,6 +187,18 @@ TEXT = {
         "id, x, y, z\n a , 0.5, -1.25, 3\nb,2,0.125,-4.5\nc,1.5,8,0.75",
         list("abc"),
     ),
+    "pandas with any name": (
+        "asin,0,1,2\n" + BODY.replace("\n-1", "\nB"),
+        ["7", "B", str(KEYS[2])],
+    ),
+    "pandas with no index label": (
+        "0,1,2\na,0.5,-1.25,3.0\nb,2.0,0.125,-4.5\nc,1.5,8.0,0.75",
+        list("abc"),
+    ),
+    "two files joined": (CLEAN.replace("\n-1,", "\nkey,v0,v1,v2\n-1,"), KEYS),
+    "bare lists": ("id,e\n0,0.5 -1.25 3\n1,2 0.125 -4.5\n2,1.5 8 0.75\n", NUMBERS),
+    "lists of NumPy numbers": ("e\n" + "".join(f'"{list(row)}"\n' for row in ROWS), NUMBERS),
+    "a count beside the values": ("key,v0,v1,v2,n\n" + BODY.replace("\n", ",9\n"), KEYS),
     "GloVe": ('" 0.5 -1.25 3\n. . . 2 0.125 -4.5\n, 1.5 8 0.75\n', ['"', ". . .", ","]),
     "word2vec": ("3 3\n" + SPACED.replace("\n", " \n"), KEYS),
     "spaces and a header": ("key v0 v1 v2\n" + SPACED, KEYS),
@@ -231,6 +244,7 @@ class Trap:
         return pytest.exit, ("a file's code was run",)
 
 
+IDS_FIRST = np.c_[np.arange(100, 110), rows_for(np.arange(10), 3)]
 BAD = {
     "empty.csv": (text(""), "empty"),
     "header.csv": (text("key,v0\n"), "no rows"),
@@ -242,6 +256,12 @@ BAD = {
     "rounded.csv": (text(CLEAN.replace(str(KEYS[2]), "9.22E+18")), "rounded"),
     "total.csv": (text(CLEAN + "Total,4,6.875,-0.75\n"), "row 4, .* summary"),
     "no-ids.csv": (text("id,x\n,0.5\n,1.5\n"), "row 1, .* empty"),
+    "sku.csv": (text(",sku,e0,e1\n0,101,0.1,0.2\n1,205,0.3,0.4\n"), "'sku' holds whole numbers"),
+    "title.csv": (text("title,e0,e1\nUp,0.1,0.2\nUp,0.3,0.4\n"), "repeat in the column 'title'"),
+    "savetxt.csv": (lambda f: np.savetxt(f, IDS_FIRST, delimiter=","), "--key-column 0"),
+    "savetxt.txt": (lambda f: np.savetxt(f, IDS_FIRST), "--key-column 0"),
+    "labels.npz": (lambda f: np.savez(f, e=ROWS, labels=[0, 1, 2]), "'labels' may hold the keys"),
+    "users.npz": (lambda f: np.savez(f, user_ids=KEYS, user=ROWS, t=ROWS), "'user_ids' may hold"),
     "ambiguous.csv": (text(BODY), "--key-column 0 or --key-column none"),
     "two-ids.csv": (text("user_id,item_id,v\n1,2,0.5\n"), "name one with --key-column"),
     "latin.csv": (text("key,v\ncafé,1\n".encode("latin-1")), "UTF-8"),
@@ -276,6 +296,23 @@ def test_a_bad_file_gets_a_message_that_names_it_and_the_cause(store, tmp_path, 
     write(tmp_path / name)
     with pytest.raises(et.Error, match=f"{name}: .*{message}"):
         load(store, tmp_path / name)
+
+
+@pytest.mark.parametrize("delimiter", ", ")
+def test_keys_that_numpy_saved_as_floats(store, tmp_path, delimiter):
+    np.savetxt(tmp_path / "a.txt", IDS_FIRST, delimiter=delimiter)
+    assert_is(load(store, tmp_path / "a.txt", key_column="0"), range(100, 110), IDS_FIRST[:, 1:])
+
+
+@pytest.mark.parametrize("name", [None, "sku"])
+@pytest.mark.parametrize("index", [range(101, 107, 2), KEYS, list("abc")], ids=str)
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_pandas_index_is_the_key(store, tmp_path, suffix, index, name):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(ROWS, pandas.Index(index, name=name), ["e0", "e1", "e2"])
+    getattr(frame, f"to_{suffix}")(tmp_path / f"a.{suffix}")
+    unmarked = suffix == "csv" and name and index != list("abc")
+    assert_is(load(store, tmp_path / f"a.{suffix}", key_column=name if unmarked else None), index)
 
 
 def test_real_files(store, data):

@@ -1,5 +1,7 @@
 """What the RAM tier keeps."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -153,3 +155,17 @@ def test_a_second_process_compiles_nothing_and_imports_no_torch(tmp_path):
     """
     processes.run(script, tmp_path / "first")
     assert processes.run(script, tmp_path / "second") == "0 False\n"
+
+
+@pytest.mark.parametrize("dim", [1, 64, 3300])
+def test_a_table_that_may_be_placed_wholly_in_ram_does_fit(path, dim):
+    options, size = {"ram": BUDGET, "placement": {"t": "ram"}}, BUDGET // (4 * dim + 28)
+    with et.open(path) as store:
+        table = fill(store, "t", np.arange(size), dim)
+        while store.commit():
+            with suppress(ValueError):
+                reader = et.open(path, readonly=True, **options)
+                break
+            table.delete(np.arange(size := int(0.99 * size), len(table)))
+    reader.warm()
+    assert hit_rate(reader, "t", np.arange(size)) == 1

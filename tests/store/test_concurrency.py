@@ -113,3 +113,17 @@ def test_a_forked_child_reads_but_neither_writes_nor_holds_the_lock(path):
     """
     assert processes.run(script, path) == "True\n0\n"
     assert_holds(et.open(path, readonly=True)["t"], np.arange(60_000), salt=1)
+
+
+def test_threads_read_on_after_the_main_thread_has_returned(path):
+    script = """
+        import threading
+        table = fill(store := et.open(sys.argv[1], threads=2), "t", np.arange(50_000))
+        store.commit()
+        def serve():
+            threading.main_thread().join()
+            table.prefetch([1]).result()
+            print(table.find(np.arange(50_000))[1].sum())
+        threading.Thread(target=serve).start()
+    """
+    assert processes.run(script, path) == "50000\n"

@@ -1,16 +1,19 @@
 """Whatever stops a writer, the store opens at a whole commit."""
 
 import errno
+import itertools
 import os
 import random
 import signal
 import stat
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import embertier as et
+from embertier.kernels.cpu import records
 from tests import processes
 from tests.expected import assert_holds, files_in, fill
 
@@ -210,3 +213,63 @@ def test_after_a_failed_fsync_writes_are_refused_until_reopening(path, monkeypat
             write()
     store.close()
     assert whole_version(path) in (1, 2)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGALRM])
+@pytest.mark.parametrize("commits", [False, True], ids=["raises", "commits"])
+def test_a_signal_handler_runs_between_changes(path, monkeypatch, number, commits):
+    def handle(*_):
+        if commits and not handled:
+            handled.append(store.version)
+            store.commit()
+        raise KeyboardInterrupt
+
+    def signalling(real):
+        def call(*arguments):
+            if next(calls) == moment:
+                signal.raise_signal(number)
+            return real(*arguments)
+
+        return call
+
+    previous, moment, calls = signal.signal(number, handle), -1, itertools.count()
+    monkeypatch.setattr(os, "fsync", signalling(os.fsync))
+    monkeypatch.setattr(records, "seal", signalling(records.seal))
+    try:
+        for salt in range(1, 9):
+            with pytest.raises(KeyboardInterrupt), et.open(path, ram="1MiB") as store:  # noqa: PT012
+                fill(store, "t", np.arange(100), salt=salt)
+                store.commit()
+                fill(store, "t", np.arange(100, 200), salt=salt)
+                moment, calls, handled = salt - 1, itertools.count(), []
+                store.commit()
+                store.compact()
+            assert signal.getsignal(number) is handle
+            with et.open(path, readonly=True) as reader:
+                assert_holds(reader["t"], np.arange(200), salt=salt)
+    finally:
+        signal.signal(number, previous)
+
+
+def test_a_restore_that_fails_after_it_is_published_stops_further_writes(path, monkeypatch):
+    with et.open(path) as store:
+        fill(store, "old", [1])
+        store.commit(tag="kept")
+        fill(store, "new", [2])
+        store.commit()
+        monkeypatch.setattr(store._catalog, "move_to", Mock(side_effect=MemoryError))
+        with pytest.raises(MemoryError):
+            store.restore("kept")
+        with pytest.raises(et.StorageError, match="open it again"):
+            store.commit()
+    assert list(et.open(path)) == ["old"]
+
+
+def test_a_prepared_commit_is_unseen_until_published_and_has_participants_files(path):
+    with et.open(path) as store:
+        store._engine.participants.append(lambda: {"rows": b"%d" % len(fill(store, "t", [2]))})
+        fill(store, "t", [1])
+        with store._engine.prepared(None, {}, None):
+            assert et.open(path, readonly=True).version == 0
+        assert (store.version, store.commit(), store.read_file("rows")) == (0, 1, b"2")
+        assert_holds(et.open(path, readonly=True)["t"], [1, 2])

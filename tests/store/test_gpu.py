@@ -1,6 +1,8 @@
 """The GPU tier's logic: on a CUDA device if there is one, else in Triton's interpreter."""
 
 import warnings
+import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -137,3 +139,22 @@ def test_bad_offsets_on_the_device_are_refused(store, device, offsets):
 def test_the_benchmark_runs(tmp_path, device):
     results = list(benchmark.compare(Workload(rows=2100), tmp_path, device, size=200, rounds=1))
     assert [result.ours > 0 < result.theirs for result in results] == [True, True]
+
+
+def test_a_device_that_is_out_of_memory_loses_no_write_and_gives_no_wrong_row(store, monkeypatch):
+    gpu_hits(store, "t", np.arange(5))
+    with monkeypatch.context() as patch:
+        patch.setattr(store._catalog.gpu, "_store", Mock(side_effect=torch.OutOfMemoryError))
+        gpu_hits(store, "t", np.arange(5, 9))
+        fill(store, "t", [0, -9], DIM, salt=1)
+    store.commit()
+    assert gpu_hits(store, "t", np.arange(1, 9)) == 4
+    for view in (store, et.open(store.path, readonly=True)):
+        assert_same_bits(view["t"].lookup([0, -9]), rows_for([0, -9], DIM, salt=1))
+
+
+def test_closing_frees_the_arena_at_once(store):
+    gpu_hits(store, "t", np.arange(5))
+    arena = weakref.ref(store._catalog.gpu._arena)
+    store.close()
+    assert arena() is None

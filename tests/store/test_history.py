@@ -1,6 +1,7 @@
 """Tags, the change feed, snapshots, compaction and erasure."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -180,3 +181,31 @@ def test_merges_go_segment_by_segment_and_never_commit_a_spill(path, monkeypatch
             assert_holds(reader["t"], keys, salt=5)
         store.rollback()
         assert_holds(table, keys, salt=5)
+
+
+def test_a_replicas_reader_notices_that_the_source_went_back_to_a_backup(path, tmp_path):
+    with et.open(path) as store:
+        fill(store, "t", KEYS)
+        store.commit()
+        shutil.copytree(path, tmp_path / "backup")
+        fill(store, "t", KEYS, salt=1)
+        store.commit()
+        store.snapshot(tmp_path / "replica")
+    replica = et.open(tmp_path / "replica", readonly=True)
+    assert_holds(replica["t"], KEYS, salt=1)
+    with et.open(tmp_path / "backup") as store:
+        store.commit()
+        store.commit()
+        store.snapshot(tmp_path / "replica")
+    assert replica.refresh() == 3
+    assert_holds(replica["t"], KEYS)
+
+
+def test_a_reader_verifies_after_the_writer_has_moved_a_tag(path):
+    with et.open(path) as store:
+        fill(store, "t", KEYS)
+        store.commit(tag="best")
+        reader = et.open(path, readonly=True)
+        store.commit(tag="best")
+        reader.verify()
+        assert (reader.version, reader.refresh()) == (1, 2)

@@ -1,6 +1,7 @@
 """From whatever a user passes as keys to flat int64, exactly or not at all."""
 
 import sys
+from collections.abc import Iterator, KeysView, Mapping, Set
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +12,7 @@ from embertier.kernels.layout import Array
 from embertier.store.ids import Strings
 
 MAX_KEYS = 2**31 - 1
+_ADVICE: dict[type, str] = {list: "; lists must be of one length", bytes: "; decode string keys"}
 _INT64 = np.dtype(np.int64)
 
 
@@ -34,8 +36,10 @@ def _as_array(keys: Any, what: str) -> Array:
         raise BadValueError(f"{what} must not hold nulls")
     if hasattr(keys, "__array__"):
         return np.asarray(keys)
-    if isinstance(keys, range):
+    if isinstance(keys, range | KeysView):
         keys = list(keys)
+    if isinstance(keys, Set | Mapping | Iterator):
+        raise BadTypeError(f"{what} must be a list or an array, not a {type(keys).__name__}")
     # NumPy's own guess would turn [-1, 2**63] into floats, and [1, "a"] into strings.
     try:
         return np.array(keys, dtype=object)
@@ -53,7 +57,10 @@ def _integers(array: Array, what: str) -> Array:
     for kind in set(map(type, flat)):
         if kind is bool or not issubclass(kind, Integral):
             example = next(value for value in flat if type(value) is kind)
-            raise BadTypeError(f"{what} must be integers, not {kind.__name__} ({example!r:.60})")
+            why = _ADVICE.get(kind, "")
+            raise BadTypeError(
+                f"{what} must be integers, not {kind.__name__} ({example!r:.60}){why}"
+            )
     try:
         return np.array(flat.tolist(), np.int64)
     except OverflowError:

@@ -1,6 +1,7 @@
 """The public `open` and Store."""
 
 import copy
+import logging
 import os
 import threading
 import weakref
@@ -12,11 +13,14 @@ from typing import Any, NoReturn, Self
 from embertier.api import reads, values
 from embertier.api.table import Table
 from embertier.errors import BadTypeError, BadValueError, NotFoundError
+from embertier.kernels.cpu.jit import is_compiling
 from embertier.kernels.layout import MAX_DIM
 from embertier.store import history, ids, tables
 from embertier.store.engine import Engine
 from embertier.store.manifest import IDS, ROWS
 from embertier.store.options import Options, PlacementArgument, whole_number
+
+_log = logging.getLogger("embertier")
 
 
 def open(  # noqa: A001
@@ -51,9 +55,15 @@ def open(  # noqa: A001
     return Store(Engine(values.as_path(path), options, readonly, at))
 
 
+def _warn_of_loss(engine: Engine, why: str) -> None:
+    if engine.catalog.pending and engine.folder.writable:
+        _log.warning("%s %s, so its uncommitted writes are dropped", engine.folder.path, why)
+
+
 def _abandon(engine: Engine) -> None:
     """Close a store that nothing refers to any more. Like a crash, this commits nothing."""
-    if threading.current_thread().name.startswith("embertier-"):
+    _warn_of_loss(engine, "was never closed")
+    if threading.current_thread().name.startswith("embertier-") or is_compiling():
         # The collector ran on a thread that may hold the locks which closing needs.
         threading.Thread(target=engine.close, args=(True,)).start()
     else:
@@ -83,6 +93,8 @@ class Store:
         try:
             if kind is None and self._catalog.pending and self._engine.folder.writable:
                 self.commit()
+            elif kind is SystemExit:  # which prints nothing itself
+                _warn_of_loss(self._engine, "was left by sys.exit()")
         finally:
             self._engine.close(discard=True)
 

@@ -31,6 +31,8 @@ def as_floats(values: Any, shape: tuple[int, ...], what: str) -> Array:
             array = np.array(array.tolist())
     except ValueError:
         raise BadValueError(f"{what} must have shape {shape}, but differ in length") from None
+    except (RuntimeError, TypeError) as error:
+        raise BadTypeError(f"{what} must be one array or tensor: {error}") from None
     if array.dtype.kind not in "fiu":
         raise BadTypeError(f"{what} must be real numbers with no nulls, not {array.dtype}")
     if array.shape != shape and not (array.shape == (0,) and 0 in shape):

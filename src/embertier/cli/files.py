@@ -1,6 +1,7 @@
 """`import` and `export`."""
 
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -53,7 +54,8 @@ def import_(
         str | None, Option(help="float32, float16, bfloat16, int8 or int4.", show_default="float32")
     ] = None,
     key_column: Annotated[
-        str | None, Option(help="The keys' column or array: a name, a position from 0, or none.")
+        str | None,
+        Option(help="The keys' column or array: a name, a position (-1 is last), or none."),
     ] = None,
     key_type: Annotated[str | None, Option(help="int or str.", show_default="as found")] = None,
     tensor: Annotated[str | None, Option(help="Which matrix or column of lists to read.")] = None,
@@ -76,12 +78,14 @@ def import_(
         made = store[table]
         result = {"rows": rows, "dim": made.dim, "dtype": made.dtype, "key_type": made.key_type}
         result |= {"table_rows": len(made), "version": version, "ignored_columns": reading.ignored}
+        for note in reading.notes:
+            print(note, file=sys.stderr)
         output.show(
             as_json,
             result,
             f"Imported {rows:,} rows of dim {made.dim}, with {made.key_type} keys from "
             f"{reading.keys_from}.",
-            *([f"Ignored the columns {str(reading.ignored)[1:-1]}."] if reading.ignored else []),
+            *([f"Ignored {str(reading.ignored)[1:-1]}."] if reading.ignored else []),
             f"Version {version}: {table!r} has {len(made):,} rows of {made.dtype}.",
         )
 

@@ -1,6 +1,7 @@
 """`lookup` and `replay`."""
 
 import itertools
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,6 +29,8 @@ def lookup(
     as_json: Json = False,
 ) -> None:
     """Print the rows of some keys."""
+    if "--" not in sys.argv and (options := [key for key in keys if key.startswith("--")]):
+        raise BadValueError(f"there is no option {options[0]}; put -- before keys that begin so")
     with reader(path, ram, gpu, threads, at) as store:
         source = store[table]
         rows, found = source.find(keys if source.key_type == "str" else list(map(_integer, keys)))

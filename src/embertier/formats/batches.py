@@ -35,7 +35,14 @@ class Reading:
     key_type: str | None = None  # None lets the file decide
     total: int | None = None  # rows, where the file tells
     keys_from: str = "the row numbers"
+    keys_guessed: bool = False  # then a key that repeats shows that the guess was wrong
     ignored: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def take_keys_from(self, what: str, name: str) -> None:
+        self.keys_from = f"the {what} {name!r}" if name.strip() else "the unnamed first column"
+        certain = name.strip().casefold() in ("key", "keys", "id", "ids")
+        self.keys_guessed = self.key_column is None and not certain
 
 
 class Export:

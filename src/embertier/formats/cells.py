@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,6 @@ from embertier.kernels.layout import Array
 Place = Callable[[int], str]  # says where in the file a cell is
 NUMBER = re.compile(r"[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)?)", re.I)
 WHOLE = re.compile(r"[-+]?[0-9]+")
-# With 15 digits at most, "17.0" is still exact after a program has taken it for a float.
-_INTEGER = r"[-+]?0*[0-9]{1,20}|[-+]?[0-9]{1,15}[.,]0+"
 _SUMMARY = re.compile(r"(grand )?total|sum|mean|average", re.I)
 _PLAIN_INTEGER = r"0|-?[1-9][0-9]{0,19}"
 
@@ -42,21 +42,33 @@ def floats(cells: Any, place: Place) -> Array:
     return values
 
 
+def exact_integer(text: str) -> int | None:
+    """Also from "17.0" or "1.70e+01", unless it may have lost digits as a float."""
+    if WHOLE.fullmatch(text) and len(text) < 100:
+        return int(text)
+    if not NUMBER.fullmatch(text) or len(text) > 40:
+        return None
+    try:
+        value = Decimal(text.replace(",", "."))
+        exact = value.is_finite() and abs(value) < 2**53 and int(value.as_tuple().exponent) <= 0
+    except ArithmeticError:
+        return None
+    thousands = re.fullmatch(r"-?[1-9][0-9]{0,2}[.,]000", text)
+    return int(value) if exact and value == int(value) and not thousands else None
+
+
 def integers(cells: Any, place: Place) -> Array:
     cells = pc.utf8_trim_whitespace(cells)
-    if (bad := _first_not(_INTEGER, cells)) < 0:
-        digits = pc.replace_substring_regex(cells, r"^\+|[.,]0+$", "")
-        try:
-            keys: Array = digits.cast(pa.int64()).to_numpy()
-        except pa.ArrowInvalid:
-            values = list(map(int, digits.to_pylist()))
-            bad = next((i for i, value in enumerate(values) if not -(2**63) <= value < 2**64), -1)
-            keys = np.array([value % 2**64 for value in values], np.uint64).view(np.int64)
-    if bad >= 0:
-        raise BadValueError(
-            f"{place(bad)}: the key {cells[bad].as_py()!r:.40} is no 64-bit integer"
-        )
-    return keys
+    if _first_not(r"-?[0-9]+", cells) < 0:
+        with suppress(pa.ArrowInvalid):
+            keys: Array = cells.cast(pa.int64()).to_numpy()
+            return keys
+    values = []
+    for i, text in enumerate(cells.to_pylist()):
+        if (value := exact_integer(text)) is None or not -(2**63) <= value < 2**64:
+            raise BadValueError(f"{place(i)}: the key {text!r:.40} is no 64-bit integer")
+        values.append(value % 2**64)
+    return np.array(values, np.uint64).view(np.int64)
 
 
 def are_text(keys: Array) -> bool:
@@ -90,21 +102,26 @@ class TextKeys:
         return strings
 
     def _guess(self, cells: Any, place: Place) -> str:
-        floated = "" if self._are_words else r"|-?(0|[1-9][0-9]{0,14})[.,]0+"
-        if _first_not(_PLAIN_INTEGER + floated, cells) < 0:
+        if _first_not(_PLAIN_INTEGER, cells) < 0:
             return "int"
-        odd = _first_not(WHOLE.pattern + floated, cells)
-        if 0 < odd == len(cells) - 1 and not self._are_words and _SUMMARY.match(str(cells[odd])):
+        odd = _first_not(WHOLE.pattern, cells)
+        if self._are_words or odd < 0:
+            return "str"
+        if 0 < odd == len(cells) - 1 and _SUMMARY.match(cells[odd].as_py()):
             raise BadValueError(
                 f"{place(odd)}: {cells[odd].as_py()!r:.40} looks like a summary of the rows above; "
                 "remove that row, or pass --key-type str"
             )
-        if odd >= 0 and not self._are_words and _first_not(NUMBER.pattern, cells) < 0:
+        if _first_not(NUMBER.pattern, cells) >= 0:
+            return "str"
+        values = list(map(exact_integer, cells.to_pylist()))
+        if None in values:
+            odd = values.index(None)
             raise BadValueError(
                 f"{place(odd)}: the key {cells[odd].as_py()!r:.40} looks like a rounded or "
                 "formatted number; save the keys in full, or pass --key-type str"
             )
-        return "str"
+        return "int"
 
 
 def flatten(lists: Any, dim: int, place: Place) -> Any:

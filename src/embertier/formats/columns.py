@@ -1,6 +1,7 @@
 """Which columns of a table-like file hold the key, and which the values."""
 
 import re
+import statistics
 from collections.abc import Sequence
 from enum import Enum, auto
 
@@ -8,6 +9,7 @@ from embertier.errors import BadValueError
 from embertier.formats.batches import Reading
 
 NO_KEY = "none"  # as --key-column, it asks for the row numbers
+UNNAMED = "column"  # with their positions, it names the columns of a file with no header
 _KEY_NAME = re.compile(r"(.*[ _.-])?(key|id)s?|(item|user|movie|doc)ids?|words?|tokens?")
 _PANDAS_INDEX = re.compile(r"|unnamed: 0|index|__index_level_0__")
 
@@ -49,7 +51,7 @@ def position(wanted: str, names: Sequence[str]) -> int | None:
 def _given_key(wanted: str, names: Sequence[str]) -> int | None:
     if (place := position(wanted, names)) is not None or _plain(wanted) == NO_KEY:
         return place
-    number = re.fullmatch(r"(?:column)?(-?[0-9]{1,9})", _plain(wanted))
+    number = re.fullmatch(f"(?:{UNNAMED})?(-?[0-9]{{1,9}})", _plain(wanted))
     if not number or not -len(names) <= int(number[1]) < len(names):
         raise BadValueError(
             f"it has no column {wanted!r}; --key-column takes a name ({listed(names)}) "
@@ -58,18 +60,29 @@ def _given_key(wanted: str, names: Sequence[str]) -> int | None:
     return int(number[1]) % len(names)
 
 
-def _likely_key(names: Sequence[str], kinds: Sequence[Kind], has_header: bool) -> int | None:
+def _odd_one(names: Sequence[str], kinds: Sequence[Kind], among: list[int]) -> int | None:
+    """The only column of whole numbers, if it is at an edge and not named like its neighbours."""
+    whole = [i for i in among if kinds[i] == Kind.WHOLE]
+    if len(whole) != 1 or len(among) < 2 or whole[0] not in (among[0], among[-1]):
+        return None
+    stem = _stem(names[whole[0]])
+    alike = stem != UNNAMED and [_stem(names[i]) for i in among].count(stem) > 1
+    return None if alike else whole[0]
+
+
+def _likely_key(names: Sequence[str], kinds: Sequence[Kind], indexed: Sequence[str]) -> int | None:
     if (place := position("key", names)) is not None and kinds[place] != Kind.LIST:
         return place
     scalars = [i for i, kind in enumerate(kinds) if kind in (Kind.WHOLE, Kind.NUMBER, Kind.TEXT)]
-    whole = [i for i in scalars if kinds[i] == Kind.WHOLE]
     index = [i for i in scalars if _PANDAS_INDEX.fullmatch(_plain(names[i]))]
     others = [i for i in scalars if i not in index]
+    odd = _odd_one(names, kinds, [i for i in others if kinds[i] != Kind.TEXT])
+    texts = [i for i in others if kinds[i] == Kind.TEXT]
     for candidates in (
-        [i for i in scalars if _KEY_NAME.fullmatch(_plain(names[i]))],
-        [i for i in others if kinds[i] == Kind.TEXT],
-        [i for i in others if i in whole and Kind.LIST in kinds],
-        index,
+        [i for i in others if names[i] in indexed],
+        [i for i in others if _KEY_NAME.fullmatch(_plain(names[i]))],
+        [i for i in others if texts and (i in texts or i == odd == 0)],
+        [i for i in others if kinds[i] == Kind.WHOLE and Kind.LIST in kinds],
     ):
         if len(candidates) == 1:
             return candidates[0]
@@ -78,22 +91,33 @@ def _likely_key(names: Sequence[str], kinds: Sequence[Kind], has_header: bool) -
                 f"any of the columns {listed([names[i] for i in candidates])} could be the key; "
                 "name one with --key-column"
             )
-    if len(whole) == 1 and len(scalars) > 1 and whole[0] in (scalars[0], scalars[-1]):
-        stems = [_stem(names[i]) for i in scalars]
-        if not has_header or stems.count(_stem(names[whole[0]])) == 1:
-            raise BadValueError(
-                f"only the column {names[whole[0]]!r} holds whole numbers, so it may be the key or "
-                f"a value; pass --key-column {whole[0]} or --key-column {NO_KEY}"
-            )
-    return None
+    if odd is not None:
+        raise BadValueError(
+            f"only the column {names[odd]!r} holds whole numbers, so it may be the key or a value; "
+            f"pass --key-column {odd} or --key-column {NO_KEY}"
+        )
+    return index[0] if index else None
+
+
+def _in_order(names: Sequence[str], kinds: Sequence[Kind], values: list[int]) -> list[int]:
+    """Where most names are numbered alike, as v0, v1..., the other whole numbers are no values."""
+    stem = statistics.mode(_stem(names[i]) for i in values)
+    family = [i for i in values if _stem(names[i]) == stem != _plain(names[i])]
+    strays = set(values) - set(family)
+    if len(family) <= len(strays) or any(kinds[i] != Kind.WHOLE for i in strays):
+        return values
+    return sorted(family, key=lambda i: int(_plain(names[i]).removeprefix(stem)))
 
 
 def choose(
-    names: Sequence[str], kinds: Sequence[Kind], reading: Reading, has_header: bool = True
+    names: Sequence[str], kinds: Sequence[Kind], reading: Reading, indexed: Sequence[str] = ()
 ) -> tuple[int | None, list[int]]:
-    """The key's column, if any, and those of the values: one of lists, or all of numbers."""
+    """The key's column, if any, and those of the values: one of lists, or all of numbers.
+
+    `indexed` names the columns that the file says are its index.
+    """
     if reading.key_column is None:
-        key = _likely_key(names, kinds, has_header)
+        key = _likely_key(names, kinds, indexed)
     else:
         key = _given_key(reading.key_column, names)
     rest = [i for i in range(len(names)) if i != key]
@@ -111,10 +135,8 @@ def choose(
     values = values or [i for i in numbers if not names_a_key(names[i], reading)]
     if not values:
         raise BadValueError(f"it has no column of values; its columns are {listed(names)}")
-    stems = {_stem(names[i]) for i in values}
-    if len(stems) == 1 and all(_stem(names[i]) != _plain(names[i]) for i in values):
-        values.sort(key=lambda i: int(_plain(names[i]).removeprefix(*stems)))  # v2 before v10
+    values = _in_order(names, kinds, values)
     if key is not None:
-        reading.keys_from = f"the column {names[key]!r}"
+        reading.take_keys_from("column", names[key])
     reading.ignored = [names[i] for i in sorted(set(rest) - set(values)) if names[i].strip()]
     return key, values

@@ -13,11 +13,11 @@ from pyarrow import csv
 from embertier.errors import BadValueError
 from embertier.formats import cells, columns
 from embertier.formats.batches import Batch, Export, Reading
-from embertier.formats.sniff import LIST_BRACKETS, LIST_SEPARATOR, MAX_LINE_BYTES, Layout
+from embertier.formats.sniff import LIST_SEPARATOR, LIST_WRAPPING, MAX_LINE_BYTES, Layout
 
 
 def _blocks(path: Path, layout: Layout) -> Iterator[list[Any]]:
-    """Columns of text, less the rows that are blank."""
+    """Columns of text, less the rows that are blank or repeat the header."""
     names, ragged = [str(i) for i in range(len(layout.sample[0]))], []
 
     def judge(row: Any) -> str:
@@ -38,6 +38,9 @@ def _blocks(path: Path, layout: Layout) -> Iterator[list[Any]]:
             filled = (pc.not_equal(pc.utf8_trim_whitespace(own), "") for own in block.columns)
             if not pc.all(first := next(filled)).as_py():
                 block = block.filter(reduce(pc.or_, filled, first))
+            if layout.header and pc.any(pc.equal(block.columns[-1], layout.header[-1])).as_py():
+                differs = map(pc.not_equal, block.columns, layout.header)
+                block = block.filter(reduce(pc.or_, differs))
             if len(block):
                 yield block.columns
     except pa.ArrowInvalid:
@@ -56,18 +59,22 @@ def _place(before: int, period: int, names: list[str], i: int) -> str:
 
 def read(path: Path, layout: Layout, reading: Reading) -> Iterator[Batch]:
     kinds = layout.kinds()
-    names = layout.header or [f"column{i}" for i in range(len(kinds))]
+    names = layout.header or [f"{columns.UNNAMED}{i}" for i in range(len(kinds))]
     for i, name in enumerate(layout.header or ()):
         needed = name and (name[-1].isdigit() or columns.names_a_key(name, reading))
         if needed and kinds[i] == columns.Kind.OTHER:  # empty, which must not pass in silence
             kinds[i] = columns.Kind.NUMBER
-    key, values = columns.choose(names, kinds, reading, has_header=bool(layout.header))
+    key, values = columns.choose(names, kinds, reading)
+    for edge in {values[0], values[-1]} if key is None and reading.key_column is None else ():
+        if layout.counts_up(edge):
+            reading.notes.append(f"Column {edge} counts up like an id, but was read as a value.")
     to_keys, before, dim = cells.TextKeys(reading.key_type), 0, 0
     for block in _blocks(path, layout):
         size = len(block[0])
         place = partial(_place, before, size, [names[i] for i in values])
         if kinds[values[0]] == columns.Kind.LIST:
-            text = pc.utf8_trim(block[values[0]], LIST_BRACKETS)
+            text = pc.replace_substring_regex(block[values[0]], LIST_WRAPPING, "")
+            text = pc.utf8_trim_whitespace(text)
             lists = pc.split_pattern_regex(text, LIST_SEPARATOR)
             dim = dim or len(lists[0])
             rows = cells.rows_in(lists, dim, place)

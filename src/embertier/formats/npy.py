@@ -18,7 +18,7 @@ from embertier.formats.batches import Batch, Export, Reading
 from embertier.formats.tensors import Planned, Tensor
 from embertier.kernels.layout import Array
 
-_PICKLED = "it holds Python objects, which only unpickling could load; save numbers or strings"
+_PICKLED = "it holds Python objects, which only unpickling could load; for strings use .astype(str)"
 
 
 def mapped(path: Path) -> Array:

@@ -57,14 +57,34 @@ def _blocks(path: Path, names: list[str], size: int) -> Iterator[Any]:
             yield from filter(len, file.iter_batches(size, columns=names, use_threads=False))
 
 
+def _pandas_index(schema: Any, rows: int) -> tuple[list[str], range | None]:
+    """The names of a DataFrame's index. One that counts evenly is no column, but only a range."""
+    levels = (schema.pandas_metadata or {}).get("index_columns", [])
+    if len(levels) != 1 or isinstance(levels[0], str):
+        return levels, None
+    span, name = range(*(levels[0][part] for part in ("start", "stop", "step"))), levels[0]["name"]
+    if len(span) != rows or (span == range(rows) and name is None):
+        return [], None
+    return ["__index_level_0__" if name is None else str(name)], span
+
+
 def read(path: Path, reading: Reading) -> Iterator[Batch]:
     schemas = {tuple(pq.read_schema(part).names) for part in parts(path)}
     if len(schemas) != 1:
         raise BadValueError("its parts have different columns")
     schema = pq.read_schema(parts(path)[0])
-    reading.total = sum(pq.read_metadata(part).num_rows for part in parts(path))
+    total = reading.total = sum(pq.read_metadata(part).num_rows for part in parts(path))
     kinds = list(map(_kind, schema.types))
-    key, values = columns.choose(schema.names, kinds, reading)
+    indexed, span = _pandas_index(schema, total)
+    spanned = [] if span is None else indexed
+    key, values = columns.choose(
+        [*schema.names, *spanned], kinds + [Kind.WHOLE] * len(spanned), reading, indexed
+    )
+    values = [i for i in values if i < len(kinds)]
+    if key == len(kinds):
+        key = None
+    else:
+        span = None
     names = [schema.names[i] for i in values]
     as_lists, dim, before = kinds[values[0]] == Kind.LIST, len(values), 0
     for block in _blocks(path, names, 1) if as_lists else ():
@@ -78,7 +98,12 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
             rows = _values(items, places[names[0]], dim).reshape(-1, dim)
         else:
             rows = np.stack([_values(block[name], places[name]) for name in names], axis=1)
-        yield Batch(None if key is None else _values(block[wanted[-1]], places[wanted[-1]]), rows)
+        if span is not None:
+            yield Batch(span.start + span.step * np.arange(before, before + len(rows)), rows)
+        else:
+            yield Batch(
+                None if key is None else _values(block[wanted[-1]], places[wanted[-1]]), rows
+            )
         before += len(rows)
 
 

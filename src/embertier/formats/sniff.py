@@ -12,13 +12,15 @@ import pyarrow as pa
 
 from embertier.errors import BadValueError
 from embertier.formats.batches import Reading
-from embertier.formats.cells import NUMBER, WHOLE
+from embertier.formats.cells import NUMBER, WHOLE, exact_integer
 from embertier.formats.columns import Kind, names_a_key
 
 MAX_LINE_BYTES = 1 << 20
-LIST_BRACKETS, LIST_SEPARATOR = "[](){} \t\r\n", r"\s*[,;|]\s*|\s+"
+LIST_WRAPPING = r"np\.float[0-9]+|[\[\](){}]"  # NumPy prints np.float32(0.5) in a list
+LIST_SEPARATOR = r"\s*[,;|]\s*|\s+"
 _SEPARATORS = "\t;|, "  # in order of preference
 _HEAD_LINES = 200
+_TELLING_ROWS = 8  # in fewer, values may look like ids by chance
 
 
 def open_text(path: Path) -> TextIO:
@@ -37,13 +39,18 @@ class Layout:
     def kinds(self) -> list[Kind]:
         return [_kind(cells, first=not i) for i, cells in enumerate(zip(*self.sample, strict=True))]
 
+    def counts_up(self, column: int) -> bool:
+        numbers = [exact_integer(row[column]) for row in self.sample]
+        first = numbers[0] or 0
+        return len(numbers) >= _TELLING_ROWS and numbers == [*range(first, first + len(numbers))]
+
 
 def _numbers_in(cell: str) -> int:
     if NUMBER.fullmatch(cell):
         return 1
     if "\t" in cell or (set(cell) & set(";|") and "." not in cell):
         return 0  # more likely a line with decimal commas, cut in the wrong places
-    items = re.split(LIST_SEPARATOR, cell.strip(LIST_BRACKETS))
+    items = re.split(LIST_SEPARATOR, re.sub(LIST_WRAPPING, "", cell).strip())
     return len(items) if all(map(NUMBER.fullmatch, items)) else 0
 
 
@@ -58,7 +65,8 @@ def _kind(column: tuple[str, ...], first: bool) -> Kind:
     # A stray word among values must be reported, and not make its column the key.
     if 2 * len(numbers) < len(cells) or (first and whole == len(numbers) < len(cells)):
         return Kind.TEXT
-    return Kind.WHOLE if whole == len(cells) else Kind.NUMBER
+    floated = len(set(cells)) >= _TELLING_ROWS and None not in map(exact_integer, cells)
+    return Kind.WHOLE if whole == len(cells) or floated else Kind.NUMBER
 
 
 def _split(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
@@ -76,23 +84,34 @@ def _split(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def _score(rows: list[tuple[int, list[str]]]) -> tuple[int, int]:
+def _score(rows: list[tuple[int, list[str]]], separator: str) -> tuple[int, int]:
     """How many numbers a typical row has, and how many of them have a cell to themselves."""
-    return statistics.median_high(
-        (sum(map(_numbers_in, row)), sum(map(bool, map(NUMBER.fullmatch, row))))
-        for _, row in rows[-9:] or [(0, [])]
-    )
+    scores = [(0, 0)] * (not rows)
+    for _, row in rows[-9:]:
+        alone = sum(map(bool, map(NUMBER.fullmatch, row)))
+        scores.append((alone if separator == " " else sum(map(_numbers_in, row)), alone))
+    return statistics.median_high(scores)
 
 
 def _numbers_its_columns(row: list[str], later: list[list[str]], reading: Reading) -> bool:
     """Whether a row is a header such as "key,0,1,2", which pandas writes."""
     numbers = list(filter(NUMBER.fullmatch, row))
     words = [cell for cell in row if not NUMBER.fullmatch(cell)]
-    if numbers not in ([str(i + start) for i in range(len(numbers))] for start in (0, 1)):
+    if not numbers or numbers not in (
+        [str(i + start) for i in range(len(numbers))] for start in (0, 1)
+    ):
         return False
-    if words and (any(words) or not row[0]):
-        return all(names_a_key(word, reading) for word in words)
-    return bool(later) and not any(WHOLE.fullmatch(cell) for cells in later for cell in cells)
+    words = words[:-1] if words and not row[-1] else words  # a separator ends each line
+    if any(map(_numbers_in, words)):
+        return False
+    if words and all(names_a_key(word, reading) for word in words):
+        return True
+    # Otherwise it is told from a row of data by the rows below, whose values are not written so.
+    below = [cell for cells in later[:9] for cell in cells[-len(numbers) :]]
+    fractional = 2 * sum(map(bool, map(WHOLE.fullmatch, below))) < len(below)
+    if not words:
+        return fractional and not any(map(WHOLE.fullmatch, below))
+    return fractional and numbers[0] == "0" and (len(numbers) > 2 or later[0][0].isdecimal())
 
 
 def _head(path: Path) -> list[str]:
@@ -109,7 +128,7 @@ def _head(path: Path) -> list[str]:
 def sniff(path: Path, reading: Reading) -> Layout:
     lines = _head(path)
     splits = {separator: _split(lines, separator) for separator in _SEPARATORS}
-    scores = {separator: _score(rows) for separator, rows in splits.items()}
+    scores = {separator: _score(rows, separator) for separator, rows in splits.items()}
     separator = max(scores, key=scores.__getitem__)
     rows, typical = splits[separator], scores[separator][0]
     if not typical:
@@ -134,4 +153,8 @@ def sniff(path: Path, reading: Reading) -> Layout:
     if not sample:
         raise BadValueError("it has no rows of numbers")
     skip, names = rows[start][0], None if header is None else cells[header]
+    if names and len(names) != width:  # R and pandas may leave out the name of the index
+        if len(names) != width - 1:
+            raise BadValueError(f"its header has {len(names)} fields, and its rows have {width}")
+        names = ["", *names]
     return Layout(separator, skip, names, sample, quoted='"' in lines[skip])

@@ -1,6 +1,7 @@
 """PyTorch state dicts. They are loaded with `weights_only`, which runs no code from the file."""
 
 import pickle
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -44,26 +45,38 @@ def _walk(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tenso
     """Checkpoints nest their state dicts, so a tensor's name is its dotted path."""
     if _torch().is_tensor(content):
         yield ".".join(path) or "row", _tensor(content)
-    elif isinstance(content, Mapping) and len(path) < _MAX_DEPTH:
-        for name, inner in content.items():
-            yield from _walk(inner, (*path, str(name)))
     elif isinstance(content, list) and set(map(type, content)) in ({str}, {int}):
-        kind = "U" if isinstance(content[0], str) else "i"
-        yield ".".join(path), Tensor((len(content),), kind, lambda a, b: _objects(content[a:b]))
+        yield ".".join(path), _ids(content)
+    elif isinstance(content, Mapping) and _is_vocabulary(content):
+        yield ".".join(path), _ids(sorted(content, key=content.__getitem__))
+    elif isinstance(content, Mapping | list | tuple) and len(path) < _MAX_DEPTH:
+        for name, inner in content.items() if isinstance(content, Mapping) else enumerate(content):
+            yield from _walk(inner, (*path, str(name)))
 
 
-def _objects(items: list[Any]) -> Array:
-    return np.array(items, object)
+def _is_vocabulary(content: Mapping[Any, Any]) -> bool:
+    """Whether it maps ids to row numbers."""
+    numbers = list(content.values())
+    return set(map(type, numbers)) == {int} and sorted(numbers) == list(range(len(numbers)))
+
+
+def _ids(items: list[Any]) -> Tensor:
+    kind = "U" if isinstance(items[0], str) else "i"
+    return Tensor((len(items),), kind, lambda start, stop: np.array(items[start:stop], object))
 
 
 def read(path: Path, reading: Reading) -> Iterator[Batch]:
     if not zipfile.is_zipfile(path):
-        raise BadValueError("it is cut short, or is not what torch.save has written since 1.6")
+        raise BadValueError(
+            "it is cut short, or is not what torch.save has written since 1.6; "
+            "if it is binary word2vec, save it as text"
+        )
     try:
         content = _torch().load(path, "cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        kinds = ", ".join(re.findall(r"GLOBAL (\S+)", str(error))) or "Python objects"
         raise BadValueError(
-            "it holds Python objects, which only unpickling could load; save a state_dict()"
+            f"it holds {kinds}, which only unpickling could load; save just the state_dict()"
         ) from None
     return tensors.read(dict(_walk(content)), reading)
 

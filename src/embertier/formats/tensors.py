@@ -1,5 +1,6 @@
 """What files of named arrays have in common: finding the rows and the keys among them."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -42,7 +43,10 @@ def _rows_name(tensors: Mapping[str, Tensor], reading: Reading) -> str:
             raise BadValueError(f"it has no matrix {reading.tensor!r}; its matrices: {known}")
         return reading.tensor
     if not names:
-        shapes = ", ".join(f"{own.shape}" for own in list(tensors.values())[:8]) or "no array"
+        shapes = (
+            ", ".join(f"{own.shape}" for own in list(tensors.values())[:8])
+            or "none that can be read"
+        )
         raise BadValueError(f"expected a matrix of numbers [rows, dim], but it holds {shapes}")
     named = [name for name in names if reading.table in name.split(".")]
     for candidates in (names, named):
@@ -51,25 +55,30 @@ def _rows_name(tensors: Mapping[str, Tensor], reading: Reading) -> str:
     raise BadValueError(f"it has the matrices {columns.listed(names)}; name one with --tensor")
 
 
-def _keys_name(tensors: Mapping[str, Tensor], size: int, reading: Reading) -> str | None:
+def _keys_name(tensors: Mapping[str, Tensor], matrix: str, reading: Reading) -> str | None:
     flat = [name for name, own in tensors.items() if len(own.shape) == 1]
     if reading.key_column is not None:
         if reading.key_column not in (*flat, columns.NO_KEY):
             known = columns.listed(flat) or "none"
             raise BadValueError(f"it has no keys {reading.key_column!r}; its flat arrays: {known}")
         return reading.key_column if reading.key_column in flat else None
-    fitting = [name for name in flat if tensors[name].shape == (size,)]
+    size, (owner, *_) = tensors[matrix].shape[0], re.split(r"[_.]", matrix)
+    fitting = [n for n in flat if tensors[n].shape == (size,) and tensors[n].kind in "iuUSO"]
+    named = [name for name in fitting if columns.names_a_key(name, reading)]
+    alone = sum(len(own.shape) == 2 for own in tensors.values()) == 1
     for candidates in (
-        [name for name in flat if name.casefold() in ("key", "keys")],
-        [name for name in fitting if columns.names_a_key(name, reading)],
-        [name for name in fitting if tensors[name].kind in "iuUSO"],
+        [name for name in flat if name.casefold() in ("key", "keys", "id", "ids")],
+        [name for name in named if alone or name.startswith(owner)],
+        [name for name in fitting if alone and tensors[name].kind not in "iu"],
     ):
-        if len(candidates) > 1:
-            raise BadValueError(
-                f"any of {columns.listed(candidates)} could be the keys; name one with --key-column"
-            )
-        if candidates:
+        if len(candidates) == 1:
             return candidates[0]
+    if fitting:
+        raise BadValueError(
+            f"{columns.listed(fitting)} may hold the keys of {matrix!r}; name an array with "
+            f"--key-column, or pass --key-column {columns.NO_KEY} for the row numbers"
+        )
+    reading.ignored = [name for name in flat if columns.names_a_key(name, reading)]
     return None
 
 
@@ -77,11 +86,11 @@ def read(tensors: Mapping[str, Tensor], reading: Reading) -> Iterator[Batch]:
     tensors = dict(tensors)
     if TEXT in tensors and OFFSETS in tensors:
         tensors["key"] = _strings(tensors.pop(TEXT), tensors.pop(OFFSETS))
-    rows = tensors[_rows_name(tensors, reading)]
+    rows = tensors[matrix := _rows_name(tensors, reading)]
     size = reading.total = rows.shape[0]
-    name = _keys_name(tensors, size, reading)
+    name = _keys_name(tensors, matrix, reading)
     if name is not None:
-        reading.keys_from = f"the array {name!r}"
+        reading.take_keys_from("array", name)
         if tensors[name].shape != (size,):
             raise BadValueError(
                 f"it has {size} rows, but {tensors[name].shape[0]} keys in {name!r}"

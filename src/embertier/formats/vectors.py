@@ -22,6 +22,7 @@ from embertier.formats.sniff import sniff
 
 Reader = Callable[[Path, Reading], Iterator[Batch]]
 Writer = Callable[[Path, Export], None]
+_NOT_TEXT = "it is binary or in another encoding; save it as UTF-8 text"
 _COMPRESSED = (".gz", ".bz2", ".zst")
 # What libraries raise for a file that is not what its name says.
 _MALFORMED = (
@@ -71,13 +72,13 @@ def about(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:
-        raise BadValueError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
+        raise BadValueError(f"{path}: {_NOT_TEXT}") from None
     except _MALFORMED as error:
         if isinstance(error, Error) and not isinstance(error, ValueError):
             raise  # the store's trouble, not the file's
         cause = getattr(error, "strerror", None) or str(error)
         if "UTF8" in cause:
-            cause = "it is not UTF-8 text; save it as UTF-8"
+            cause = _NOT_TEXT
         raise BadValueError(f"{path}: {cause}") from error
 
 
@@ -119,6 +120,10 @@ def _upsert(table: Table, batch: Batch, before: int) -> None:
     table.upsert(keys, rows)
 
 
+def _repeats(batch: Batch) -> bool:
+    return batch.keys is not None and len(set(batch.keys.tolist())) < len(batch.keys)
+
+
 def import_file(
     store: Store, path: Path, reading: Reading, dtype: str | None, advance: Callable[[int], None]
 ) -> int:
@@ -134,12 +139,18 @@ def import_file(
                 "leave out --dtype and --key-type, or use another name"
             )
         reading.key_type = table.key_type
-    count = 0
+    count, held = 0, len(store[reading.table]) if reading.table in store else 0
     try:
         with about(path):
             for batch in _batches(path, reading):
                 _upsert(_table_for(store, batch, reading, dtype), batch, count)
                 count += len(batch.rows)
+                new = len(store[reading.table]) - held
+                if reading.keys_guessed and (_repeats(batch) if held else new < count):
+                    raise BadValueError(
+                        f"values repeat in {reading.keys_from}, so it may not hold the keys; "
+                        "name them with --key-column, or pass --key-column none"
+                    )
                 advance(count)
             if reading.table not in store:
                 raise BadValueError("it has no rows")
@@ -147,6 +158,8 @@ def import_file(
         store.rollback()
         reading.key_type = "str"
         return import_file(store, path, reading, dtype, advance)
+    if replaced := held + count - len(store[reading.table]):
+        reading.notes.append(f"{replaced:,} rows replaced earlier ones with the same keys.")
     return count
 
 

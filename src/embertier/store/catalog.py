@@ -38,6 +38,7 @@ class Catalog:
         self.reading = SharedLock()
         self.version = Version()  # the last commit
         self.store_id = folder.manifest.store
+        self.writer_id = random_name()
         self.tables: dict[str, LiveTable] = {}
         self.attached: dict[str, MappedFile] = {}
         self.pending = False  # whether anything differs from the last commit
@@ -81,8 +82,7 @@ class Catalog:
         if len(self._numbers) + len(specs) > MAX_COLUMNS // 2:  # a restore holds two versions
             raise BadValueError(f"a store has room for {MAX_COLUMNS // 2} columns of tables")
         # A consumer that knew the name's former table must start again.
-        reused = name in self.version.dropped or name in self.version.tables
-        horizon = self.next_commit if reused else 0
+        horizon = self.next_commit if self.version.once_had(name) else 0
         with self.reading.exclusive():
             columns = dict(self.tables[name].columns) if name in self.tables else {}
             for role, spec in specs.items():
@@ -112,7 +112,7 @@ class Catalog:
             )
             for name, table in self.tables.items()
         }
-        return self.version.followed_by(tables)
+        return self.version.followed_by(tables, self.writer_id)
 
     def map_attached(self, version: Version) -> dict[str, MappedFile]:
         return {name: self.folder.map(blob.name, blob.size) for name, blob in version.files.items()}
@@ -123,9 +123,9 @@ class Catalog:
             column.state, column.spills = state, ()
         self.version, self.attached, self.pending = version, attached, False
 
-    def move_to(self, version: Version, store_id: str) -> None:
+    def move_to(self, version: Version) -> None:
         """Show another version, forgetting pending writes and only the cached rows that differ."""
-        related = store_id == self.store_id  # else the folder was swapped under a reader
+        related = version.descends_from(self.version) or self.version.descends_from(version)
         disks = {c.uid: Disk(self.folder, c.width, c.runs) for c in version.columns()}
         attached = self.map_attached(version)
         wanted = {state.uid: state for state in version.columns()} if related else {}
@@ -156,7 +156,6 @@ class Catalog:
                     for name, table in version.tables.items()
                 }
                 self.version, self.attached, self.pending = version, attached, False
-                self.store_id = store_id
         finally:
             for column in kept.values():
                 column.admitting = True

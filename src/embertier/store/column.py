@@ -15,7 +15,7 @@ from embertier.store.segment import keys_in, row_addresses, stamps_in
 from embertier.store.slots import stride_for
 
 HIT_TIERS = ("gpu", "ram", "remote", "disk", "missing")
-GPU, RAM, REMOTE, DISK, MISSING = range(5)
+GPU, RAM, _, DISK, MISSING = range(5)
 _ALL_KEYS = 1 << 40
 
 

@@ -96,7 +96,7 @@ class Compactor:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._stepping = threading.Lock()
+        self._stepping = threading.RLock()  # a signal handler may commit between steps
         self._merges: list[_Merge] = []  # unfinished; the last goes on first
         self._thread: threading.Thread | None = None
         self._stopped = False
@@ -132,24 +132,25 @@ class Compactor:
                 if _untidy(column.state):
                     self._merges.append(_Merge(column, column.state.runs, erase=True))
                     while self._merges:
-                        self._advance(self._merges[-1])
-            self._compact_tags()
+                        with uninterrupted():
+                            self._advance(self._merges[-1])
+            for name in list(catalog.folder.manifest.tags):
+                with uninterrupted():
+                    self._compact_tag(name)
             catalog.sweep(strays=True)
 
-    def _compact_tags(self) -> None:
+    def _compact_tag(self, name: str) -> None:
         """A tag keeps its rows, but not those that were deleted before it was set."""
         folder = self._catalog.folder
-        for name, tag in folder.manifest.tags.items():
-            before, head = folder.tagged(name), folder.manifest.head
-            after = head if tag.version == head.number else before.with_columns(self._erased)
-            if after != before:
-                tags = {**folder.manifest.tags, name: folder.write_tag(after)}
-                with uninterrupted():
-                    folder.publish(folder.prepare(replace(folder.manifest, tags=tags)))
-                self._catalog.sweep()
+        before, head = folder.tagged(name), folder.manifest.head
+        after = head if before.number == head.number else before.with_columns(self._erased)
+        if after != before:
+            tags = {**folder.manifest.tags, name: folder.write_tag(after)}
+            folder.publish(folder.prepare(replace(folder.manifest, tags=tags)))
+            self._catalog.sweep()
 
     def _erased(self, state: ColumnState) -> ColumnState:
-        if not any(segment.tombstones for run in state.runs for segment in run):
+        if not any(s.tombstones or s.low > s.first for run in state.runs for s in run):
             return state  # rewriting it would only stop it sharing files with other versions
         folder, erasing = self._catalog.folder, _Erasing()
         run = write_run(folder, state.width, erasing(Disk(folder, state.width, state.runs).scan()))
@@ -165,7 +166,7 @@ class Compactor:
                     return
 
     def _try_step(self) -> bool:
-        with self._stepping:
+        with uninterrupted(), self._stepping:
             with self._catalog.writing:
                 merge = None if self._stopped else self._next()
                 if merge is None:
@@ -174,7 +175,7 @@ class Compactor:
                     self._merges.append(merge)
             try:
                 self._advance(merge)
-            except Error as error:
+            except (Error, OSError, MemoryError) as error:
                 _log.warning("compaction failed, and will be tried again: %s", error)
                 self._retry_at = time.monotonic() + _RETRY_SECONDS
                 return False
@@ -223,6 +224,7 @@ class Compactor:
         catalog, folder, column = self._catalog, self._catalog.folder, merge.column
         with catalog.writing:
             if not self._is_current(merge):
+                self._merges = [m for m in self._merges if m is not merge]
                 return
             inputs = Disk(folder, column.width, merge.inputs)
             committed = _position(column.state.runs, merge.runs) is not None
@@ -233,7 +235,7 @@ class Compactor:
         try:
             if committed:
                 folder.sync_files(made)  # the slow part, which need not hold up the writer
-            with catalog.writing, uninterrupted():
+            with catalog.writing:
                 if self._is_current(merge):
                     after = merge.after(segment)
                     self._install(merge, after, erasing.horizon)
@@ -255,11 +257,16 @@ class Compactor:
         state, spills = column.state, swap(column.spills)
         state = replace(state, runs=swap(state.runs), horizon=max(state.horizon, horizon))
         disk = Disk(folder, column.width, state.runs + spills)
-        if state != column.state:
-            version = catalog.version.with_columns(lambda c: state if c.uid == state.uid else c)
-            folder.publish(folder.prepare(replace(folder.manifest, head=version)))
+        version = catalog.version.with_columns(lambda c: state if c.uid == state.uid else c)
+
+        def take_on() -> None:
             catalog.version = version
-        column.state, column.spills, column.disk = state, spills, disk
+            column.state, column.spills, column.disk = state, spills, disk
+
+        if state == column.state:
+            take_on()
+        else:
+            folder.publish(folder.prepare(replace(folder.manifest, head=version)), take_on)
 
 
 def _untidy(state: ColumnState) -> bool:

@@ -62,7 +62,7 @@ class Device:
 
     def pinned(self, size_bytes: int) -> torch.Tensor:
         """Host memory for `send`. PyTorch reuses it only after the copy has ended."""
-        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=self.real)
+        return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=self.real)
 
     def send(self, pinned: torch.Tensor) -> torch.Tensor:
         return pinned.to(self.where, non_blocking=True)
@@ -75,5 +75,5 @@ class Device:
         return self.send(source.pin_memory()) if self.real else source.clone()
 
     def get(self, values: torch.Tensor) -> Array:
-        """Values on the host. Every wait for the device goes through here."""
+        """Values on the host, for which this waits."""
         return values.cpu().numpy()

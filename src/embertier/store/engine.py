@@ -1,29 +1,31 @@
 """An open store: its life from open to close, and its commits."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from embertier.errors import BadValueError, CorruptionError, StateError
 from embertier.store import forking, history, hotset
 from embertier.store.catalog import Catalog
 from embertier.store.compaction import Compactor
-from embertier.store.disk import Disk
 from embertier.store.folder import Folder
 from embertier.store.host import HostTiers
 from embertier.store.locks import uninterrupted
-from embertier.store.manifest import Version
 from embertier.store.options import Options
 from embertier.store.slots import cost_of
 from embertier.store.warming import Warmer
 from embertier.store.workers import Workers
 from embertier.store.writer import Writer
 
+T = TypeVar("T")
 Files = Mapping[str, bytes | None]
 _HOT_SET_SECONDS = 300.0
+
+_log = logging.getLogger("embertier")
 
 
 class Engine:
@@ -46,7 +48,7 @@ class Engine:
         self._depth = 0
         self._hot_set_saved = time.monotonic()
         try:
-            self._follow()
+            self._on_newest(self._follow)
             self._check_placement()
         except BaseException:
             self.folder.unlock()
@@ -54,41 +56,47 @@ class Engine:
         forking.watch(self)
 
     def _check_placement(self) -> None:
+        unknown = set(self.catalog.options.placements) - set(self.catalog.tables)
+        if unknown and not self.folder.writable:  # a writer may be about to create them
+            _log.warning("placement names %s, but there is no such table", sorted(unknown))
         for name, tier in (("ram", self.catalog.host), ("gpu", self.catalog.gpu)):
             whole = [c for c in self.catalog.columns() if c.placement.whole == name]
-            needed = sum(column.count * cost_of(column.width) for column in whole)
-            if tier and needed > tier.slots.arena_bytes:
+            if tier and not tier.slots.could_hold((c.stride, c.count) for c in whole):
+                needed = sum(column.count * cost_of(column.width) for column in whole)
                 raise BadValueError(
-                    f"the tables placed wholly in {name} need about {needed} bytes, more than its "
+                    f"the tables placed wholly in {name} need over {needed} bytes, more than its "
                     f'budget holds; raise {name}=, or place them in "{name}+disk"'
                 )
+
+    def _on_newest(self, attempt: Callable[[], T]) -> T:
+        """A writer may remove a file after a reader has read its name; the reader tries again."""
+        while True:
+            try:
+                return attempt()
+            except CorruptionError:
+                if not self.folder.reload():
+                    raise
 
     def _follow(self) -> None:
         """Move to the manifest's version, or to the tagged one."""
         folder, catalog = self.folder, self.catalog
-        while True:
-            try:
-                version = folder.manifest.head if self._at is None else folder.tagged(self._at)
-                if version != catalog.version or catalog.pending:
-                    catalog.move_to(version, folder.manifest.store)
-            except CorruptionError:
-                if not folder.reload():  # else a writer removed the file after we read its name
-                    raise
-            else:
-                return
+        version = folder.manifest.head if self._at is None else folder.tagged(self._at)
+        if version != catalog.version or catalog.pending:
+            catalog.move_to(version)
+        catalog.store_id = folder.manifest.store
 
     def refresh(self) -> int:
-        with self.catalog.writing:
+        with uninterrupted(), self.catalog.writing:
             self.catalog.check_usable()
             if not self.folder.writable:
                 self.folder.reload()
-                self._follow()
+                self._on_newest(self._follow)
             return self.catalog.version.number
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """The frame of every call that writes."""
-        with self.catalog.writing:
+        with uninterrupted(), self.catalog.writing:
             self.catalog.check_usable()
             self.folder.check_writable()
             sweeps = self.catalog.sweeps
@@ -128,9 +136,7 @@ class Engine:
                 ready = folder.prepare(replace(folder.manifest, head=version, tags=tags))
 
                 def publish() -> int:
-                    with uninterrupted():
-                        folder.publish(ready)
-                        catalog.mark_committed(version, attached)
+                    folder.publish(ready, lambda: catalog.mark_committed(version, attached))
                     return version.number
 
                 yield publish
@@ -140,15 +146,15 @@ class Engine:
                 self._save_hot_set()
 
     def rollback(self) -> None:
-        with self.catalog.writing:
+        with uninterrupted(), self.catalog.writing:
             self.catalog.check_usable()
             if self.catalog.pending:
-                self.catalog.move_to(self.catalog.version, self.catalog.store_id)
+                self.catalog.move_to(self.catalog.version)
                 if self.folder.writable:
                     self.catalog.sweep()
 
     def set_tag(self, name: str, keep: bool) -> None:
-        with self.writing(), uninterrupted():
+        with self.writing():
             folder, tags = self.folder, dict(self.folder.manifest.tags)
             if keep:
                 tags[name] = folder.write_tag(self.catalog.version)
@@ -168,10 +174,10 @@ class Engine:
                 )
             try:
                 version = history.restored(catalog, tagged)
-                history.map_files(folder, version)  # a lost file must stop the commit
-                with uninterrupted():
-                    folder.publish(folder.prepare(replace(folder.manifest, head=version)))
-                    catalog.move_to(version, catalog.store_id)
+                held = history.map_files(folder, version)  # a lost file must stop the commit
+                ready = folder.prepare(replace(folder.manifest, head=version))
+                folder.publish(ready, lambda: catalog.move_to(version))
+                held.clear()
             finally:
                 catalog.sweep()
             return version.number
@@ -186,13 +192,8 @@ class Engine:
         folder = self.folder
         with self.catalog.writing:
             self.catalog.check_usable()
-            versions: list[Version] = [
-                self.catalog.version,
-                *map(folder.tagged, folder.manifest.tags),
-            ]
-            disks = [Disk(folder, c.width, c.runs) for v in versions for c in v.columns()]
-            blobs = {b: folder.map(b.name, b.size) for v in versions for b in v.files.values()}
-        for segment in {s.segment.name: s for disk in disks for s in disk.files}.values():
+            segments, blobs = self._on_newest(lambda: history.kept_files(self.catalog))
+        for segment in segments:
             segment.verify()
         for blob, file in blobs.items():
             file.read(blob.crc)
@@ -202,7 +203,7 @@ class Engine:
     def close(self, discard: bool) -> None:
         catalog, folder = self.catalog, self.folder
         self.compactor.stop()
-        with catalog.writing:
+        with uninterrupted(), catalog.writing:
             if catalog.unusable:
                 return
             if catalog.pending and folder.writable and not folder.failure and not discard:
@@ -224,6 +225,8 @@ class Engine:
             self.warmer.close()
             catalog.host.workers.close()
             catalog.host.slots.release()
+            if catalog.gpu:
+                catalog.gpu.close()
             catalog.gpu = None
 
     def _save_hot_set(self) -> None:

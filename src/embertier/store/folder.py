@@ -11,7 +11,7 @@ import socket
 import sys
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -36,13 +36,19 @@ def random_name() -> str:
     return secrets.token_hex(16)
 
 
+def _who() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
 class Folder:
     """One writer may have it open, beside any number of readers. The writer calls in turn."""
 
     def __init__(self, path: Path, writable: bool) -> None:
         self.path = path.absolute()
         self.data = self.path / DATA
-        self.failure: OSError | None = None  # after a failed fsync nothing on disk can be trusted
+        self.failure: BaseException | None = (
+            None  # after a failed fsync nothing on disk can be trusted
+        )
         self.read_only_because = "was opened with readonly=True"
         self._lock: BinaryIO | None = None
         self._mapped: weakref.WeakValueDictionary[str, MappedFile] = weakref.WeakValueDictionary()
@@ -96,6 +102,7 @@ class Folder:
         except BlockingIOError:
             with lock:
                 holder = os.pread(lock.fileno(), 400, 0).decode(errors="replace")
+            holder = f"this very {holder}" if holder == _who() else holder
             raise LockedError(
                 f"{self.path} is open for writing in {holder or 'another process'}; "
                 "close it there, or open it with readonly=True"
@@ -103,7 +110,7 @@ class Folder:
         self._lock = lock
         with suppress(OSError):  # a full disk must not keep out the writer who would free it
             lock.truncate(0)
-            lock.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+            lock.write(_who().encode())
 
     @property
     def writable(self) -> bool:
@@ -147,8 +154,8 @@ class Folder:
     def check_writable(self) -> None:
         if self.failure:
             raise StorageError(
-                f"writes to {self.path} are refused since a flush to disk failed "
-                f"({self.failure}); close the store and open it again"
+                f"writes to {self.path} are refused since a flush or a commit failed "
+                f"({self.failure!r}); close the store and open it again"
             )
         if not self.writable:
             raise StateError(f"{self.path} {self.read_only_because}")
@@ -225,15 +232,21 @@ class Folder:
         self.sync(self.path / PREPARED)
         return manifest, text
 
-    def publish(self, prepared: tuple[Manifest, bytes]) -> None:
-        with storage_errors(self.path):
-            (self.path / PREPARED).replace(self.path / MANIFEST)
+    def publish(
+        self, prepared: tuple[Manifest, bytes], then: Callable[[], None] | None = None
+    ) -> None:
+        """`then` brings the caller's own state in line. Until it has, no file may be swept."""
         try:
+            with storage_errors(self.path):
+                (self.path / PREPARED).replace(self.path / MANIFEST)
             self.sync(self.path)
-        except OSError as error:  # whatever the cause, either manifest may now survive a crash
-            self.failure = error
+            self.manifest, self._text = prepared
+            if then:
+                then()
+        except BaseException as error:
+            if not os.path.lexists(self.path / PREPARED):  # so either manifest may be the true one
+                self.failure = error
             raise
-        self.manifest, self._text = prepared
 
     def sweep(self, spills: Iterable[str] = (), strays: bool = False) -> None:
         """Remove the files that neither the manifest nor `spills` names any longer.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from embertier.errors import BadValueError
+from embertier.errors import BadValueError, StateError
 from embertier.kernels.cpu import policy
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import (
@@ -55,10 +55,12 @@ class GpuTier:
         self._dirty: dict[Column, list[Array]] = {}
         self._unfetched_hits = 0
         self._index = self._hits = torch.empty(0)
+        self._index_is_stale = True
+        self._resizes = 0  # of the index, as far as the device knows
+        self._broken = False
         try:
             with self.device.turn():
                 self._arena = self.device.floats(self.slots.arena_bytes // 4).view(torch.int32)
-                self._send_index()
         except torch.OutOfMemoryError:
             raise BadValueError(
                 f"{self.device.where} has not {budget_bytes} bytes free; lower gpu="
@@ -67,7 +69,26 @@ class GpuTier:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         with self.latch.exclusive(), self.device.turn():
+            if self._broken:
+                raise StateError("the GPU failed while rows were moved; open the store again")
             yield
+
+    @contextmanager
+    def _filling(self, column: Column, keys: Array) -> Iterator[None]:
+        """If these rows cannot be stored they leave the cache, since the host has them too."""
+        try:
+            yield
+        except BaseException as error:
+            self.slots.forget(column.number, keys)
+            self._index_is_stale = True
+            if self._broken or not isinstance(error, torch.OutOfMemoryError):
+                raise
+
+    def close(self) -> None:
+        with self.latch.exclusive(), self.device.turn():
+            self.device.get(self._arena[:1])  # no stream may still be using the memory
+            self._arena = self._index = self._hits = torch.empty(0)
+        self.slots.release()
 
     def lookup(
         self, columns: Sequence[Column], keys: Sequence[Any], outs: Sequence[Tensor]
@@ -127,7 +148,7 @@ class GpuTier:
         if change.rows is None:
             self.forget(column, change.keys)
             return
-        with self._turn():
+        with self._turn(), self._filling(column, change.keys):
             slots = self._slots_of(column, change.keys)
             rows = self.device.put(change.rows[change.picks[slots != MISS]].view(np.int32))
             self._store(column, rows, np.arange(len(rows)), slots[slots != MISS])
@@ -170,7 +191,7 @@ class GpuTier:
     def forget(self, column: Column, keys: Array | None, spare: int = 0) -> None:
         with self._turn():
             self.slots.forget(column.number, keys, spare)
-            self._send_index()
+            self._index_is_stale = True
             if keys is None:
                 self._dirty.pop(column, None)
 
@@ -183,6 +204,8 @@ class GpuTier:
         self, columns: Sequence[Column], keys: Sequence[Tensor]
     ) -> tuple[list[Tensor], Tensor]:
         """Each key's slot, and a count of misses for each column, with one to spare."""
+        if self._index_is_stale:
+            self._send_index()
         missed = torch.zeros(len(columns) + 1, dtype=torch.int64, device=self.device.where)
         slots = [torch.empty_like(part) for part in keys]
         for i, column in enumerate(columns):
@@ -206,16 +229,18 @@ class GpuTier:
     def _admit(self, column: Column, rows: "_Staged | None", wanted: Array | None = None) -> None:
         if not rows or not column.admitting or not rows.found.any():
             return
-        if self._unfetched_hits and self._unfetched_hits + _SMALL_INDEX >= self.slots.entries:
+        due = self._unfetched_hits and self._unfetched_hits + _SMALL_INDEX >= self.slots.entries
+        if due and self._resizes == self.slots.resizes:  # else positions have changed
             policy.add_counts(self.slots.state, self.device.get(self._hits))
             self._hits.zero_()
             self._unfetched_hits = 0
         picks = np.flatnonzero(rows.found)
         keys, pin = rows.keys[picks], column.placement.whole == "gpu"
-        self.slots.admit(column.number, keys, rows.uses[picks], _NO_ROWS, pin, wanted)
-        slots = self._slots_of(column, keys)
-        self._store(column, rows.on_device, picks[slots != MISS], slots[slots != MISS])
-        self._send_index()
+        self._index_is_stale = True
+        with self._filling(column, keys):
+            self.slots.admit(column.number, keys, rows.uses[picks], _NO_ROWS, pin, wanted)
+            slots = self._slots_of(column, keys)
+            self._store(column, rows.on_device, picks[slots != MISS], slots[slots != MISS])
 
     def _slots_of(self, column: Column, keys: Array) -> Array:
         return _slots_in(self.slots.words(column.number, keys))
@@ -225,14 +250,17 @@ class GpuTier:
         copy_rows(rows, self._arena, sources, targets, column.width)
 
     def _move(self, sources: Array, targets: Array, strides: Array) -> None:
+        self._broken = True  # the index has them in their new places already
         for stride in np.unique(strides).tolist():
             moves = self.device.put(np.stack([sources, targets])[:, strides == stride])
             copy_rows(self._arena, self._arena, moves[0], moves[1], stride)
+        self._broken = False
 
     def _send_index(self) -> None:
         buckets = self.slots.buckets
         end = buckets * BUCKET_BYTES
-        if buckets != len(self._index):
+        if self._resizes != self.slots.resizes:
+            self._resizes = self.slots.resizes
             self._index = self._arena[: end // 4].view(torch.int64).view(buckets, 2 * WAYS)
             self._hits = self._arena.view(torch.uint8)[end : end + WAYS * buckets].zero_()
         master = self.slots.memory[:end].view(np.int64).reshape(buckets, 2 * WAYS)
@@ -242,6 +270,7 @@ class GpuTier:
             piece = changed[start : start + step]
             self._index.index_copy_(0, self.device.put(piece), self.device.put(master[piece]))
         self.slots.journal[changed] = False
+        self._index_is_stale = False
 
 
 _NO_ROWS = np.empty((0, 0), np.uint8)

@@ -15,8 +15,8 @@ from embertier.store.catalog import Catalog
 from embertier.store.disk import Disk
 from embertier.store.files import MappedFile
 from embertier.store.folder import Folder
-from embertier.store.manifest import STATE_PREFIX, ColumnState, Origin, Version
-from embertier.store.segment import keys_in, row_addresses, write_run
+from embertier.store.manifest import STATE_PREFIX, Blob, ColumnState, Origin, Version
+from embertier.store.segment import SegmentFile, keys_in, row_addresses, write_run
 
 _COPY_BYTES = 8 << 20
 
@@ -45,7 +45,7 @@ def restored(catalog: Catalog, tagged: Version) -> Version:
         run = write_run(folder, now.width, undo(now, then))
         return replace(now, count=then.count, runs=(*now.runs, run) if run else now.runs)
 
-    version = catalog.version.followed_by(tagged.with_columns(restore).tables)
+    version = catalog.version.followed_by(tagged.with_columns(restore).tables, catalog.writer_id)
     return replace(version, meta=tagged.meta, files=tagged.files)
 
 
@@ -54,6 +54,16 @@ def map_files(folder: Folder, version: Version) -> list[MappedFile]:
     disks = [Disk(folder, column.width, column.runs) for column in version.columns()]
     blobs = [folder.map(blob.name, blob.size) for blob in version.files.values()]
     return [segment.file for disk in disks for segment in disk.files] + blobs
+
+
+def kept_files(catalog: Catalog) -> tuple[list[SegmentFile], dict[Blob, MappedFile]]:
+    """The segments and attached files of the version in view and of every tag."""
+    folder = catalog.folder
+    versions = [catalog.version, *map(folder.tagged, folder.manifest.tags)]
+    disks = [Disk(folder, column.width, column.runs) for v in versions for column in v.columns()]
+    segments = {file.segment.name: file for disk in disks for file in disk.files}
+    blobs = {blob: folder.map(blob.name, blob.size) for v in versions for blob in v.files.values()}
+    return list(segments.values()), blobs
 
 
 def snapshot(catalog: Catalog, path: Path, optimizer_state: bool) -> None:

@@ -1,27 +1,53 @@
-"""Locking that is cheap for readers and that Ctrl-C cannot leave half done."""
+"""Locking that is cheap for readers, and changes that a signal cannot leave half done."""
 
 import signal
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+_SIGNALS = [
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2),
+]
+
+
+class _State(threading.local):
+    holding = False
+
+
+_main = _State()
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the block ends."""
-    on_main = threading.current_thread() is threading.main_thread()
-    if not on_main or not callable(signal.getsignal(signal.SIGINT)):
+    """Hold back signal handlers, which may raise or call the store, until the block ends."""
+    if threading.current_thread() is not threading.main_thread() or _main.holding:
         yield
         return
-    held: list[int] = []
-    previous = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    handlers: dict[int, Any] = {n: h for n in _SIGNALS if callable(h := signal.getsignal(n))}
+    held: dict[int, FrameType | None] = {}
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if _main.holding:
+            held[number] = frame
+        else:  # before all are swapped, or after some are back
+            handlers[number](number, frame)
+
     try:
+        for number in handlers:
+            signal.signal(number, hold)
+        _main.holding = True
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
-        if held:
-            signal.raise_signal(signal.SIGINT)
+        _main.holding = False
+        with ExitStack() as last:
+            for number, frame in held.items():
+                last.callback(handlers[number], number, frame)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
 
 class SharedLock:

@@ -13,6 +13,7 @@ from embertier.store.files import damaged
 
 FORMAT_VERSION = 1
 ROWS, IDS, STATE_PREFIX = "rows", "ids", "state:"  # the roles of a table's columns
+_MAX_DROPPED, _MAX_WRITERS = 1024, 64
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,15 @@ class Version:
     meta: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Blob] = field(default_factory=dict)
     dropped: tuple[str, ...] = ()  # names that once meant another table
+    writers: tuple[tuple[int, str], ...] = ()  # the last few: each one's first commit, and its id
+
+    def once_had(self, table: str) -> bool:
+        return table in self.tables or table in self.dropped or len(self.dropped) == _MAX_DROPPED
+
+    def descends_from(self, earlier: "Version") -> bool:
+        """False if history forked, as when a backup was written to, or if it is too long ago."""
+        until = [writer for writer in self.writers if writer[0] <= earlier.number]
+        return tuple(until[-1:]) == earlier.writers[-1:] and earlier.number <= self.number
 
     def columns(self) -> Iterator[ColumnState]:
         for table in self.tables.values():
@@ -78,9 +88,13 @@ class Version:
         }
         return replace(self, tables=tables)
 
-    def followed_by(self, tables: dict[str, TableState]) -> "Version":
-        dropped = tuple(name for name in (*self.dropped, *self.tables) if name not in tables)
-        return replace(self, number=self.number + 1, tables=tables, dropped=dropped)
+    def followed_by(self, tables: dict[str, TableState], writer: str) -> "Version":
+        gone = [name for name in self.tables if name not in tables]
+        dropped = tuple(dict.fromkeys([*self.dropped, *gone]))[:_MAX_DROPPED]
+        number, writers = self.number + 1, self.writers
+        if not writers or writers[-1][1] != writer:
+            writers = (*writers, (number, writer))[-_MAX_WRITERS:]
+        return replace(self, number=number, tables=tables, dropped=dropped, writers=writers)
 
     def file_names(self) -> set[str]:
         segments = {s.name for column in self.columns() for run in column.runs for s in run}
@@ -144,7 +158,8 @@ def _version(fields: dict[str, Any]) -> Version:
         for name, table in fields["tables"].items()
     }
     files = {name: Blob(**blob) for name, blob in fields["files"].items()}
-    return Version(fields["number"], tables, fields["meta"], files, tuple(fields["dropped"]))
+    dropped, writers = tuple(fields["dropped"]), tuple(map(tuple, fields["writers"]))
+    return Version(fields["number"], tables, fields["meta"], files, dropped, writers)
 
 
 def load_version(data: bytes, path: Path) -> Version:

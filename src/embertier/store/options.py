@@ -121,7 +121,7 @@ class Options:
         self.device = device
         threads = _default_threads() if threads is None else threads
         self.threads = whole_number(threads, "threads", 1, MAX_THREADS)
-        self._placements = _parse_placement(placement, bool(self.gpu_bytes))
+        self.placements = _parse_placement(placement, bool(self.gpu_bytes))
 
     def placement(self, table: str) -> Placement:
-        return self._placements.get(table, Placement(gpu=bool(self.gpu_bytes), ram=True))
+        return self.placements.get(table, Placement(gpu=bool(self.gpu_bytes), ram=True))

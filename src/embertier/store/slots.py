@@ -2,7 +2,8 @@
 
 import mmap
 import sys
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from math import gcd
 
@@ -94,6 +95,7 @@ class SlotMap:
         now["slab_shift"], now["slab_count"] = shift, total
         now["top"], now["free_slabs"] = total - 1, total
         self.hits = 0  # since the counts were last aged; readers add to it
+        self.resizes = 0
         self._misses = 0
         self._age_hands = [0, 0]
         self._resize_index(1)
@@ -118,6 +120,14 @@ class SlotMap:
     def can_force(self, width: int, rows: int) -> bool:
         """Whether this many rows may be `wanted` at once. More would wipe out the hot set."""
         return rows * cost_of(width) <= self.arena_bytes // 2
+
+    def could_hold(self, groups: Iterable[tuple[int, int]]) -> bool:
+        """Whether so many rows of each stride would fit in an empty arena."""
+        rows: Counter[int] = Counter()
+        for stride, size in groups:
+            rows[stride] += size
+        needed = sum(-(-size // (self._slab_bytes // stride)) for stride, size in rows.items())
+        return bool(needed + self._index_slabs(rows.total()) <= self._now["slab_count"])
 
     def words(self, column: int, keys: Array) -> Array:
         """The index word of each key, or 0 if it is not cached."""
@@ -181,8 +191,11 @@ class SlotMap:
                 self._pack()
             floor, entries = int(now["floor"]), self.entries + sum(demand.values())
             best = self._best_floor(entries, demand)
+            most = floor + int(now["free_slabs"]) - self._new_slabs(demand)
             if entries > now["entry_limit"] and best > floor and now["free_slabs"]:
                 self._resize_index(min(best, floor + int(now["free_slabs"])))
+            elif floor > most >= self._index_slabs(entries):  # a smaller index makes all fit
+                self._resize_index(min(best, most))
             elif best < 0.85 * floor:
                 self._resize_index(best)
             return self._fits(demand)
@@ -202,15 +215,21 @@ class SlotMap:
         """Give the memory back, for good."""
         self._mapping.madvise(mmap.MADV_DONTNEED)
 
-    def _fits(self, demand: Demand) -> bool:
+    def _index_slabs(self, entries: float) -> int:
+        return -int(-min(entries * ENTRY_BYTES, _MAX_INDEX_BYTES) // self._slab_bytes)
+
+    def _new_slabs(self, demand: Demand) -> int:
         needed = 0
         for stride, rows in demand.items():
             if stride:
                 lacking = rows - int(self._classes["free"][stride // SLOT_UNIT])
                 needed += max(-(-lacking // (self._slab_bytes // stride)), 0)
+        return needed
+
+    def _fits(self, demand: Demand) -> bool:
         now = self._now
         entries = now["entries"] + sum(demand.values())
-        return bool(needed <= now["free_slabs"] and entries <= now["entry_limit"])
+        return bool(self._new_slabs(demand) <= now["free_slabs"] and entries <= now["entry_limit"])
 
     def _best_floor(self, entries: int, demand: Demand) -> int:
         """Room for twice the entries, or for as many as fill the arena at this mix of sizes."""
@@ -218,12 +237,12 @@ class SlotMap:
         taken = int(now["slab_count"] - now["floor"] - now["free_slabs"]) * self._slab_bytes
         rows = taken - int(now["loose_bytes"]) + sum(size * n for size, n in demand.items())
         scale = min(2.0, self.arena_bytes / (rows + entries * ENTRY_BYTES + 1))
-        wanted = max(entries * scale, self.entries, 1) * ENTRY_BYTES
-        return -int(-min(wanted, _MAX_INDEX_BYTES) // self._slab_bytes)
+        return self._index_slabs(max(entries * scale, self.entries, 1))
 
     def _resize_index(self, floor: int) -> None:
         now = self._now
         before = int(now["floor"])
+        self.resizes += 1
         self._vacate(np.arange(before, floor))
         now["floor"] = floor
         now["free_slabs"] -= floor - before

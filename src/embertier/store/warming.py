@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from embertier.store import hotset
 from embertier.store.catalog import Catalog
 from embertier.store.column import Column
 from embertier.store.segment import keys_in
+from embertier.store.workers import start
 
 _MAX_WAITING = 64
 _STEP_BYTES = 8 << 20
@@ -27,7 +29,7 @@ class Warmer:
     def prefetch(self, column: Column, keys: Array) -> Future[None]:
         """Load rows in the background. This waits only if the queue is full."""
         self._places.acquire()
-        future = self._thread.submit(self._prefetch, column, keys.copy())
+        future = start(self._thread, partial(self._prefetch, column, keys.copy()))
         future.add_done_callback(lambda _: self._places.release())
         return future
 
@@ -40,8 +42,8 @@ class Warmer:
         for uid, keys, uses in hotset.load(self._catalog.folder):
             if uid in columns:
                 step = _STEP_BYTES // columns[uid].width
-                for start in range(0, len(keys), step):
-                    piece = slice(start, start + step)
+                for first in range(0, len(keys), step):
+                    piece = slice(first, first + step)
                     self._load(columns[uid], keys[piece], uses[piece], force=False)
 
     def close(self) -> None:

@@ -1,12 +1,26 @@
 """The threads that share the work of one large call."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import TypeVar
 
 from embertier.store.locks import uninterrupted
 
 T = TypeVar("T")
+
+
+def start(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
+    """Once the main thread has returned, pools take no more work, so it is done at once."""
+    try:
+        return pool.submit(work)
+    except RuntimeError:
+        done: Future[T] = Future()
+    try:
+        done.set_result(work())
+    except Exception as error:
+        done.set_exception(error)
+    return done
 
 
 class Workers:
@@ -24,7 +38,7 @@ class Workers:
             return [work(0, size)]
         spans = [(size * i // pieces, size * (i + 1) // pieces) for i in range(pieces)]
         with uninterrupted():
-            others = [self._pool.submit(work, *span) for span in spans[1:]]
+            others = [start(self._pool, partial(work, *span)) for span in spans[1:]]
             try:
                 results = [work(*spans[0])]
                 for span, other in zip(spans[1:], others, strict=True):

@@ -10,7 +10,6 @@ from embertier.kernels.layout import ABSENT, DIRTY, GONE, PINNED, SLOT_MASK, SLO
 from embertier.store.catalog import Catalog
 from embertier.store.column import Change, Column
 from embertier.store.disk import Disk
-from embertier.store.locks import uninterrupted
 from embertier.store.manifest import Run
 from embertier.store.segment import empty_batch, row_addresses, write_run
 from embertier.store.slots import Demand, cost_of
@@ -21,7 +20,7 @@ _KEY_LIST_SHARE, _KEY_LIST_BYTES = 20, 4 << 20  # bound the lists of dirty keys
 
 
 class Writer:
-    """The caller holds the catalog's `writing` lock. A call that fails changes no row."""
+    """The caller is inside the engine's `writing`. A call that fails changes no row."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -57,13 +56,9 @@ class Writer:
 
     def flush(self) -> None:
         """Bring the spills up to date with the dirty rows of every tier."""
-        self.drain_gpu()
+        for change in self._catalog.gpu.dirty_rows() if self._catalog.gpu else ():
+            self.apply([change])
         self.spill()
-
-    def drain_gpu(self) -> None:
-        if self._catalog.gpu:
-            for change in self._catalog.gpu.dirty_rows():
-                self.apply([change])
 
     def _growth(self, change: Change) -> int:
         """How the count of rows will change. A deletion is cut down to the keys that exist."""
@@ -97,6 +92,7 @@ class Writer:
                 column.dirty.frombytes(fresh.tobytes())
                 self._dirty_rows += len(fresh)
                 self._dirty_bytes += len(fresh) * cost_of(column.width)
+            self._tell_gpu(changes)
         return True
 
     def _apply_direct(self, changes: Sequence[Change], growth: Sequence[int]) -> None:
@@ -106,11 +102,12 @@ class Writer:
                 for change, added, disk in zip(changes, growth, disks, strict=True):
                     change.column.spills, change.column.disk = disk
                     self._put(change, added, 0)
+                self._tell_gpu(changes)
         finally:
             self._catalog.sweep()
 
     def _put(self, change: Change, added: int, flags: int) -> Array:
-        """Change the caches, and say which keys have just become dirty."""
+        """Change the RAM tier, and say which keys have just become dirty."""
         column, keys, state = change.column, change.keys, self._slots.state
         fresh = np.zeros(len(keys), bool)
         if change.rows is not None:
@@ -121,9 +118,13 @@ class Writer:
             self._slots.forget(column.number, keys)
         column.count += added
         self._catalog.pending = True
-        if self._catalog.gpu and column.placement.gpu:
-            self._catalog.gpu.apply(change)
         return fresh
+
+    def _tell_gpu(self, changes: Sequence[Change]) -> None:
+        """Last, so that the host's state is whole even if the device fails."""
+        for change in changes:
+            if self._catalog.gpu and change.column.placement.gpu:
+                self._catalog.gpu.apply(change)
 
     def _with_run(self, column: Column, batches: Iterable[Array]) -> tuple[tuple[Run, ...], Disk]:
         """Write a run, and give the spills and the disk view that include it."""
@@ -161,10 +162,9 @@ class Writer:
     def _spill(self, column: Column) -> None:
         keys = column.take_dirty()
         try:
-            with uninterrupted():  # sorted in place, since the list can be a share of the budget
-                hashing.to_ranks(keys)
-                keys.sort()
-                hashing.to_keys(keys)
+            hashing.to_ranks(keys)  # sorted in place, since the list can be a share of the budget
+            keys.sort()
+            hashing.to_keys(keys)
             spills = self._with_run(column, self._dirty_records(column, keys))
             with self._host.latch.exclusive():
                 column.spills, column.disk = spills

@@ -42,6 +42,11 @@ def outline(function: F) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def is_compiling() -> bool:
+    """Whether this thread holds the lock that any other needs to load a kernel."""
+    return bool(global_compiler_lock.is_locked())
+
+
 # A child forked while another thread loads a kernel would wait for this lock for ever.
 os.register_at_fork(
     before=global_compiler_lock.acquire,

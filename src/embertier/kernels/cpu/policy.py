@@ -207,9 +207,9 @@ def halve_sketch(state: int, buckets: Array) -> None:
     """Age the share of the sketch that goes with some buckets."""
     cache = record(state, CACHE)
     for bucket in buckets:
-        counters = at(cache.index + cache.buckets * BUCKET_BYTES + bucket * SKETCH_BYTES, np.uint8)
-        for i in range(SKETCH_BYTES):
-            counters[i] = counters[i] >> 1 & 0x77
+        counters = at(cache.index + cache.buckets * BUCKET_BYTES + bucket * SKETCH_BYTES, np.int64)
+        for i in range(SKETCH_BYTES // 8):
+            counters[i] = counters[i] >> 1 & 0x7777777777777777
 
 
 @kernel
