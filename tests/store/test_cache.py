@@ -80,6 +80,14 @@ def test_the_budget_moves_to_the_table_that_is_hot_now(big):
             assert sum(table["bytes"]["ram"] for table in store.stats().values()) <= BUDGET
 
 
+def test_rows_that_were_all_very_hot_give_way_when_none_is_read_any_more(big):
+    with et.open(big, ram=BUDGET, readonly=True) as store:
+        for start in (0, 50_000):
+            hot = np.arange(start, start + 16_000)
+            hit_rate(store, "a", *[np.tile(hot, 15)] + [hot] * 15)
+        assert hit_rate(store, "a", hot) > 0.8
+
+
 @pytest.mark.parametrize("writing", [False, True])
 def test_probes_stay_short_while_rows_turn_over(path, writing):
     _, draw = zipf(0)

@@ -30,8 +30,10 @@ ENTRY_BYTES = round(_ZONE_BYTES / WAYS / _AIM_LOAD)
 _TABLE_BYTES = 64 << 10  # the records of columns and strides, as far as they are touched
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
-# Counts halve after this many hits for each cached row. A scan has no hits, so it ages no row.
+# Counts halve after this many hits for each cached row. A miss is worth a quarter of a hit, so a
+# scan ages little; but four hits if its key keeps returning, which shows that the hot set has moved.
 _HITS_PER_AGE = 16
+_RETURNING_USES = 4
 # The sketch halves after this many missed keys for each cached row, so a scan cannot fill it.
 _MISSES_PER_AGE = 2
 # Counting a hit writes to its bucket. While no eviction is near, one in this many is enough.
@@ -96,6 +98,7 @@ class SlotMap:
         now["top"], now["free_slabs"] = total - 1, total
         self.hits = 0  # since the counts were last aged; readers add to it
         self.resizes = 0
+        self._overflowed = False
         self._misses = 0
         self._age_hands = [0, 0]
         self._resize_index(1)
@@ -163,6 +166,7 @@ class SlotMap:
             self._age()
             self._misses += len(keys)
             policy.estimate(self.state, column, keys, scores)
+            self.hits += len(keys) // 4 + 4 * int(np.count_nonzero(scores > _RETURNING_USES))
         elif self._now["free_slabs"] > self._now["slab_count"] // 16:
             self._now["starved"] = 0
         done = flags = 0
@@ -194,11 +198,13 @@ class SlotMap:
             most = floor + int(now["free_slabs"]) - self._new_slabs(demand)
             if entries > now["entry_limit"] and best > floor and now["free_slabs"]:
                 self._resize_index(min(best, floor + int(now["free_slabs"])))
-            elif floor > most >= self._index_slabs(entries):  # a smaller index makes all fit
-                self._resize_index(min(best, most))
+            elif not self._overflowed and floor > most >= self._index_slabs(entries):
+                self._resize_index(min(best, most))  # with a smaller index, all may yet fit
             elif best < 0.85 * floor:
                 self._resize_index(best)
-            return self._fits(demand)
+            if not self._fits(demand):
+                self._overflowed = True
+                return False
         return True
 
     def make_room(self, demand: Callable[[], Demand]) -> bool:

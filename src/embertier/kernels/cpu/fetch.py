@@ -88,10 +88,10 @@ def locate(parts: int, bounds: Array, keys: Array, homes: Array, numbers: Array)
         for run in range(len(bounds) - 1):
             for i in range(start, stop):
                 if numbers[i] < 0:
-                    rank = rank_of(keys[i])
-                    homes[i] = _part_for(parts, bounds[run], bounds[run + 1], rank)
-                    if homes[i] >= 0:
-                        prefetch_far(_bucket(_part(parts, homes[i]), rank))
+                    homes[i] = _part_for(parts, bounds[run], bounds[run + 1], rank_of(keys[i]))
+            for i in range(start, stop):
+                if numbers[i] < 0 <= homes[i]:
+                    prefetch_far(_bucket(_part(parts, homes[i]), rank_of(keys[i])))
             for i in range(start, stop):
                 if numbers[i] < 0 <= homes[i]:
                     part = _part(parts, homes[i])
