@@ -16,7 +16,7 @@ CASES = {case.__name__: case for case in _CASES}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("cases", nargs="*", help=", ".join(CASES))
-parser.add_argument("--folder", help="a folder on the disk to test, with 8 GB free", default=".")
+parser.add_argument("--folder", help="a folder on the disk to test, with 10 GB free", default=".")
 arguments = parser.parse_args()
 if unknown := set(arguments.cases) - set(CASES):
     parser.error(f"unknown cases: {', '.join(unknown)}")

@@ -31,21 +31,22 @@ def _run(work, store, batches):
 
 def page_cache(work, folder):
     store = _open(work, folder)
-    peers = Lmdb(work, folder), RocksDb(work, folder, BUDGET_BYTES)
+    peers = Lmdb(work, folder), *(RocksDb(work, folder, BUDGET_BYTES, t) for t in (True, False))
     for contender in (store["t"], *peers):
         work.read_all(contender)
         (batch,) = work.batches(1)
         assert np.array_equal(contender.lookup(batch[1]), work.rows[batch[0]])
     _run(work, store, 100)
-    ours, lmdb, rocksdb = race(
+    ours, *theirs = race(
         [contender.lookup for contender in (store["t"], *peers)],
         lambda: [keys for _, keys in work.batches(10)],
     )
     for peer in peers:
         peer.close()
     case = "RAM holds 10%, files in the page cache"
-    yield speed(case, "LMDB", BATCH, (ours, lmdb), 7)
-    yield speed(case, "RocksDB", BATCH, (ours, rocksdb), 18)
+    targets = {"LMDB": 7, "RocksDB, tuned": 18, "RocksDB, default options": 18}
+    for (peer, target), seconds in zip(targets.items(), theirs, strict=True):
+        yield speed(case, peer, BATCH, (ours, seconds), target)
 
 
 def hit_rate(work, folder):

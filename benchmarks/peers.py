@@ -43,16 +43,20 @@ class Lmdb:
 
 
 class RocksDb:
-    """Fully compacted and uncompressed, with a block cache of the same budget as ours."""
+    """Fully compacted, with a block cache of the same budget as ours.
 
-    def __init__(self, work, folder, cache_bytes):
+    `tuned` turns compression off and reads through mmap. Otherwise it has the default options.
+    """
+
+    def __init__(self, work, folder, cache_bytes, tuned):
         blocks = rocksdict.BlockBasedOptions()
         blocks.set_block_cache(rocksdict.Cache(cache_bytes))
         options = rocksdict.Options(raw_mode=True)
         options.set_block_based_table_factory(blocks)
-        options.set_compression_type(rocksdict.DBCompressionType.none())
-        options.set_allow_mmap_reads(True)
-        path = folder / "rocksdb"
+        if tuned:
+            options.set_compression_type(rocksdict.DBCompressionType.none())
+            options.set_allow_mmap_reads(True)
+        path = folder / f"rocksdb-{tuned}"
         built = path.exists()
         self._db = rocksdict.Rdict(str(path), options)
         if not built:

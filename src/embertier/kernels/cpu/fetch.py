@@ -95,9 +95,9 @@ def locate(parts: int, bounds: Array, keys: Array, homes: Array, numbers: Array)
             for i in range(start, stop):
                 if numbers[i] < 0 <= homes[i]:
                     part = _part(parts, homes[i])
-                    prefetch_far(
-                        part.prints + 2 * at(_bucket(part, rank_of(keys[i])), np.uint32)[0]
-                    )
+                    first = at(_bucket(part, rank_of(keys[i])), np.uint32)[0]
+                    prefetch_far(part.prints + 2 * first)
+                    prefetch_far(part.prints + 2 * first + 31)  # 16 of them may span two lines
             for i in range(start, stop):
                 if numbers[i] < 0 <= homes[i]:
                     numbers[i] = _candidate(_part(parts, homes[i]), rank_of(keys[i]), 0)
