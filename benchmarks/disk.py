@@ -40,6 +40,7 @@ def page_cache(work, folder):
     ours, *theirs = race(
         [contender.lookup for contender in (store["t"], *peers)],
         lambda: [keys for _, keys in work.batches(10)],
+        rounds=9,
     )
     for peer in peers:
         peer.close()

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 
-def race(contenders, make_batches, rounds=9, wait=lambda: None):
+def race(contenders, make_batches, rounds=21, wait=lambda: None):
     """The median seconds that each contender takes for a batch.
 
     In each round all get the same fresh batches, one contender after the other, and they take

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from embertier.errors import BadTypeError, BadValueError
+from embertier.kernels.cpu.checks import are_offsets
 from embertier.kernels.layout import Array
 from embertier.store.ids import Strings
 
@@ -106,15 +107,21 @@ def as_keys(keys: Any, key_type: str) -> tuple[Array, tuple[int, ...], Strings |
 
 
 def as_offsets(offsets: Any, size: int) -> Array:
+    if (
+        type(offsets) is np.ndarray
+        and offsets.dtype is _INT64
+        and offsets.flags.carray
+        and offsets.ndim == 1
+        and are_offsets(offsets, size)
+    ):
+        return offsets
     array = _as_array(offsets, "offsets")
     flat = _integers(array, "offsets")
-    if array.ndim != 1 or not len(flat) or flat[0] != 0 or flat[-1] != size:
+    if array.ndim != 1 or not are_offsets(flat, size):
         raise BadValueError(
-            f"offsets must be flat, start at 0 and end at len(keys), {size}, with one entry more "
-            f"than there are bags; got {np.array2string(array, threshold=8)}"
+            f"offsets must be flat, start at 0, never decrease and end at len(keys), {size}, with "
+            f"one entry more than there are bags; got {np.array2string(array, threshold=8)}"
         )
-    if (falls := flat[1:] < flat[:-1]).any():
-        raise BadValueError(f"offsets must not decrease, as they do after entry {falls.argmax()}")
     return flat
 
 

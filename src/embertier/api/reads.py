@@ -13,6 +13,7 @@ import numpy as np
 from embertier.api.keys import as_keys, as_offsets, is_tensor
 from embertier.api.values import as_floats, check_out
 from embertier.errors import BadValueError
+from embertier.kernels.cpu.checks import to_cache_line
 from embertier.kernels.layout import ABSENT, Array
 from embertier.store.catalog import Catalog
 from embertier.store.column import LiveTable
@@ -37,7 +38,7 @@ def _buffer(size: int) -> Array:
     if size < 1 << 16:
         return np.empty(size, np.float32)
     spare = np.empty(size + 16, np.float32)
-    start = -spare.ctypes.data % 64 // 4
+    start = to_cache_line(spare)
     return spare[start : start + size]
 
 
@@ -81,27 +82,25 @@ def lookup(catalog: Catalog, table: LiveTable, keys: Any, out: Any, find: bool) 
 
 
 def lookup_many(catalog: Catalog, request: Mapping[str, Any]) -> dict[str, Any]:
-    """One pass for the tables on the GPU, and one for each dtype among the others."""
+    """One pass for the tables on the GPU, and one for each dtype and dim among the others."""
     results = dict(request)
-    groups: defaultdict[int | None, list[Any]] = defaultdict(list)
+    groups: defaultdict[tuple[int, int] | None, list[Any]] = defaultdict(list)
     for name, keys in request.items():
         table = catalog.table(name)
         gpu, flat, shape = _route(catalog, table, keys)
-        groups[None if gpu else table.rows.dtype].append((name, table.rows, flat, shape))
-    for dtype, group in groups.items():
-        _, columns, flats, _ = zip(*group, strict=True)
-        if dtype is None and catalog.gpu:
-            outs = [catalog.gpu.device.floats(len(flat) * c.dim) for _, c, flat, _ in group]
-            catalog.gpu.lookup(columns, flats, outs)
-            for (name, column, _, shape), rows in zip(group, outs, strict=True):
-                results[name] = _like(results[name], rows.reshape(*shape, column.dim))
-        else:
-            out = _buffer(sum([len(flat) * column.dim for _, column, flat, _ in group]))
-            catalog.host.lookup_many(columns, flats, out)
-            stop = 0
-            for name, column, flat, shape in group:
-                start, stop = stop, stop + len(flat) * column.dim
-                results[name] = _like(results[name], out[start:stop].reshape(*shape, column.dim))
+        groups[None if gpu else table.rows.form].append((name, table.rows, flat, shape))
+    for form, group in groups.items():
+        names, columns, flats, shapes = zip(*group, strict=True)
+        if form:
+            out = _buffer(sum(map(len, flats)) * form[1])
+            parts = catalog.host.lookup_many(columns, flats, out)
+        elif catalog.gpu:
+            parts = catalog.gpu.lookup_many(columns, flats)
+        for name, flat, shape, rows in zip(names, flats, shapes, parts, strict=True):
+            keys = results[name]  # plain, flat keys need nothing more
+            results[name] = (
+                rows if form and keys is flat else _like(keys, rows.reshape(*shape, rows.shape[1]))
+            )
     return results
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from embertier.api.keys import is_tensor, plain
 from embertier.errors import BadTypeError, BadValueError
-from embertier.kernels.cpu.encode import first_not_finite
+from embertier.kernels.cpu.checks import first_not_finite
 from embertier.kernels.layout import DTYPES, Array
 
 MAX_NAME_LENGTH = 200

@@ -111,6 +111,12 @@ class GpuTier:
                 self._admit(column, rows)
             return slots
 
+    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Any]) -> list[Any]:
+        """Each column's rows, [keys, dim]."""
+        outs = [self.device.floats(len(k) * c.dim) for c, k in zip(columns, keys, strict=True)]
+        self.lookup(columns, keys, outs)
+        return [out.view(len(k), c.dim) for c, k, out in zip(columns, keys, outs, strict=True)]
+
     def pool(
         self, column: Column, keys: Any, offsets: Any, weights: Any, mean: bool, out: Tensor
     ) -> bool:

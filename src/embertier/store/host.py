@@ -51,21 +51,26 @@ class HostTiers:
             column.hits[RAM] += len(keys)
         return sources
 
-    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Array], out: Array) -> None:
-        """Fill flat float32 `out` with each column's rows in turn. They are of one dtype."""
-        jobs = np.concatenate([column.job for column in columns])
-        jobs[:, -1] = sizes = list(map(len, keys))
+    def lookup_many(
+        self, columns: Sequence[Column], keys: Sequence[Array], out: Array
+    ) -> list[Array]:
+        """Fill flat float32 `out` from columns of one form, and give each one's part of it."""
+        jobs = np.repeat(columns[0].job, len(columns), axis=0)
+        jobs[:, 3] = [column.default_bits for column in columns]
+        jobs[:, 4] = [column.number for column in columns]
+        jobs[:, 5] = sizes = list(map(len, keys))
         joined = np.concatenate(keys)
         sources = np.empty(len(joined), np.int64)
         lacking = self._probe(jobs, joined, sources, out)
-        start = offset = 0
+        rows, parts, stop = out.reshape(-1, columns[0].dim), [], 0
         for column, part, size in zip(columns, keys, sizes, strict=True):
-            if lacking and size and (own := sources[start : start + size]).min() <= ABSENT:
-                self._complete(column, column.job, part, own, out[offset:])
+            start, stop = stop, stop + size
+            parts.append(rows[start:stop])
+            if lacking and size and (own := sources[start:stop]).min() <= ABSENT:
+                self._complete(column, column.job, part, own, parts[-1].reshape(-1))
             else:
                 column.hits[RAM] += size
-            start += size
-            offset += size * column.dim
+        return parts
 
     def read(self, column: Column, keys: Array, out: Array, uses: Array) -> Array:
         """Copy stored bytes into uint8 out [n, width], and say which keys have a row.

@@ -1,6 +1,6 @@
 """Locking that is cheap for readers, and changes that a signal cannot leave half done."""
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 import weakref
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
+# `signal` wraps these calls in enum conversions, which cost several times more than they do.
 _SIGNALS = [
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
     *(signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2),
@@ -43,11 +44,12 @@ def uninterrupted() -> Iterator[None]:
         yield
     finally:
         _main.holding = False
-        with ExitStack() as last:
-            for number, frame in held.items():
-                last.callback(handlers[number], number, frame)
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            with ExitStack() as last:  # each runs, even if another raises
+                for number, frame in held.items():
+                    last.callback(handlers[number], number, frame)
 
 
 class SharedLock:

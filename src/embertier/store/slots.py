@@ -26,12 +26,13 @@ from embertier.kernels.layout import (
 _ZONE_BYTES = BUCKET_BYTES + SKETCH_BYTES  # for each bucket
 _MAX_INDEX_BYTES = 4_000_000_000 * _ZONE_BYTES  # kernels count buckets in 32 bits
 _AIM_LOAD, _MAX_LOAD = 0.72, 0.8
+_SPARSE_LOAD = 0.42  # while memory is plentiful, so that few keys lie past their first bucket
 ENTRY_BYTES = round(_ZONE_BYTES / WAYS / _AIM_LOAD)
 _TABLE_BYTES = 64 << 10  # the records of columns and strides, as far as they are touched
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 # Counts halve after this many hits for each cached row. A miss is worth a quarter of a hit, so a
-# scan ages little; but four hits if its key keeps returning, which shows that the hot set has moved.
+# scan ages little; but four hits if its key keeps returning, a sign that the hot set has moved.
 _HITS_PER_AGE = 16
 _RETURNING_USES = 4
 # The sketch halves after this many missed keys for each cached row, so a scan cannot fill it.
@@ -188,6 +189,9 @@ class SlotMap:
         now = self._now
         roomy = now["free_slabs"] > now["slab_count"] // 8
         now["unsampled"] = (_ROOMY_SAMPLE - 1) * BUCKET_BYTES if roomy else 0
+        sparse = self._index_slabs((self.entries + sum(demand.values())) * _AIM_LOAD / _SPARSE_LOAD)
+        if now["rows"] and now["floor"] < sparse < now["free_slabs"] // 5 and not self._overflowed:
+            self._resize_index(2 * sparse)
         if now["stuck"] > self._stuck_limit:
             self._resize_index(int(now["floor"]))
         if not self._fits(demand):

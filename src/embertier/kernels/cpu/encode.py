@@ -13,22 +13,6 @@ _INFINITY = 0x7F800000
 _FLOAT16_OVERFLOW = 65520.0  # the least value that rounds to infinity
 
 
-@kernel
-def first_not_finite(values: Array) -> int:
-    """The index of the first NaN or infinity among flat float32 values, or -1."""
-    bits = at(address_of(values), np.int32)
-    for start in range(0, len(values), 1024):
-        stop = min(start + 1024, len(values))
-        bad = False
-        for i in range(start, stop):
-            bad |= bits[i] & _INFINITY == _INFINITY
-        if bad:
-            for i in range(start, stop):
-                if bits[i] & _INFINITY == _INFINITY:
-                    return i
-    return -1
-
-
 @inline
 def _half_bits(value: Any) -> int:
     """Round to the nearest float16, ties to even, without needing hardware for it."""

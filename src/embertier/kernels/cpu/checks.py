@@ -1,0 +1,41 @@
+"""Questions about arguments, which NumPy would answer with temporary arrays."""
+
+import numpy as np
+
+from embertier.kernels.cpu.jit import kernel
+from embertier.kernels.cpu.machine import address_of, at
+from embertier.kernels.layout import Array
+
+_INFINITY = 0x7F800000
+
+
+@kernel
+def first_not_finite(values: Array) -> int:
+    """The index of the first NaN or infinity among flat float32 values, or -1."""
+    bits = at(address_of(values), np.int32)
+    for start in range(0, len(values), 1024):
+        stop = min(start + 1024, len(values))
+        bad = False
+        for i in range(start, stop):
+            bad |= bits[i] & _INFINITY == _INFINITY
+        if bad:
+            for i in range(start, stop):
+                if bits[i] & _INFINITY == _INFINITY:
+                    return i
+    return -1
+
+
+@kernel
+def are_offsets(offsets: Array, size: int) -> bool:
+    """Whether int64 values go from 0 to `size` and never fall."""
+    rising = len(offsets) > 0 and offsets[0] == 0 and offsets[-1] == size
+    values = at(address_of(offsets), np.int64)
+    for i in range(1, len(offsets)):
+        rising &= values[i - 1] <= values[i]
+    return bool(rising)
+
+
+@kernel
+def to_cache_line(values: Array) -> int:
+    """The index of the first float32 that starts a cache line."""
+    return int((-address_of(values) & 63) >> 2)
