@@ -299,6 +299,13 @@ def test_a_bad_file_gets_a_message_that_names_it_and_the_cause(store, tmp_path, 
 
 
 @pytest.mark.parametrize("delimiter", ", ")
+def test_whole_values_that_numpy_saved_are_no_keys(store, tmp_path, delimiter):
+    rows = np.arange(40.0).reshape(10, 4)
+    np.savetxt(tmp_path / "a.txt", rows, delimiter=delimiter)
+    assert_is(load(store, tmp_path / "a.txt"), range(10), rows)
+
+
+@pytest.mark.parametrize("delimiter", ", ")
 def test_keys_that_numpy_saved_as_floats(store, tmp_path, delimiter):
     np.savetxt(tmp_path / "a.txt", IDS_FIRST, delimiter=delimiter)
     assert_is(load(store, tmp_path / "a.txt", key_column="0"), range(100, 110), IDS_FIRST[:, 1:])

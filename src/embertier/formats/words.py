@@ -38,7 +38,7 @@ def _has_words(layout: Layout, reading: Reading) -> bool:
         return reading.key_column != NO_KEY
     firsts = [row[0] for row in layout.sample]
     fractions = [c for c in firsts if cells.NUMBER.fullmatch(c) and not cells.WHOLE.fullmatch(c)]
-    if layout.kinds() == [Kind.WHOLE] * len(layout.sample[0]) and not layout.header:
+    if set(layout.kinds()) == {Kind.WHOLE} and not fractions and not layout.header:
         raise BadValueError(
             "it holds only whole numbers, so the first on a line may be a key or a value; "
             f"pass --key-column 0 or --key-column {NO_KEY}"
