@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, KeysView, Mapping, Set
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -26,6 +26,11 @@ def plain(array: Array, dtype: Any) -> Array:
     """The one kind of array that kernels are compiled for: contiguous, aligned and writable."""
     converted = np.asarray(array, dtype)
     return converted if converted.flags.carray else converted.copy()
+
+
+def _is_plain(values: object) -> TypeGuard[Array]:
+    """Whether these are int64 that need no conversion, which is the common case."""
+    return type(values) is np.ndarray and values.dtype is _INT64 and values.flags.carray
 
 
 def _as_array(keys: Any, what: str) -> Array:
@@ -93,7 +98,7 @@ def _strings(array: Array) -> Strings:
 
 def as_keys(keys: Any, key_type: str) -> tuple[Array, tuple[int, ...], Strings | None]:
     """Flat int64 keys, the shape that they had, and their strings if they were strings."""
-    if type(keys) is np.ndarray and keys.dtype is _INT64 and keys.flags.carray:
+    if _is_plain(keys):
         flat, shape, strings = keys if keys.ndim == 1 else keys.reshape(-1), keys.shape, None
     else:
         array = _as_array(keys, "keys")
@@ -107,13 +112,7 @@ def as_keys(keys: Any, key_type: str) -> tuple[Array, tuple[int, ...], Strings |
 
 
 def as_offsets(offsets: Any, size: int) -> Array:
-    if (
-        type(offsets) is np.ndarray
-        and offsets.dtype is _INT64
-        and offsets.flags.carray
-        and offsets.ndim == 1
-        and are_offsets(offsets, size)
-    ):
+    if _is_plain(offsets) and offsets.ndim == 1 and are_offsets(offsets, size):
         return offsets
     array = _as_array(offsets, "offsets")
     flat = _integers(array, "offsets")

@@ -15,6 +15,7 @@ from embertier.api.values import as_dtype, check_name
 from embertier.cli import output
 from embertier.cli.options import At, Gpu, Json, Ram, StorePath, TableName, Threads, reader
 from embertier.errors import BadValueError
+from embertier.store.folder import DATA, LOCK, MANIFEST
 
 File = Annotated[Path, Argument(metavar="FILE", help="Its name tells the format.")]
 
@@ -38,8 +39,8 @@ def _all_or_nothing(
             if was_empty and not store.version:
                 store.rollback()
                 with suppress(OSError):
-                    shutil.rmtree(path / "data")
-                    for name in ("MANIFEST", "LOCK"):
+                    shutil.rmtree(path / DATA)
+                    for name in (MANIFEST, LOCK):
                         (path / name).unlink()
                     for level in absent:
                         level.rmdir()

@@ -84,16 +84,19 @@ def replay(
     from embertier.formats.traces import read_trace
 
     with reader(path, ram, gpu, threads, at) as store:
-        source = store[table]
-        batches = read_trace(file, source.key_type, batch_size)
-        _load_kernels(path, table, gpu, at, next(batches, None))
-        result = run_trace(store, table, read_trace(file, source.key_type, batch_size))
+        batches = read_trace(file, store[table].key_type, batch_size)
+        first = list(itertools.islice(batches, 1))
+        _load_kernels(path, table, gpu, at, first)
+        result = run_trace(store, table, itertools.chain(first, batches))
     output.show(as_json, result, *trace_lines(result))
 
 
-def _load_kernels(path: Path, table: str, gpu: str | None, at: str | None, keys: Any) -> None:
+def _load_kernels(
+    path: Path, table: str, gpu: str | None, at: str | None, first: list[Array]
+) -> None:
     """Compiling and loading code is no part of the speed, so a throwaway cache does it first."""
     with reader(path, "1MiB", gpu and "1MiB", 1, at) as store:
-        store[table].lookup([] if keys is None else keys)
+        for keys in first:
+            store[table].lookup(keys)
         for stored, _ in itertools.islice(store[table].scan(), 4):
             store[table].lookup(stored)

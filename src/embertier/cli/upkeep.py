@@ -8,6 +8,7 @@ from typer import Argument, Option
 from embertier.api.store import Store
 from embertier.cli import output
 from embertier.cli.options import At, Gpu, Json, Ram, StorePath, Threads, reader, writer
+from embertier.store.folder import DATA
 
 TagName = Annotated[str, Argument(metavar="NAME", help="The tag.")]
 
@@ -25,7 +26,7 @@ def _describe(store: Store) -> dict[str, dict[str, Any]]:
 
 
 def _folder_bytes(path: Path) -> int:
-    return sum(file.stat().st_size for file in path.glob("data/*"))
+    return sum(file.stat().st_size for file in (path / DATA).iterdir())
 
 
 def info(

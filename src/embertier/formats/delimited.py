@@ -58,7 +58,7 @@ def _place(before: int, period: int, names: list[str], i: int) -> str:
 
 
 def read(path: Path, layout: Layout, reading: Reading) -> Iterator[Batch]:
-    kinds = layout.kinds()
+    kinds = list(layout.kinds)
     names = layout.header or [f"{columns.UNNAMED}{i}" for i in range(len(kinds))]
     for i, name in enumerate(layout.header or ()):
         needed = name and (name[-1].isdigit() or columns.names_a_key(name, reading))

@@ -50,9 +50,9 @@ def _values(column: Any, place: cells.Place, per_row: int = 1) -> Array:
     return values.astype(np.float64) if pa.types.is_decimal(column.type) else values
 
 
-def _blocks(path: Path, names: list[str], size: int) -> Iterator[Any]:
+def _blocks(files: list[Path], names: list[str], size: int) -> Iterator[Any]:
     """Without these options, a whole row group would be held in memory."""
-    for part in parts(path):
+    for part in files:
         with pq.ParquetFile(part, buffer_size=1 << 16, pre_buffer=False) as file:
             yield from filter(len, file.iter_batches(size, columns=names, use_threads=False))
 
@@ -69,11 +69,12 @@ def _pandas_index(schema: Any, rows: int) -> tuple[list[str], range | None]:
 
 
 def read(path: Path, reading: Reading) -> Iterator[Batch]:
-    schemas = {tuple(pq.read_schema(part).names) for part in parts(path)}
-    if len(schemas) != 1:
+    files = parts(path)
+    schemas = [pq.read_schema(part) for part in files]
+    schema = schemas[0]
+    if any(other.names != schema.names for other in schemas):
         raise BadValueError("its parts have different columns")
-    schema = pq.read_schema(parts(path)[0])
-    total = reading.total = sum(pq.read_metadata(part).num_rows for part in parts(path))
+    total = reading.total = sum(pq.read_metadata(part).num_rows for part in files)
     kinds = list(map(_kind, schema.types))
     indexed, span = _pandas_index(schema, total)
     spanned = [] if span is None else indexed
@@ -87,11 +88,11 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
         span = None
     names = [schema.names[i] for i in values]
     as_lists, dim, before = kinds[values[0]] == Kind.LIST, len(values), 0
-    for block in _blocks(path, names, 1) if as_lists else ():
+    for block in _blocks(files, names, 1) if as_lists else ():
         dim = len(block[0][0].as_py() or ())
         break
     wanted = names if key is None else [*names, schema.names[key]]
-    for block in _blocks(path, wanted, batch_rows(dim)):
+    for block in _blocks(files, wanted, batch_rows(dim)):
         places = {name: partial(_place, before, name) for name in wanted}
         if as_lists:
             items = cells.flatten(block[names[0]], dim, places[names[0]])

@@ -5,6 +5,7 @@ import io
 import re
 import statistics
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TextIO
 
@@ -36,6 +37,7 @@ class Layout:
     sample: list[list[str]]  # the first rows of data, all of one length
     quoted: bool  # else spaces around a key are only padding
 
+    @cached_property
     def kinds(self) -> list[Kind]:
         return [_kind(cells, first=not i) for i, cells in enumerate(zip(*self.sample, strict=True))]
 

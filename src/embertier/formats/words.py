@@ -38,12 +38,12 @@ def _has_words(layout: Layout, reading: Reading) -> bool:
         return reading.key_column != NO_KEY
     firsts = [row[0] for row in layout.sample]
     fractions = [c for c in firsts if cells.NUMBER.fullmatch(c) and not cells.WHOLE.fullmatch(c)]
-    if set(layout.kinds()) == {Kind.WHOLE} and not fractions and not layout.header:
+    if set(layout.kinds) == {Kind.WHOLE} and not fractions and not layout.header:
         raise BadValueError(
             "it holds only whole numbers, so the first on a line may be a key or a value; "
             f"pass --key-column 0 or --key-column {NO_KEY}"
         )
-    if layout.kinds()[0] == Kind.WHOLE and fractions and Kind.WHOLE not in layout.kinds()[1:]:
+    if layout.kinds[0] == Kind.WHOLE and fractions and Kind.WHOLE not in layout.kinds[1:]:
         raise BadValueError(
             "only the first number on each line is whole, so it may be the key or a value; "
             f"pass --key-column 0 or --key-column {NO_KEY}"
@@ -70,7 +70,7 @@ def _lines(path: Path, skip: int) -> Iterator[tuple[Any, Array]]:
 def read(path: Path, layout: Layout, reading: Reading) -> Iterator[Batch]:
     reading.total = _counts_line(path, layout)
     keyed = reading.total is not None or _has_words(layout, reading)
-    are_words = layout.kinds()[0] != Kind.WHOLE or layout.sample[0][0].lstrip("-").isdecimal()
+    are_words = layout.kinds[0] != Kind.WHOLE or layout.sample[0][0].lstrip("-").isdecimal()
     dim, to_keys = len(layout.sample[-1]) - keyed, cells.TextKeys(reading.key_type, are_words)
     if keyed:
         reading.keys_from = "the first field"

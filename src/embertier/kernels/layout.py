@@ -10,6 +10,7 @@ Array = NDArray[Any]
 DTYPES = ("float32", "float16", "bfloat16", "int8", "int4")
 FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 = range(5)
 MAX_DIM = 4096
+INFINITY_BITS = 0x7F800000  # of a float32; a NaN has them all too
 
 
 def row_bytes(dtype: int, dim: int) -> int:

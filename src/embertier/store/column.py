@@ -37,7 +37,7 @@ class Column:
         self.dirty = array("q")  # every key that is dirty in RAM, and perhaps some that were
         self.admitting = True  # off while stale rows are being dropped
         self.hits = [0] * len(HIT_TIERS)
-        default = self.default_bits = int(np.float32(state.default).view(np.uint32))
+        default = int(np.float32(state.default).view(np.uint32))
         # The kernels' jobs, for decoded rows and for stored bytes.
         self.job: Array = np.array([[self.dtype, self.dim, self.width, default, number, _ALL_KEYS]])
         self.raw_job: Array = np.array(

@@ -177,7 +177,7 @@ class Engine:
                 held = history.map_files(folder, version)  # a lost file must stop the commit
                 ready = folder.prepare(replace(folder.manifest, head=version))
                 folder.publish(ready, lambda: catalog.move_to(version))
-                held.clear()
+                del held
             finally:
                 catalog.sweep()
             return version.number
@@ -192,7 +192,11 @@ class Engine:
         folder = self.folder
         with self.catalog.writing:
             self.catalog.check_usable()
-            segments, blobs = self._on_newest(lambda: history.kept_files(self.catalog))
+            segments, blobs = self._on_newest(
+                lambda: history.map_files(
+                    folder, self.catalog.version, *map(folder.tagged, folder.manifest.tags)
+                )
+            )
         for segment in segments:
             segment.verify()
         for blob, file in blobs.items():

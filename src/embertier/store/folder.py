@@ -46,9 +46,8 @@ class Folder:
     def __init__(self, path: Path, writable: bool) -> None:
         self.path = path.absolute()
         self.data = self.path / DATA
-        self.failure: BaseException | None = (
-            None  # after a failed fsync nothing on disk can be trusted
-        )
+        # After a failed fsync or a half-made commit, nothing on disk can be trusted.
+        self.failure: BaseException | None = None
         self.read_only_because = "was opened with readonly=True"
         self._lock: BinaryIO | None = None
         self._mapped: weakref.WeakValueDictionary[str, MappedFile] = weakref.WeakValueDictionary()

@@ -227,7 +227,9 @@ class GpuTier:
         if not missed:
             return None
         places = (slots == MISS).nonzero()[:, 0]
-        distinct, inverse, uses = torch.unique(keys[places], True, True, True)
+        distinct, inverse, uses = torch.unique(
+            keys[places], return_inverse=True, return_counts=True
+        )
         rows = _Staged(self, column, *self.device.get(torch.stack([distinct, uses])))
         slots[places] = rows.slots[inverse]
         return rows

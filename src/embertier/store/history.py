@@ -49,17 +49,10 @@ def restored(catalog: Catalog, tagged: Version) -> Version:
     return replace(version, meta=tagged.meta, files=tagged.files)
 
 
-def map_files(folder: Folder, version: Version) -> list[MappedFile]:
-    """Hold every file of a version, whatever compaction does next."""
-    disks = [Disk(folder, column.width, column.runs) for column in version.columns()]
-    blobs = [folder.map(blob.name, blob.size) for blob in version.files.values()]
-    return [segment.file for disk in disks for segment in disk.files] + blobs
-
-
-def kept_files(catalog: Catalog) -> tuple[list[SegmentFile], dict[Blob, MappedFile]]:
-    """The segments and attached files of the version in view and of every tag."""
-    folder = catalog.folder
-    versions = [catalog.version, *map(folder.tagged, folder.manifest.tags)]
+def map_files(
+    folder: Folder, *versions: Version
+) -> tuple[list[SegmentFile], dict[Blob, MappedFile]]:
+    """Hold the segments and attached files of some versions, whatever compaction does next."""
     disks = [Disk(folder, column.width, column.runs) for v in versions for column in v.columns()]
     segments = {file.segment.name: file for disk in disks for file in disk.files}
     blobs = {blob: folder.map(blob.name, blob.size) for v in versions for blob in v.files.values()}
@@ -73,7 +66,7 @@ def snapshot(catalog: Catalog, path: Path, optimizer_state: bool) -> None:
         version, store = catalog.version, catalog.store_id
         if not optimizer_state:
             version = _without_state(version)
-        files = map_files(source, version)
+        segments, blobs = map_files(source, version)
     if path.resolve().is_relative_to(source.path.resolve()):
         raise BadValueError(f"{path} is inside the store; put the snapshot somewhere else")
     target = Folder(path, writable=True)
@@ -84,7 +77,7 @@ def snapshot(catalog: Catalog, path: Path, optimizer_state: bool) -> None:
                 f"{path} has commits that did not come from this store, and a snapshot would "
                 "lose them; use an empty folder"
             )
-        for file in files:
+        for file in [*(segment.file for segment in segments), *blobs.values()]:
             if not (target.data / file.path.name).exists():
                 _transfer(file, target)
         target.sync(target.data)

@@ -55,10 +55,8 @@ class HostTiers:
         self, columns: Sequence[Column], keys: Sequence[Array], out: Array
     ) -> list[Array]:
         """Fill flat float32 `out` from columns of one form, and give each one's part of it."""
-        jobs = np.repeat(columns[0].job, len(columns), axis=0)
-        jobs[:, 3] = [column.default_bits for column in columns]
-        jobs[:, 4] = [column.number for column in columns]
-        jobs[:, 5] = sizes = list(map(len, keys))
+        jobs = np.concatenate([column.job for column in columns])
+        jobs[:, -1] = sizes = list(map(len, keys))
         joined = np.concatenate(keys)
         sources = np.empty(len(joined), np.int64)
         lacking = self._probe(jobs, joined, sources, out)

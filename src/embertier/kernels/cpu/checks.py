@@ -4,9 +4,7 @@ import numpy as np
 
 from embertier.kernels.cpu.jit import kernel
 from embertier.kernels.cpu.machine import address_of, at
-from embertier.kernels.layout import Array
-
-_INFINITY = 0x7F800000
+from embertier.kernels.layout import INFINITY_BITS, Array
 
 
 @kernel
@@ -17,10 +15,10 @@ def first_not_finite(values: Array) -> int:
         stop = min(start + 1024, len(values))
         bad = False
         for i in range(start, stop):
-            bad |= bits[i] & _INFINITY == _INFINITY
+            bad |= bits[i] & INFINITY_BITS == INFINITY_BITS
         if bad:
             for i in range(start, stop):
-                if bits[i] & _INFINITY == _INFINITY:
+                if bits[i] & INFINITY_BITS == INFINITY_BITS:
                     return i
     return -1
 

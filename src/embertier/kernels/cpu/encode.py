@@ -7,9 +7,8 @@ import numpy as np
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, bits_float, float_bits
 from embertier.kernels.cpu.vector import first, load_float16, zeros1
-from embertier.kernels.layout import BFLOAT16, FLOAT16, INT8, Array
+from embertier.kernels.layout import BFLOAT16, FLOAT16, INFINITY_BITS, INT8, Array
 
-_INFINITY = 0x7F800000
 _FLOAT16_OVERFLOW = 65520.0  # the least value that rounds to infinity
 
 
@@ -50,7 +49,7 @@ def _encode_halves(dtype: int, row: Any, dim: int, target: int) -> bool:
         else:
             bits = float_bits(row[j])
             bits += 0x7FFF + (bits >> 16 & 1)
-            overflow |= bits & _INFINITY == _INFINITY
+            overflow |= bits & INFINITY_BITS == INFINITY_BITS
             out[j] = bits >> 16
     return not overflow
 
