@@ -10,17 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.burst import BLOCK, ask_for
+from embertier.kernels.cpu.ahead import AHEAD, ask_for_starts
 from embertier.kernels.cpu.crew import share
-from embertier.kernels.cpu.decode import form_of, pool_bag
-from embertier.kernels.cpu.gather import STREAM_BYTES, emit
+from embertier.kernels.cpu.decode import form_of, is_streamed, plain_form, pool_bag
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype
 from embertier.kernels.cpu.machine import (
     address_of,
     at,
     keep_loops_rolled,
     prefetch_far,
-    scratch_row,
 )
 from embertier.kernels.cpu.vector import (
     end_streaming,
@@ -31,8 +29,6 @@ from embertier.kernels.cpu.vector import (
     zeros16,
 )
 from embertier.kernels.layout import FLOAT32, Array
-
-_AHEAD = 12
 
 
 @kernel_per_dtype
@@ -58,22 +54,21 @@ def pool(dtype: int) -> Callable[..., int]:
         size, features, dim = out.shape
         form, scales = form_of(job), address_of(weights) if len(weights) else 0
         addresses, ready, end = at(address_of(sources), np.int64), offsets[start], offsets[stop]
-        large, scratch = 4 * out.size >= STREAM_BYTES, scratch_row()
+        streamed = is_streamed(address_of(out), dim, out.size)
         feature, sample = divmod(start, max(size, 1))
         for bag in range(start, stop):
-            if ready < min(offsets[bag + 1] + BLOCK, end):
-                horizon = min(offsets[bag + 1] + 2 * BLOCK, end)
+            if ready < min(offsets[bag + 1] + AHEAD, end):
+                horizon = min(max(offsets[bag + 1], ready) + AHEAD, end)
                 for i in range(ready, horizon):
                     addresses[i] = at(address_of(rows), np.int64)[inverse[i]]
-                ask_for(address_of(sources), ready, horizon, form[1])
+                ask_for_starts(address_of(sources), ready, horizon)
                 ready = horizon
             target = address_of(out) + 4 * dim * (sample * features + feature)
-            members = addresses, scales, offsets[bag], offsets[bag + 1], mean, all_found
-            pool_bag(dtype, form, members, scratch if large else target)
-            if large:
-                emit(FLOAT32, form, scratch, target, large)
+            span = offsets[bag], offsets[bag + 1], end
+            members = (address_of(sources), scales, *span, mean, all_found)
+            pool_bag(dtype, form, members, target, streamed)
             feature, sample = (feature, sample + 1) if sample + 1 < size else (feature + 1, 0)
-        if large:
+        if streamed:
             end_streaming()
         return 0
 
@@ -122,10 +117,10 @@ def list_terms(
 @kernel
 def sum_terms(ends: Array, terms: Array, scales: Array, out: Array) -> None:
     """Add up what `list_terms` gave, into out [rows, dim]."""
-    form, factors = (out.shape[1], 0, np.float32(0)), address_of(scales) if len(scales) else 0
+    form, factors = plain_form(out.shape[1]), address_of(scales) if len(scales) else 0
     for row in range(len(out)):
-        members = at(address_of(terms), np.int64), factors, ends[row], ends[row + 1], False, True
-        pool_bag(FLOAT32, form, members, address_of(out) + 4 * form[0] * row)
+        members = address_of(terms), factors, ends[row], ends[row + 1], ends[-1], False, True
+        pool_bag(FLOAT32, form, members, address_of(out) + 4 * form[0] * row, False)
 
 
 @inline
@@ -166,10 +161,10 @@ def sum_gradients(
     for feature in range(parts[0, start], parts[0, stop]):
         for sample in range(size):
             gradient = address_of(gradients) + 4 * dim * (sample * features + feature)
-            _prefetch(gradient + 4 * dim * features * _AHEAD, dim)
+            _prefetch(gradient + 4 * dim * features * AHEAD, dim)
             begin, end = offsets[feature * size + sample], offsets[feature * size + sample + 1]
             for i in range(begin, end):
-                _prefetch(address_of(out) + 4 * dim * rows[min(i + _AHEAD, last)], dim)
+                _prefetch(address_of(out) + 4 * dim * rows[min(i + AHEAD, last)], dim)
                 scale = _scale(weights, i, mean, end - begin)
                 total, is_first = address_of(out) + 4 * dim * rows[i], rows[i] == unseen
                 unseen += is_first

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu.ahead import AHEAD, ask_for_rest
 from embertier.kernels.cpu.jit import inline
 from embertier.kernels.cpu.machine import at, bits_float, keep_loops_rolled
 from embertier.kernels.cpu.vector import (
@@ -27,11 +28,19 @@ from embertier.kernels.cpu.vector import (
 )
 from embertier.kernels.layout import ABSENT, BFLOAT16, FLOAT16, FLOAT32, INT8, Array
 
+_STREAM_BYTES = 4 << 20  # a larger output would only push the hot rows out of the CPU's caches
+
 
 @inline
 def form_of(job: Array) -> Any:
     """The form in an int64 job of (dtype, dim, width, the default's float32 bits, ...)."""
     return job[1], job[2], bits_float(job[3])
+
+
+@inline
+def plain_form(dim: int) -> Any:
+    """That of float32 rows which are all there."""
+    return dim, 4 * dim, np.float32(0)
 
 
 @inline
@@ -57,14 +66,28 @@ def _values(dtype: int, form: Any, row: int, j: int, like: Any) -> Any:
 
 
 @inline
-def decode_row(dtype: int, form: Any, row: int, out: int) -> None:
+def is_streamed(out: int, dim: int, size: int) -> bool:
+    """Whether `size` values in rows from `out` on are many, and in whole cache lines."""
+    return 4 * size >= _STREAM_BYTES and not (out | 4 * dim) & 63
+
+
+@inline
+def _put(out: int, j: int, values: Any, streamed: bool) -> None:
+    if streamed:
+        stream(out, j, values)
+    else:
+        store(out, j, values)
+
+
+@inline
+def decode_row(dtype: int, form: Any, row: int, out: int, streamed: bool) -> None:
     keep_loops_rolled()
     dim, j = form[0], 0
     while j + 64 <= dim:
-        store(out, j, _values(dtype, form, row, j, zeros64()))
+        _put(out, j, _values(dtype, form, row, j, zeros64()), streamed)
         j += 64
     while j + 16 <= dim:
-        store(out, j, _values(dtype, form, row, j, zeros16()))
+        _put(out, j, _values(dtype, form, row, j, zeros16()), streamed)
         j += 16
     while j + 4 <= dim:
         store(out, j, _values(dtype, form, row, j, zeros4()))
@@ -75,42 +98,37 @@ def decode_row(dtype: int, form: Any, row: int, out: int) -> None:
 
 
 @inline
-def stream_row(dtype: int, form: Any, row: int, out: int) -> None:
-    """Like `decode_row`, for an output of whole cache lines, which it keeps out of the caches."""
-    keep_loops_rolled()
-    for j in range(0, form[0], 16):
-        stream(out, j, _values(dtype, form, row, j, zeros16()))
-
-
-@inline
 def _sum_block(dtype: int, form: Any, bag: Any, j: int, total: Any) -> Any:
     keep_loops_rolled()
-    sources, weights, start, stop, mean, all_found = bag
+    addresses, weights, start, stop, known, mean, all_found = bag
+    sources, factors = at(addresses, np.int64), at(weights, np.float32)
+    ahead = 0 if j else min(AHEAD, known - stop)
     if all_found and not weights:
         for i in range(start, stop):
+            ask_for_rest(addresses, i + ahead, form[1])
             total = total + _stored(dtype, form[0], sources[i], j, total)
-    elif all_found and dtype == FLOAT32:
-        for i in range(start, stop):
-            total = total + load_float32(sources[i], j, total) * spread(
-                at(weights, np.float32)[i], total
-            )
     else:
         for i in range(start, stop):
-            weight = at(weights, np.float32)[i] if weights else np.float32(1)
+            ask_for_rest(addresses, i + ahead, form[1])
+            weight = factors[i] if weights else np.float32(1)
             total = total + _values(dtype, form, sources[i], j, total) * spread(weight, total)
     return total / spread(stop - start, total) if mean and stop > start else total
 
 
 @inline
-def pool_bag(dtype: int, form: Any, bag: Any, out: int) -> None:
-    """A bag is (sources, the address of float32 weights or 0, start, stop, mean, all found)."""
+def pool_bag(dtype: int, form: Any, bag: Any, out: int, streamed: bool) -> None:
+    """A bag is (sources, weights or 0, start, stop, the end of all bags, mean, all found).
+
+    The first two are addresses, of int64 and of float32. The caller asks for the starts of rows,
+    as far as AHEAD past `stop`.
+    """
     keep_loops_rolled()
     dim, j = form[0], 0
     while j + 64 <= dim:
-        store(out, j, _sum_block(dtype, form, bag, j, zeros64()))
+        _put(out, j, _sum_block(dtype, form, bag, j, zeros64()), streamed)
         j += 64
     while j + 16 <= dim:
-        store(out, j, _sum_block(dtype, form, bag, j, zeros16()))
+        _put(out, j, _sum_block(dtype, form, bag, j, zeros16()), streamed)
         j += 16
     while j + 4 <= dim:
         store(out, j, _sum_block(dtype, form, bag, j, zeros4()))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.burst import BLOCK, ask_for
+from embertier.kernels.cpu.ahead import keep_ahead
 from embertier.kernels.cpu.crew import share
 from embertier.kernels.cpu.hashing import rank_of
 from embertier.kernels.cpu.jit import inline, kernel, outline
@@ -142,20 +142,18 @@ def _fetch(
     If `cold`, reads are started far ahead of their use, so the device sees a deep queue.
     """
     homes, numbers, addresses = located
-    width, widest, asked = rows.shape[1], 0, 0
+    width, widest = rows.shape[1], 0
     for i in range(len(keys)):
         addresses[i] = 0
         if numbers[i] >= 0:
             part = _part(parts, homes[i])
             addresses[i], widest = part.records + numbers[i] * part.size, max(widest, part.size)
     for i in range(len(keys)):
-        if not i % BLOCK:
-            horizon = min(i + BLOCK + (_QUEUE_DEPTH if cold else BLOCK), len(keys))
-            for later in range(asked, horizon if cold else 0):
-                if numbers[later] >= 0:
-                    start_reading(addresses[later], _part(parts, homes[later]).size)
-            ask_for(address_of(addresses), asked, 0 if cold else horizon, widest)
-            asked = horizon
+        if not cold:
+            keep_ahead(address_of(addresses), i, len(keys), widest)
+        for later in range(i and i + _QUEUE_DEPTH, min(i + _QUEUE_DEPTH + 1, len(keys)) * cold):
+            if numbers[later] >= 0:
+                start_reading(addresses[later], _part(parts, homes[later]).size)
         found[i] = False
         if numbers[i] >= 0:
             address, home = _confirm(parts, bounds, keys[i], homes[i], numbers[i])

@@ -1,9 +1,8 @@
 """The read path of the RAM tier: probe, decode and pool in one pass.
 
-After all keys are hashed, each goes through three stages some keys apart: prefetch its bucket,
-find its entry and prefetch its row, then use the row. So the waits for memory overlap with each
-other and with the arithmetic. `sources[i]` ends as the address of the row of keys[i], or MISS or
-ABSENT.
+After all keys are hashed, each goes through four stages some keys apart: prefetch its bucket, find
+its entry, prefetch its row, and use the row. So the waits for memory overlap with each other and
+with the arithmetic. `sources[i]` ends as the address of the row of keys[i], or MISS or ABSENT.
 
 A *job* is int64 (dtype, dim, width in bytes, the default's bits, column, number of keys). Many
 threads may run these at once: they change nothing in the cache but counts of uses, where a lost
@@ -15,14 +14,24 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.burst import ask_for
+from embertier.kernels.cpu.ahead import AHEAD, ask_for_rest, ask_for_starts
 from embertier.kernels.cpu.crew import share
-from embertier.kernels.cpu.decode import decode_row, form_of, pool_bag, stream_row
-from embertier.kernels.cpu.index import CACHE, count_of, find_from, home, prefetch_bucket, slot_of
+from embertier.kernels.cpu.decode import decode_row, form_of, is_streamed, pool_bag
+from embertier.kernels.cpu.index import (
+    BUCKETS_AHEAD,
+    CACHE,
+    count_of,
+    find_from,
+    home,
+    is_crowded,
+    prefetch_bucket,
+    slot_of,
+)
 from embertier.kernels.cpu.jit import inline, kernel_per_dtype, outline
 from embertier.kernels.cpu.machine import (
     address_of,
     at,
+    choose,
     keep_loops_rolled,
     lowest_bit,
     record,
@@ -40,11 +49,6 @@ from embertier.kernels.layout import (
     Array,
 )
 
-_BUCKET_AHEAD = 64
-_ROW_AHEAD = 32
-_BLOCK = 64  # rows decoded between two turns of probing
-STREAM_BYTES = 4 << 20  # a larger output would only push the hot rows out of the CPU's caches
-
 
 @outline
 def _aim(state: int, column: int, keys: int, sources: int, start: int, stop: int) -> None:
@@ -56,10 +60,10 @@ def _aim(state: int, column: int, keys: int, sources: int, start: int, stop: int
 
 
 @inline
-def _start_stages(sources: int, start: int, stop: int) -> None:
+def _start_stages(state: int, sources: int, start: int, stop: int) -> None:
     keep_loops_rolled()
-    for i in range(start, min(start + _BUCKET_AHEAD, stop)):
-        prefetch_bucket(at(sources, np.int64)[i])
+    for i in range(start, min(start + BUCKETS_AHEAD, stop)):
+        prefetch_bucket(at(sources, np.int64)[i], is_crowded(record(state, CACHE)))
 
 
 @inline
@@ -68,11 +72,11 @@ def _resolve(probe: Any, job: Array, start: int, stop: int) -> int:
     keep_loops_rolled()
     cache = record(probe[0], CACHE)
     keys, sources, last = at(probe[1], np.int64), at(probe[2], np.int64), probe[3] - 1
-    rows, column, width = cache.rows, job[4], job[2]
+    rows, column, crowded = cache.rows, job[4], is_crowded(cache)
     counting = not sources[min(start, last)] & cache.unsampled
-    lacking, ahead = 0, min(_BUCKET_AHEAD, last + 1 - stop)
+    lacking, ahead = 0, min(BUCKETS_AHEAD, last + 1 - stop)
     for i in range(start, stop):
-        prefetch_bucket(sources[i + ahead])
+        prefetch_bucket(sources[i + ahead], crowded)
         bucket, key = sources[i], keys[i]
         ways = match_words(bucket, -1, key)
         ways &= match_words(bucket + 8 * WAYS, COLUMN_MASK | GONE, column << COLUMN_SHIFT)
@@ -85,20 +89,12 @@ def _resolve(probe: Any, job: Array, start: int, stop: int) -> int:
                 lacking += 1
                 continue
         word = at(entry, np.int64)[WAYS]
+        if counting:  # hot entries are only read, so threads share their lines
+            counted = choose(count_of(word) < MAX_COUNT, entry + 8 * WAYS, probe[2] + 8 * i)
+            at(counted, np.int64)[0] = word + (1 << COUNT_SHIFT)
         sources[i] = rows + slot_of(word)
-        # Hot entries are only read, so threads share their lines.
-        if counting and count_of(word) < MAX_COUNT:
-            at(entry, np.int64)[WAYS] = word + (1 << COUNT_SHIFT)
-    ask_for(probe[2], start, stop, width)
+    ask_for_starts(probe[2], start, stop)
     return lacking
-
-
-@inline
-def emit(dtype: int, form: Any, row: int, target: int, large: bool) -> None:
-    if large and not (target | 4 * form[0]) & 63:
-        stream_row(dtype, form, row, target)
-    else:
-        decode_row(dtype, form, row, target)
 
 
 @kernel_per_dtype
@@ -115,7 +111,7 @@ def lookup(dtype: int) -> Callable[..., int]:
     ) -> int:
         """Decode the cached rows of keys[start:stop] into flat float32 `out`.
 
-        The jobs take the keys in turn and fill `out` in turn. Returns the number of keys that
+        The jobs, of one dim, take the keys and fill `out` in turn. Returns the number of keys that
         have no cached row; the output of a MISS is left as it was.
         """
         if crew:
@@ -126,22 +122,26 @@ def lookup(dtype: int) -> Callable[..., int]:
         for job in jobs:
             _aim(state, job[4], probe[1], probe[2], max(begin, start), min(begin + job[5], stop))
             begin += job[5]
-        _start_stages(probe[2], start, stop)
+        _start_stages(state, probe[2], start, stop)
         lacking = begin = 0
-        target, large = address_of(out), 4 * len(out) >= STREAM_BYTES
+        target = address_of(out)
+        streamed = is_streamed(target, jobs[0, 1], len(out))
         for job in jobs:
             form, size = form_of(job), 4 * job[1]
-            ready, high = max(begin, start), min(begin + job[5], stop)
-            for low in range(ready, high, _BLOCK):
-                horizon = min(low + _BLOCK + _ROW_AHEAD, high)
+            first, last = max(begin, start), min(begin + job[5], stop)
+            ready = first
+            for low in range(first, last, AHEAD):
+                high = min(low + AHEAD, last)
+                horizon = min(high + AHEAD, last)
                 lacking += _resolve(probe, job, ready, horizon)
                 ready = horizon
-                for i in range(low, min(low + _BLOCK, high)):
+                for i in range(low, high):
+                    ask_for_rest(probe[2], i + horizon - high, form[1])
                     if rows[i] != MISS:
-                        emit(dtype, form, rows[i], target + (i - begin) * size, large)
+                        decode_row(dtype, form, rows[i], target + (i - begin) * size, streamed)
             target += job[5] * size
             begin += job[5]
-        if large:
+        if streamed:
             end_streaming()
         return lacking
 
@@ -157,10 +157,10 @@ def decode(dtype: int) -> Callable[..., int]:
         if crew:
             return int(share())
         keep_loops_rolled()
-        form, large = form_of(job), 4 * len(out) >= STREAM_BYTES
+        form, streamed = form_of(job), is_streamed(address_of(out), job[1], len(out))
         for i in range(start, stop):
-            emit(dtype, form, sources[i], address_of(out) + 4 * form[0] * places[i], large)
-        if large:
+            decode_row(dtype, form, sources[i], address_of(out) + 4 * form[0] * places[i], streamed)
+        if streamed:
             end_streaming()
         return 0
 
@@ -192,23 +192,24 @@ def pool(dtype: int) -> Callable[..., int]:
             return int(share())
         keep_loops_rolled()
         form, scales = form_of(job), address_of(weights) if len(weights) else 0
-        rows, ready, stop = at(address_of(sources), np.int64), offsets[first], offsets[last]
+        ready, stop = offsets[first], offsets[last]
         probe = state, address_of(keys), address_of(sources), stop
         if state:
             _aim(state, job[4], probe[1], probe[2], ready, stop)
-            _start_stages(probe[2], ready, stop)
+            _start_stages(state, probe[2], ready, stop)
         lacking = 0
         for bag in range(first, last):
-            if ready < min(offsets[bag + 1] + _ROW_AHEAD, stop):
-                horizon = min(offsets[bag + 1] + _ROW_AHEAD + _BLOCK, stop)
+            end = offsets[bag + 1]
+            if ready < min(end + AHEAD, stop):
+                horizon = min(max(end, ready) + AHEAD, stop)
                 if state:
                     lacking += _resolve(probe, job, ready, horizon)
                 else:
-                    ask_for(probe[2], ready, horizon, form[1])
+                    ask_for_starts(probe[2], ready, horizon)
                 ready = horizon
             if not lacking:
-                members = rows, scales, offsets[bag], offsets[bag + 1], mean, state != 0
-                pool_bag(dtype, form, members, address_of(out) + 4 * form[0] * bag)
+                members = probe[2], scales, offsets[bag], end, stop, mean, state != 0
+                pool_bag(dtype, form, members, address_of(out) + 4 * form[0] * bag, False)
         return lacking
 
     return run

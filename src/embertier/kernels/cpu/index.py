@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.burst import BLOCK
+from embertier.kernels.cpu.ahead import AHEAD
 from embertier.kernels.cpu.hashing import cache_hash
 from embertier.kernels.cpu.jit import inline, kernel, outline
 from embertier.kernels.cpu.machine import (
@@ -65,7 +65,7 @@ _FIELDS = (
 CACHE = np.dtype([(name, np.int64) for name in _FIELDS], align=True)
 COLUMN = np.dtype([("stride", np.int64), ("entries", np.int64)], align=True)
 _COLUMN_BYTES = COLUMN.itemsize
-AHEAD = 16  # keys between a prefetch and its use
+BUCKETS_AHEAD = 2 * AHEAD
 
 
 @inline
@@ -159,19 +159,25 @@ def find_from(index: int, buckets: int, bucket: int, column: int, key: int) -> i
 
 
 @inline
-def prefetch_bucket(bucket: int) -> None:
-    """Few keys lie in the bucket after their home, but each of them would stall the whole loop."""
+def is_crowded(cache: Any) -> bool:
+    """Whether so many keys lie past their home that the next bucket is worth its prefetch too."""
+    return bool(2 * cache.entries > WAYS * cache.buckets)
+
+
+@inline
+def prefetch_bucket(bucket: int, crowded: bool) -> None:
     prefetch_far(bucket)
-    prefetch_far(bucket + BUCKET_BYTES)
+    if crowded:
+        prefetch_far(bucket + BUCKET_BYTES)
 
 
 @inline
 def find(cache: Any, column: int, keys: Array, i: int) -> int:
     """The entry of keys[i], in a loop over all the keys."""
     index, buckets = cache.index, cache.buckets
-    if not i % BLOCK:
-        for later in range(i and i + BLOCK, min(i + 2 * BLOCK, len(keys))):
-            prefetch_bucket(home(index, buckets, column, keys[later]))
+    if not i & AHEAD - 1:
+        for later in range(i and i + BUCKETS_AHEAD, min(i + BUCKETS_AHEAD + AHEAD, len(keys))):
+            prefetch_bucket(home(index, buckets, column, keys[later]), is_crowded(cache))
     return find_from(index, buckets, home(index, buckets, column, keys[i]), column, keys[i])
 
 

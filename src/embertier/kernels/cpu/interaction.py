@@ -10,11 +10,18 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu.crew import share
-from embertier.kernels.cpu.decode import pool_bag
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, keep_loops_rolled, scratch_row
-from embertier.kernels.cpu.vector import load_float32, sum_of, zeros16
-from embertier.kernels.layout import FLOAT32, MAX_DIM, Array
+from embertier.kernels.cpu.vector import (
+    load_float32,
+    spread,
+    store,
+    sum_of,
+    zeros1,
+    zeros16,
+    zeros64,
+)
+from embertier.kernels.layout import MAX_DIM, Array
 
 MAX_VECTORS = MAX_DIM // 2  # their addresses fill a scratch row
 
@@ -36,6 +43,15 @@ def _dot(a: int, b: int, dim: int) -> Any:
     for j in range(dim & -16, dim):
         total += at(a, np.float32)[j] * at(b, np.float32)[j]
     return total
+
+
+@inline
+def _blend(terms: Any, out: int, j: int, total: Any) -> None:
+    keep_loops_rolled()
+    vectors, scales, count = terms
+    for i in range(count):
+        total = total + load_float32(vectors[i], j, total) * spread(scales[i], total)
+    store(out, j, total)
 
 
 @kernel
@@ -75,8 +91,13 @@ def backward(
             for j in range(count):
                 at(scales, np.float32)[j] = row[columns[j]]
             at(scales, np.float32)[i] = 0
-            terms = vectors, scales, 0, count, False, True
-            pool_bag(FLOAT32, (dim, 0, np.float32(0)), terms, targets[i])
+            terms = vectors, at(scales, np.float32), count
+            for j in range(0, dim & -64, 64):
+                _blend(terms, targets[i], j, zeros64())
+            for j in range(dim & -64, dim & -16, 16):
+                _blend(terms, targets[i], j, zeros16())
+            for j in range(dim & -16, dim):
+                _blend(terms, targets[i], j, zeros1())
         for j in range(dim):
             at(targets[0], np.float32)[j] += row[j]
     return 0

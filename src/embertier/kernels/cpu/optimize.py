@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.burst import BLOCK, ask_for
+from embertier.kernels.cpu.ahead import keep_ahead
 from embertier.kernels.cpu.crew import share
-from embertier.kernels.cpu.decode import decode_row, pool_bag
+from embertier.kernels.cpu.decode import decode_row, plain_form, pool_bag
 from embertier.kernels.cpu.hashing import rank_of
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype, outline
 from embertier.kernels.cpu.machine import (
@@ -143,11 +143,11 @@ def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
     gradient = job.gradients + 4 * dim * i
     if job.ends:
         gradient, ends = summed, at(job.ends, np.int64)
-        members = at(job.terms, np.int64), job.scales, ends[i], ends[i + 1], False, True
-        pool_bag(FLOAT32, (dim, 0, np.float32(0)), members, summed)
+        members = job.terms, job.scales, ends[i], ends[i + 1], ends[job.count], False, True
+        pool_bag(FLOAT32, plain_form(dim), members, summed, False)
     places = row if dtype == FLOAT32 else scratch, gradient, row + job.state
     if dtype != FLOAT32:
-        decode_row(dtype, (dim, 0, np.float32(0)), row, scratch)
+        decode_row(dtype, plain_form(dim), row, scratch, False)
     rate = _row_rate(job, places[1], places[2]) if job.rule == ROWWISE_ADAGRAD else job.rate
     limit = np.float32(LARGEST[dtype])
     for j in range(0, dim & -16, 16):
@@ -171,17 +171,10 @@ def step(dtype: int) -> Callable[..., int]:
         scratch, summed, begin = scratch_row(), scratch_row(), 0
         for job in jobs:
             rows, end = at(job.rows, np.int64), min(stop - begin, job.count)
-            for low in range(max(start - begin, 0), end, BLOCK):
-                ask_for(job.rows, low + BLOCK, min(low + 2 * BLOCK, end), job.width)
-                if job.ends and low + 2 * BLOCK <= end:
-                    first, last = (
-                        at(job.ends, np.int64)[low + BLOCK],
-                        at(job.ends, np.int64)[low + 2 * BLOCK],
-                    )
-                    ask_for(job.terms, first, min(last, first + 4 * BLOCK), 4 * job.dim - 60)
-                for i in range(low, min(low + BLOCK, end)):
-                    if rows[i]:
-                        _update(dtype, job, i, scratch, summed)
+            for i in range(max(start - begin, 0), end):
+                keep_ahead(job.rows, i, end, job.width)
+                if rows[i]:
+                    _update(dtype, job, i, scratch, summed)
             begin += job.count
         return 0
 

@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.burst import ask_for
+from embertier.kernels.cpu.ahead import AHEAD, keep_ahead
 from embertier.kernels.cpu.hashing import cache_hash, rank_of
 from embertier.kernels.cpu.index import (
-    AHEAD,
     CACHE,
     column_at,
     column_of,
@@ -143,8 +142,7 @@ def _copy_in(targets: Array, rows: Array) -> None:
     """In order, since a row may have lost its slot to a later one. A target of 0 is none."""
     width = rows.shape[1]
     for i in range(len(targets)):
-        if i + AHEAD < len(targets) and targets[i + AHEAD]:
-            ask_for(address_of(targets), i + AHEAD, i + AHEAD + 1, width)
+        keep_ahead(address_of(targets), i, len(targets), width)
         if targets[i]:
             copy_bytes(targets[i], address_of(rows) + i * width, width)
 

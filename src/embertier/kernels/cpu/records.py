@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.burst import BLOCK, ask_for
+from embertier.kernels.cpu.ahead import keep_ahead
 from embertier.kernels.cpu.hashing import rank_of
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import (
@@ -102,10 +102,7 @@ def fill(keys: Array, sources: Array, commit: int, records: Array) -> None:
     """Make uint8 records [n, size] of the rows at `sources`. ABSENT makes a tombstone."""
     size = records.shape[1]
     for i in range(len(keys)):
-        if not i % BLOCK:
-            ask_for(
-                address_of(sources), i + BLOCK, min(i + 2 * BLOCK, len(keys)), size - RECORD_EXTRA
-            )
+        keep_ahead(address_of(sources), i, len(keys), size - RECORD_EXTRA)
         address = address_of(records) + i * size
         write_word(address, keys[i])
         write_word(address + 8, 2 * commit + (sources[i] == ABSENT))
