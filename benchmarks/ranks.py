@@ -107,7 +107,7 @@ def _searches(rank, _size, path, queries, true):
             return store.follow()
         contenders, recalls = [], []
         for index in (store.index("t"), et.open(path, **options).index("t")):
-            for asked in np.arange(0.8, 1, 0.01):  # the lowest setting that reaches 0.90
+            for asked in np.arange(0.7, 1, 0.01):  # the lowest setting that reaches 0.90
                 if (found := items.recall(index.search(queries, 1000, asked).keys, true)) >= 0.9:
                     break
             recalls.append(found)

@@ -13,6 +13,7 @@ from embertier.store.workers import Workers
 
 _FLAT_ROWS = 8192  # so few are always searched exactly
 _CENTRE_BYTES = 16 << 20  # bounds the lists of wide rows
+_MOST_SHARDS = 4  # counted for the lists of one, so that they still fill their blocks
 _SAMPLE_PER_LIST, _ROUNDS = 48, 8
 _STEP_ROWS, _GRAIN_ROWS = 1 << 15, 1024
 
@@ -27,13 +28,15 @@ class Builder:
         self._room, self._workers, self._check = room, workers, check
         self._random = np.random.default_rng(0)
 
-    def build(self, batches: Iterable[tuple[Array, Array]], most: int) -> Part:
-        """From up to `most` keys and rows in order of hash, so that any prefix is a sample."""
+    def build(self, batches: Iterable[tuple[Array, Array]], most: int, whole: int) -> Part:
+        """From up to `most` keys and rows in order of hash, so that any prefix is a sample.
+
+        A shard has the directions of all the table's `whole` rows, so it needs as many lists.
+        """
         keys, coded = self._quantise(batches, most)
         size = len(keys)
-        lists = min(
-            blocks_for(int(1.5 * math.sqrt(size))) * LANES, _CENTRE_BYTES // (8 * self._width)
-        )
+        lists = blocks_for(int(1.5 * math.sqrt(min(whole, _MOST_SHARDS * size)))) * LANES
+        lists = min(lists, _CENTRE_BYTES // (8 * self._width))
         lists = lists if size > _FLAT_ROWS else 1
         nearest = self._room.scratch(size, np.int32)
         sums, counts = self._assign(coded.codes, self._centres(coded.codes, lists), nearest)

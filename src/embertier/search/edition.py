@@ -20,6 +20,7 @@ from embertier.search.saved import CHANGED, CODES, DESCRIPTION, SAMPLE, Descript
 from embertier.search.view import View, positions_in
 from embertier.store.column import LiveTable
 from embertier.store.engine import Engine
+from embertier.store.manifest import BY_ROW
 from embertier.store.watch import Watch
 
 if TYPE_CHECKING:
@@ -171,12 +172,14 @@ class Rebuild:
             engine, table.rows, partial(share, self._attributes) if share else None
         )
         self._stands_for = table.rows.files.get(DESCRIPTION)
+        shard = engine.folder.manifest.shard if table.rows.state.home == BY_ROW else None
+        self._whole_rows = table.rows.count * (shard.servers or shard.count if shard else 1)
 
     def run(self, check: Callable[[], None]) -> Edition:
         own, snapshot, room = self._description, self._snapshot, self._room
         unit, workers = own.metric == "cosine", self._engine.catalog.host.workers
         builder = Builder(snapshot.column.dim, unit, room, workers, check)
-        base = builder.build(snapshot.batches(), snapshot.most_rows)
+        base = builder.build(snapshot.batches(), snapshot.most_rows, self._whole_rows)
         measured = _calibration(View(base, unit, room), snapshot.fetch, self._sample, own.k, check)
         own = replace(own, calibration=measured)
         edition = Edition(self._engine, room, self._table, base, own, self._sample, snapshot.watch)
