@@ -90,10 +90,8 @@ def memory(_work, folder):
 def training_memory(_work, folder):
     budget_bytes = 64 * MIB
     growth = measure(folder / "trained", budget_bytes, 64, 20 * budget_bytes // 256, "training")
-    case, figures = (
-        "Training a table twenty times a budget of 64 MiB",
-        (growth, bound(budget_bytes)),
-    )
+    case = "Training a table twenty times a budget of 64 MiB"
+    figures = (growth, bound(budget_bytes))
     yield Result(case, "1.1 budgets + 64 MiB", *(own / MIB for own in figures), "MiB", 1, True)
 
 

@@ -100,11 +100,9 @@ def _check_search(infer, random, counts, step):
 def client(folder, number, port):
     from tritonclient import grpc, http
 
-    module, counts, random = (
-        (http, grpc)[int(number) % 2],
-        counts_in(folder),
-        np.random.default_rng(int(number)),
-    )
+    module = (http, grpc)[int(number) % 2]
+    counts = counts_in(folder)
+    random = np.random.default_rng(int(number))
 
     def infer(model, parameters=None, **tensors):
         inputs = [

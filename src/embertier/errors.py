@@ -37,6 +37,14 @@ def missing_extra(what: str, extra: str, cause: ImportError) -> MissingExtraErro
     return MissingExtraError(f'{what} needs an extra ({cause}): pip install "embertier[{extra}]"')
 
 
+def check_format(what: object, found: int, newest: int) -> None:
+    if found > newest:
+        raise Error(
+            f"{what} has format version {found}, which is newer than this Embertier reads "
+            f"({newest}); upgrade Embertier"
+        )
+
+
 class BadTypeError(Error, TypeError, ValueError):
     """An argument has a wrong type. Either built-in class catches it."""
 

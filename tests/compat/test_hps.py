@@ -108,6 +108,16 @@ def test_folders_are_imported_once_and_again_if_they_change_and_never_touched(
         LookupLayer(path, model, 1, 4)
 
 
+def test_an_import_of_a_newer_format_is_refused_and_kept(config, tmp_path):
+    path, model = config()
+    HPS(path).close()
+    with et.open(folder := tmp_path / "db/embertier" / model) as store:
+        store.commit({"hps": {"format": 2}})
+    with pytest.raises(et.Error, match=r"format version 2.*upgrade"):
+        HPS(path)
+    assert list(et.open(folder, readonly=True)) == ["z", "y"]
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [

@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 
 import embertier as et
+from benchmarks.clicks import write_clicks
 from embertier import distributed, nn, optim
-from embertier.formats.synthetic import write_clicks, write_interactions
+from embertier.formats.synthetic import write_interactions
 from tests.cli.test_train import call
 from tests.expected import rows_for
 

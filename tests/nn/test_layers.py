@@ -39,6 +39,15 @@ def test_bags_and_their_gradients_equal_torch(empty, where, mode, weighted, coun
     assert np.allclose(ours.table.lookup(range(keys)), theirs.weight.numpy(force=True), atol=1e-4)
 
 
+@pytest.mark.parametrize("dim", [80, 83])
+def test_an_output_too_large_for_the_cpus_caches_is_right(empty, dim):
+    table, keys = fill(empty, "t", range(500), dim), np.arange(28_002) * 7 % 501
+    with torch.no_grad():
+        out = nn.EmbeddingBag(table)(keys.reshape(-1, 2))
+    rows = np.where(keys[:, None] < 500, rows_for(keys, dim), np.float32(0))
+    assert_same_bits(out, rows[::2] + rows[1::2])
+
+
 def test_a_weighted_mean_is_the_tables_own_and_has_gradients(empty, where):
     bag = nn.EmbeddingBag(fill(empty, "t", range(9)), "mean")
     keys, offsets = (torch.tensor(own, device=where) for own in ([1, 2, 1, 8], [0, 3, 3, 4]))

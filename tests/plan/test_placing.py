@@ -5,8 +5,8 @@ import pytest
 
 import embertier as et
 from benchmarks import planning
+from benchmarks.clicks import write_clicks
 from embertier import plan
-from embertier.formats.synthetic import write_clicks
 from embertier.plan import descriptions
 from tests.cli.test_train import SMALL, call
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 import embertier as et
 from benchmarks.services import until
+from embertier.formats.names import SUBSCRIBER
 from tests import processes
 from tests.expected import assert_holds, content, fill, rows_for
 
 client = pytest.importorskip("confluent_kafka")
 from embertier.stream import Publisher, Subscriber, messages, outgoing  # noqa: E402
-from embertier.stream.incoming import STATE  # noqa: E402
 
 
 def state_of(store):
@@ -27,7 +27,9 @@ def state_of(store):
         if store._indexes.metric(name):
             found = store.index(name).search(np.ones(table.dim), 50, 1).to_arrow().to_pydict()
         tables[name] = table.dtype, table.default, table.ids(keys), rows.tobytes(), found
-    files = {name: store.read_file(name) for name in store._catalog.version.files if name != STATE}
+    files = {
+        name: store.read_file(name) for name in store._catalog.version.files if name != SUBSCRIBER
+    }
     return list(tables.items()), files, store.meta
 
 

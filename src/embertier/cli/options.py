@@ -10,7 +10,8 @@ from typer import Argument, Option
 
 import embertier
 from embertier.api.store import Store
-from embertier.store.folder import DATA, LOCK, MANIFEST
+from embertier.store.folder import DATA, LOCK
+from embertier.store.shards import MANIFEST
 
 
 def option(panel: str, text: str, default: object = False, **more: Any) -> Any:

@@ -164,10 +164,8 @@ def recommend(
         print(json.dumps({"keys": keys, "scores": scores, "attributes": columns}, default=str))
         return
     rows = zip(keys, (f"{score:.4f}" for score in scores), *columns.values(), strict=True)
-    header, cells = (
-        list(map(_shown, ["key", "score", *columns])),
-        [list(map(_shown, row)) for row in rows],
-    )
+    header = list(map(_shown, ["key", "score", *columns]))
+    cells = [list(map(_shown, row)) for row in rows]
     print(*output.grid(header, cells, align=str.ljust), sep="\n")
     if not keys:
         print(

@@ -53,10 +53,8 @@ def publish(
 
     if form not in ("embertier", "hps"):
         raise BadValueError(f"--format must be embertier or hps, not {form!r}")
-    hps, config = (
-        (model or path.resolve().name) if form == "hps" else None,
-        kafka.read_settings(kafka_config),
-    )
+    hps = (model or path.resolve().name) if form == "hps" else None
+    config = kafka.read_settings(kafka_config)
     with Publisher(
         path, brokers, topic=topic, since=since, hps=hps, hps_keys=hps_keys, config=config
     ) as publisher:

@@ -12,16 +12,16 @@ from typing import Any
 import embertier
 from embertier.api.store import Store
 from embertier.compat.hps_config import Config, ModelConfig, TableConfig
-from embertier.errors import BadValueError, LockedError
+from embertier.errors import BadValueError, LockedError, check_format
 from embertier.formats.batches import Reading
 from embertier.formats.headerless import HPS_KEYS, HPS_ROWS
+from embertier.formats.names import SUBSCRIBER, hps_topic
 from embertier.formats.vectors import import_file
-from embertier.store.folder import MANIFEST
 from embertier.store.options import MIN_BUDGET_BYTES, default_ram_bytes
-from embertier.store.slots import cost_of
+from embertier.store.shards import MANIFEST
+from embertier.store.sizing import cost_of
 
 META_KEY, FORMAT = "hps", 1
-_SUBSCRIBER_STATE = "subscriber.json"
 _IMPORT_RAM_BYTES = 256 << 20
 _WAIT_SECONDS = 3600.0  # for another process's import
 
@@ -59,14 +59,19 @@ def _mark(table: TableConfig) -> list[Any]:
     return [dim, table.default, keys.st_size, *times, str(table.folder.resolve())]
 
 
+def _marks_of(store: Store) -> dict[str, Any]:
+    record = store.meta.get(META_KEY, {"format": FORMAT, "tables": {}})
+    check_format(f"the import in {store.path}", record["format"], FORMAT)
+    return dict(record["tables"])
+
+
 def _marks_in(path: Path) -> dict[str, Any]:
     if not (path / MANIFEST).exists():
         return {}
     with embertier.open(path, ram=MIN_BUDGET_BYTES, readonly=True) as store:
         if list(store) and META_KEY not in store.meta:
             raise BadValueError(f"{path} is a store that no HPS config made; use another folder")
-        marks: dict[str, Any] = store.meta.get(META_KEY, {}).get("tables", {})
-        return marks
+        return _marks_of(store)
 
 
 def imported(model: ModelConfig, store_dir: Path, ram_bytes: int) -> Path:
@@ -90,7 +95,7 @@ def imported(model: ModelConfig, store_dir: Path, ram_bytes: int) -> Path:
 
 
 def _import(store: Store, model: ModelConfig, marks: dict[str, Any]) -> None:
-    held = store.meta.get(META_KEY, {}).get("tables", {})
+    held = _marks_of(store)
     for name in store:
         if held.get(name) != marks.get(name):
             store.drop_table(name)
@@ -102,15 +107,13 @@ def _import(store: Store, model: ModelConfig, marks: dict[str, Any]) -> None:
         if size:
             import_file(store, table.folder, Reading(table.name), None, lambda _: None)
     files = {}
-    if _SUBSCRIBER_STATE in store._catalog.version.files:  # as in HPS, updates apply anew
-        state, topics = (
-            json.loads(store.read_file(_SUBSCRIBER_STATE)),
-            [f"hps_et.{model.name}.{t.name}" for t in fresh],
-        )
+    if SUBSCRIBER in store._catalog.version.files:  # as in HPS, updates apply anew
+        state = json.loads(store.read_file(SUBSCRIBER))
+        topics = [hps_topic(model.name, t.name) for t in fresh]
         state["offsets"] = {
             n: at for n, at in state["offsets"].items() if n.rpartition("/")[0] not in topics
         }
-        files[_SUBSCRIBER_STATE] = json.dumps(state).encode()
+        files[SUBSCRIBER] = json.dumps(state).encode()
     store.commit({**store.meta, META_KEY: {"format": FORMAT, "tables": marks}}, files=files)
 
 

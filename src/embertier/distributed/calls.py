@@ -57,13 +57,15 @@ class Calls:
     ) -> None:
         self.ranks, self.askers, self._handlers = ranks, ranks.size - servers, handlers
         self._servers = range(self.askers, ranks.size) if asynchronous else range(0)
-        self._asynchronous, self._direct = (
-            asynchronous,
-            set(asynchronous()) if asynchronous else set(),
-        )
+        self._asynchronous = asynchronous
+        self._direct = set(asynchronous()) if asynchronous else set()
         self.turn = threading.RLock()
-        self.made, self.is_asynchronous = 0, bool(asynchronous)
+        self.made = 0
         self.is_alone = False  # whether all other ranks only followed, in the last call
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return bool(self._direct)
 
     def ask(self, verb: str, mail: Mail, *local: Any) -> Mail:
         """`local` goes to this rank's own handler."""

@@ -64,7 +64,7 @@ class ElasticAverage:
         every: int = 4,
         share: float | None = None,
     ) -> None:
-        if not getattr(store, "_is_asynchronous", False):
+        if not (hasattr(store, "_calls") and store._calls.is_asynchronous):
             raise BadValueError("elastic averaging needs a store opened with asynchronous=True")
         self._store, self._every = store, whole_number(every, "every", 1, 2**62)
         self._share = (

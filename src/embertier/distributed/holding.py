@@ -1,7 +1,8 @@
 """A shard's side of the calls on a store and its tables."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -91,8 +92,7 @@ class Holder:
 
     def _create(self, name: str, form: list[Any], kind: Any, uid: str) -> None:
         catalog = self._engine.catalog
-        self._ranks.agreed(self._engine.folder.check_writable)
-        with self._engine.writing():
+        with self._all_writing():
             sizes = self._ranks.gather([own.rows.count for own in catalog.tables.values()])
             totals = zip(catalog.tables.values(), map(sum, zip(*sizes, strict=True)), strict=True)
             others = [replace(own.rows.state, count=count) for own, count in totals]
@@ -102,11 +102,15 @@ class Holder:
                 shared = uid if role == ROWS else uid[::-1]
                 column.state = replace(column.state, uid=shared, home=home)
 
+    @contextmanager
+    def _all_writing(self) -> Iterator[None]:
+        self._ranks.agreed(self._engine.folder.check_writable)
+        with self._engine.writing():  # which keeps the compactor's manifests out
+            yield
+
     def _jointly(self, change: Callable[[], Any]) -> Any:
-        engine = self._engine
-        self._ranks.agreed(engine.folder.check_writable)
-        with engine.writing():  # which keeps the compactor's manifests out
-            return jointly(self._ranks, engine.folder, change)
+        with self._all_writing():
+            return jointly(self._ranks, self._engine.folder, change)
 
     def _commit(self, meta: str, files: list[Any], tag: str | None, stamps: dict[str, int]) -> Any:
         def commit() -> int:

@@ -102,9 +102,7 @@ class Searcher:
         return own
 
     def _cuts(self, table: str, name: str) -> list[Any]:
-        batches = islice(
-            self._local[table].scan(), _SAMPLE_BATCHES
-        )  # which come in no order of use
+        batches = islice(self._local[table].scan(), _SAMPLE_BATCHES)  # in no order of use
         sample = np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in batches)])
         return quantiles(self.attributes(table), name, sample, len(self._layout.holders))
 
@@ -229,11 +227,9 @@ class ShardedIndex(Index):
 
     def _search(self, request: Request, given: Any) -> Hits:
         store, name, size, k = self._store, self.table.name, len(request.vectors), request.k
-        shards, attributes, share = (
-            self._shards(),
-            store._searcher.attributes(name),
-            self._share_of(k),
-        )
+        shards = self._shards()
+        attributes = store._searcher.attributes(name)
+        share = self._share_of(k)
         asked = np.ones((len(shards), size), bool)
         if ranges := store._searcher.ranges.get(name):
             asked = (

@@ -164,10 +164,8 @@ class Lender:
             (i, own) for i, own in enumerate(self._loans[given["ticket"]]) if any(own.learning)
         ]
         dims, kind = [own.work.shape[2] for _, own in loans], given["wire"]
-        widths, counts = (
-            [wire.row_bytes(kind, dim) for dim in dims],
-            [own.sent.sum(1).tolist() for _, own in loans],
-        )
+        widths = [wire.row_bytes(kind, dim) for dim in dims]
+        counts = [own.sent.sum(1).tolist() for _, own in loans]
         assert mail.rows is not None
         for name in given["fresh"]:
             self._gradients.pop(name, None)

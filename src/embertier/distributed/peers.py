@@ -95,11 +95,10 @@ class Peers:
         calls: Calls,
         layout: Layout,
         kind: str,
-        asynchronous: bool,
         wrote: Callable[[Iterable[str]], None],
     ) -> None:
         self._engine, self._calls, self._layout, self._wire = engine, calls, layout, kind
-        self._asynchronous, self._wrote = asynchronous, wrote
+        self._wrote = wrote
         self.has_servers = calls.askers < layout.size
         self.tickets, self.released = count(), deque[int]()
         self._staged: deque[tuple[Route, list[int]]] = deque()  # with its call and its place there
@@ -145,7 +144,7 @@ class Peers:
     def _part(self, group: Group, bags: Bags, training: bool, kind: str) -> _Part:
         learning, training = group.learning(training, True) if group.handles else ([False], False)
         route, place = self._route(group, bags, any(learning))
-        if self._asynchronous and any(learning) and (route.homes == EVERYWHERE).any():
+        if self._calls.is_asynchronous and any(learning) and (route.homes == EVERYWHERE).any():
             raise BadValueError(
                 "asynchronous trainers would let replicas drift apart; shard by row"
             )
@@ -196,10 +195,8 @@ class Peers:
         ).rows
         self._wrote(name for own in parts if own.training for name, _ in own.group.tables)
         assert data is not None
-        dims, counts = (
-            [own.group.form[1] for own in parts],
-            [own.route.answered.sum(1).tolist() for own in parts],
-        )
+        dims = [own.group.form[1] for own in parts]
+        counts = [own.route.answered.sum(1).tolist() for own in parts]
         pieces = wire.parted(data, [wire.row_bytes(kind, dim) for dim in dims], counts)
         return [
             wire.decode(
@@ -209,10 +206,8 @@ class Peers:
         ]
 
     def send_gradients(self, parts: list[_Part], sums: list[torch.Tensor], ticket: int) -> None:
-        learners, share = (
-            [own for own in parts if any(own.learning)],
-            1 if self._asynchronous else self._calls.askers,
-        )
+        learners = [own for own in parts if any(own.learning)]
+        share = 1 if self._calls.is_asynchronous else self._calls.askers
         data = [wire.encode(own.div_(share), self._wire) for own in sums]
         fresh = [
             name

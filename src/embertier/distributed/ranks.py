@@ -103,13 +103,8 @@ class Ranks:
     def close(self) -> None:
         """Ranks that still wait for this one get an error."""
         self.lost = self.lost or "the store is closed"
-        groups, self._groups, self._host, self._direct, self._rows = (
-            self._groups,
-            [],
-            None,
-            None,
-            None,
-        )
+        groups, self._groups = self._groups, []
+        self._host = self._direct = self._rows = None
         for own in groups:
             with suppress(RuntimeError, ValueError, AssertionError):  # the user has destroyed all
                 dist.destroy_process_group(own)

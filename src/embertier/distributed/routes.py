@@ -51,10 +51,8 @@ class Route:
             copied, others = np.flatnonzero(replicated[tables]), [*layout.holders]
             others.remove(layout.replica)
             entries = [self._owners * size + np.arange(size), *(r * size + copied for r in others)]
-            self.order, self.sent = (
-                np.sort(np.concatenate(entries)) % max(size, 1),
-                self.sent.copy(),
-            )
+            self.order = np.sort(np.concatenate(entries)) % max(size, 1)
+            self.sent = self.sent.copy()
             self.sent[others] += self.answered[layout.replica] * replicated
         self.places = np.empty(size, np.int64)  # of each item among the rows that come back
         self.places[answered] = np.arange(size)
@@ -64,10 +62,8 @@ class Route:
         layout, lengths, inverse = self._layout, np.diff(bags.offsets), self.items.inverse
         if lengths.max(initial=0) < 2 or (bags.weights is not None and bags.weights.requires_grad):
             return None
-        tables, owners = (
-            np.repeat(np.arange(len(self.homes)), np.diff(self.bounds)),
-            self._owners[inverse],
-        )
+        tables = np.repeat(np.arange(len(self.homes)), np.diff(self.bounds))
+        owners = self._owners[inverse]
         labels = np.repeat(np.arange(len(lengths)), lengths) * layout.size + owners
         away, lasts = owners != layout.rank, Distinct(labels).last
         ids, parts, distinct = (

@@ -46,7 +46,7 @@ class ShardedStore(Store):
         self._root, self._ranks, self._layout, self._held = root, ranks, layout, ExitStack()
         self._local = local
         self._engine, self._catalog, self._indexes = local._engine, local._catalog, local._indexes
-        wire, servers, self._is_asynchronous = training
+        wire, servers, asynchronous = training
         self._holder, centre = Holder(root, local, ranks, layout), Centre()
         self._searcher = Searcher(local, ranks, layout, self._holder, shard_by)
 
@@ -54,15 +54,11 @@ class ShardedStore(Store):
             return {**Lender(self._engine).handlers(), **centre.handlers()}
 
         handlers = {**self._holder.handlers(), **self._searcher.handlers(), **own_handlers()}
-        self._calls = Calls(
-            ranks, servers, handlers, own_handlers if self._is_asynchronous else None
-        )
-        self._engine.peers = Peers(
-            self._engine, self._calls, layout, wire, self._is_asynchronous, self._wrote
-        )
+        self._calls = Calls(ranks, servers, handlers, own_handlers if asynchronous else None)
+        self._engine.peers = Peers(self._engine, self._calls, layout, wire, self._wrote)
         backend = "cpu:gloo,cuda:nccl" if ranks.device.type == "cuda" else "gloo"
         self._trainers = ranks.group(backend, self._calls.askers)
-        if self._is_asynchronous:
+        if asynchronous:
             ranks.allow_direct()
         self._catalog.writer_id = ranks.gather(random_name())[0]
         self._stamps, self._averages = count(int(self._catalog.writer_id[:15], 16)), count()
@@ -147,10 +143,8 @@ class ShardedStore(Store):
 
     def traffic(self) -> dict[str, int]:
         """The bytes that this rank has sent `within_host` and `between_hosts`, without DDP's."""
-        sent, near = (
-            self._ranks.sent_bytes * (np.arange(self.ranks) != self.rank),
-            self._ranks.on_this_host,
-        )
+        sent = self._ranks.sent_bytes * (np.arange(self.ranks) != self.rank)
+        near = self._ranks.on_this_host
         return {"within_host": int(sent[near].sum()), "between_hosts": int(sent[~near].sum())}
 
     def _all(self, verb: str, *arguments: Any) -> list[Any]:

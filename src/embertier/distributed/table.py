@@ -84,10 +84,8 @@ class ShardedTable(Table):
             if weights is None
             else torch.tensor(as_floats(weights, shape, "weights")).flatten()
         )
-        words, bags = (
-            as_vocabulary(0, 0, 1, None, None),
-            Bags(flat, cuts, len(cuts) - 1, torch.device("cpu"), scales),
-        )
+        words = as_vocabulary(0, 0, 1, None, None)
+        bags = Bags(flat, cuts, len(cuts) - 1, torch.device("cpu"), scales)
         group = Group(self._engine, [(self.name, words)], [1], is_mean(mode))
         self._store._holder.check_whole()
         return reads.like(

@@ -203,10 +203,8 @@ def read_interactions(paths: Sequence[Path], given: Columns) -> Interactions:
     sheets, (names, *_) = zip(*(_read(path, given) for path in paths), strict=True)
     if len({len(own.columns) for own in sheets}) > 1:
         raise BadValueError("some of the files have a column of times, and some have none")
-    sheet, description = (
-        Sheet.joined(sheets),
-        "Each line has a user, and then items in order of time.",
-    )
+    sheet = Sheet.joined(sheets)
+    description = "Each line has a user, and then items in order of time."
     if names:
         time = " and ".join(names[2:]) or "none, so the order of the rows counts (see --time)"
         description = f"User: {names[0]}; item: {names[1]}; time: {time}."

@@ -16,6 +16,7 @@ from embertier.formats.interactions import USUAL, column_named, id_text
 from embertier.formats.logs import Log, Sheet, reading
 from embertier.formats.sniff import open_text
 from embertier.formats.times import timestamps
+from embertier.search.attributes import TEXTS
 
 _ID_NAMES = (*USUAL["item"][:9], "key", "id", *USUAL["item"][9:])
 _PANDAS_INDEX = r"|Unnamed: 0|__index_level_0__"
@@ -76,7 +77,7 @@ def _typed(text: Any, place: cells.Place, decimal_commas: bool) -> Any:
 
 
 def _column(column: Any, place: cells.Place, untyped: bool, decimal_commas: bool) -> Any:
-    if column.type not in (pa.string(), pa.large_string(), pa.string_view()):
+    if column.type not in TEXTS:
         return column
     text = column.cast(pa.string())
     if untyped:

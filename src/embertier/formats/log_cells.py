@@ -14,9 +14,9 @@ from embertier.errors import BadValueError
 from embertier.formats import cells
 from embertier.formats.cells import NUMBER, WHOLE, Place
 from embertier.formats.log_text import TRUTHS
-from embertier.formats.parquet import LISTS
 from embertier.kernels.cpu.text import keys_of
 from embertier.kernels.layout import Array
+from embertier.search.attributes import LISTS, TEXTS
 
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "<na>"])
 MISSING_IDS = pa.array(
@@ -40,7 +40,7 @@ class Kind(Enum):
 
 
 def _is_text(column: Any) -> bool:
-    return column.type in (pa.string(), pa.large_string(), pa.string_view())
+    return column.type in TEXTS
 
 
 def present(column: Any) -> Any:

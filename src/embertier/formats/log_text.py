@@ -130,15 +130,9 @@ class TextLog:
     def _columns(self, cells: Any, lines: Array) -> tuple[list[Any], Array]:
         width = len(cells) // len(lines)
         columns = [cells.take(np.arange(i, len(cells), width)) for i in range(width)]
-        if (header := self._header_cells) and pc.index(
-            columns[1 % width], header[1 % width]
-        ).as_py() >= 0:
-            kept = reduce(
-                pc.or_,
-                map(pc.not_equal, columns[1:], header[1:]),
-                pc.not_equal(columns[-1], header[-1]),
-            )
-            return [column.filter(kept) for column in columns], lines[
-                np.asarray(kept)
-            ]  # files were joined
+        header = self._header_cells  # which comes again where files were joined
+        if header and pc.index(columns[1 % width], header[1 % width]).as_py() >= 0:
+            differs = map(pc.not_equal, columns[1:], header[1:])
+            kept = reduce(pc.or_, differs, pc.not_equal(columns[-1], header[-1]))
+            return [column.filter(kept) for column in columns], lines[np.asarray(kept)]
         return columns, lines

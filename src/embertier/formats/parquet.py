@@ -15,8 +15,7 @@ from embertier.formats import cells, columns
 from embertier.formats.batches import Batch, Export, Reading, batch_rows
 from embertier.formats.columns import Kind
 from embertier.kernels.layout import Array
-
-LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
+from embertier.search.attributes import LISTS, TEXTS
 
 
 def parts(path: Path) -> list[Path]:
@@ -30,7 +29,7 @@ def _kind(kind: Any) -> Kind:
         return _kind(kind.value_type)
     if isinstance(kind, LISTS):
         return Kind.LIST if _kind(kind.value_type) in (Kind.WHOLE, Kind.NUMBER) else Kind.OTHER
-    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+    if kind in TEXTS:
         return Kind.TEXT
     if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         return Kind.NUMBER

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from embertier.api.keys import as_keys
 from embertier.api.store import Store
-from embertier.errors import BadValueError, Error
+from embertier.errors import BadValueError, check_format
 from embertier.kernels.layout import Array
 
 FILE = "seen.arrow"
@@ -31,8 +31,7 @@ class Seen:
             raise BadValueError(
                 f"{store.path} has no retrieval model; make one with `train two-tower`"
             )
-        if run["format"] > FORMAT:
-            raise Error(f"the model has format {run['format']}; upgrade Embertier to read it")
+        check_format("the model", run["format"], FORMAT)
         if not run["ready"]:
             raise BadValueError(f"the training of {store.path} has not ended; go on with --resume")
         table = pa.ipc.open_file(pa.py_buffer(store.read_file(FILE))).read_all()

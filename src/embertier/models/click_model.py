@@ -9,15 +9,16 @@ import torch
 
 from embertier import nn
 from embertier.api.store import Store
-from embertier.errors import BadValueError, Error
+from embertier.errors import BadValueError, check_format
 from embertier.formats.click_schema import Schema
 from embertier.formats.clicks import ClickLog, Clicks
+from embertier.formats.names import CLICK_MODEL
 from embertier.kernels.layout import Array
 from embertier.models.dlrm import DLRM
 from embertier.models.metrics import ClickMetrics
 from embertier.models.team import SharedLog, Team
 
-META_KEY, FORMAT = "dlrm", 1
+FORMAT = 1
 _SAMPLE_ROWS, _SCORE_ROWS = 8192, 2048
 _MOST_DEVIATIONS = 8.0
 
@@ -39,9 +40,9 @@ class Settings:
 
 
 def saved_run(store: Store) -> dict[str, Any] | None:
-    saved: dict[str, Any] | None = store.meta.get(META_KEY)
-    if saved and saved["format"] > FORMAT:
-        raise Error(f"the model has format {saved['format']}; upgrade Embertier to read it")
+    saved: dict[str, Any] | None = store.meta.get(CLICK_MODEL)
+    if saved:
+        check_format("the model", saved["format"], FORMAT)
     return saved
 
 

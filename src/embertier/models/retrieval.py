@@ -15,17 +15,17 @@ from embertier.api.index import Index
 from embertier.api.keys import as_keys
 from embertier.api.store import Store
 from embertier.api.table import Table
-from embertier.errors import BadValueError, Error
+from embertier.errors import BadValueError, Error, check_format
 from embertier.formats import seen
 from embertier.formats.interactions import Interactions
 from embertier.kernels.layout import Array
+from embertier.models.saving import check_same_settings, next_save
 from embertier.models.team import Team
 from embertier.models.two_tower import Histories, Settings, TwoTower
 
 EPOCHS, TOP = 6, 10
 _STEP = 8192  # users or items
 _MOST_TESTS, _SAMPLE = 100_000, 512
-_SAVE_SECONDS, _SAVE_SHARE = 60.0, 0.05
 _LEAST_BATCH, _AIM_STEPS = 32, 64
 
 
@@ -108,11 +108,9 @@ class Run:
 
     def train(self, save_every: int | None, report: Callable[[int, int], None]) -> Iterator[float]:
         """Gives each epoch's loss. `report` is told the pairs that are done, and those in all."""
-        position, pairs, save_at = (
-            self.position,
-            len(self._targets),
-            time.monotonic() + _SAVE_SECONDS,
-        )
+        position = self.position
+        pairs = len(self._targets)
+        save_at = next_save(time.monotonic())
 
         def keys(batch: tuple[Histories, Array, Array, slice]) -> dict[str, Array]:
             return {seen.ITEMS: np.append(batch[0].keys, batch[1])}
@@ -134,7 +132,7 @@ class Run:
                 report(position.epoch * pairs + done, position.epochs * pairs)
                 if stop or (not position.batches % save_every if save_every else due):
                     self._save(False)
-                    save_at = began + max(_SAVE_SECONDS, (time.monotonic() - began) / _SAVE_SHARE)
+                    save_at = next_save(began)
                 if stop:
                     return
             position.epoch, position.batches = position.epoch + 1, 0
@@ -164,10 +162,8 @@ class Run:
         if attributes and store._indexes.metric(seen.ITEMS):
             store.drop_index(seen.ITEMS)  # with the attributes of an earlier file
         index = store.create_index(seen.ITEMS, "cosine", attributes, exist_ok=True)
-        users, numbers = (
-            self._table(seen.USERS, data.users, index.table.dim),
-            np.arange(len(data.users)),
-        )
+        users = self._table(seen.USERS, data.users, index.table.dim)
+        numbers = np.arange(len(data.users))
         for own in self._shares(numbers):
             users.upsert(data.users[own], self._vectors(own, 0))
         if not (sample := self._vectors(numbers[:: len(numbers) // _SAMPLE + 1], 0)).any():
@@ -214,14 +210,10 @@ def _fill(table: Table, ids: Array, seed: int, team: Team) -> None:
 def _continued(
     saved: dict[str, Any], given: dict[str, Any], checksum: int, resume: bool
 ) -> tuple[Settings, Position]:
-    if saved["format"] > seen.FORMAT:
-        raise Error(f"the model has format {saved['format']}; upgrade Embertier to read it")
+    check_format("the model", saved["format"], seen.FORMAT)
     if not resume:
         raise BadValueError("the store has a model; pass --resume, or use another --store")
     if saved["position"]["data"] != checksum:
         raise BadValueError("the run was on other interactions; give those, or use another --store")
-    for name, value in given.items():
-        if value != (own := saved["settings"][name]):
-            flag = "--" + name.replace("_", "-")
-            raise BadValueError(f"the run has {flag} {own}, not {value}; to resume, leave it out")
+    check_same_settings(given, saved["settings"])
     return Settings(**saved["settings"]), Position(**saved["position"])

@@ -12,6 +12,7 @@ from embertier.formats.click_schema import Roles, Schema, infer
 from embertier.formats.clicks import ClickLog
 from embertier.formats.logs import Log, files_in
 from embertier.models.click_model import ClickModel, Settings, saved_run
+from embertier.models.saving import check_same_settings
 from embertier.models.team import Team
 from embertier.models.team_trainers import Asynchronous, InStep
 from embertier.models.trainer import Position, Trainer
@@ -88,11 +89,8 @@ def _fingerprint(path: Path) -> int:
 
 
 def _check_same(model: ClickModel, request: Request, files: list[Path]) -> None:
-    for name, value in request.settings.items():
-        saved = getattr(model.settings, name)
-        if value != (saved := model.dlrm.sparse._tables[0].dtype if name == "dtype" else saved):
-            flag = "--" + name.replace("_", "-")
-            raise BadValueError(f"the run has {flag} {saved}, not {value}; to resume, leave it out")
+    dtype = model.dlrm.sparse._tables[0].dtype  # which the settings may leave to a plan
+    check_same_settings(request.settings, {**vars(model.settings), "dtype": dtype})
     if request.roles != Roles():
         told, own = _inferred(files, request), model.schema
         if (told.label, {*told.dense}, {*told.ids}) != (own.label, {*own.dense}, {*own.ids}):

@@ -19,7 +19,7 @@ class Team:
     def __init__(self, store: Store) -> None:
         self.store = store if isinstance(store, ShardedStore) else None
         self.rank, self.size = (self.store.rank, self.store._calls.askers) if self.store else (0, 1)
-        self.is_asynchronous = bool(self.store and self.store._is_asynchronous)
+        self.is_asynchronous = bool(self.store and self.store._calls.is_asynchronous)
 
     def part(self, count: int) -> slice:
         """This rank's share of so many things."""

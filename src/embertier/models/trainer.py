@@ -13,12 +13,13 @@ from embertier import nn, optim
 from embertier.api.store import Store
 from embertier.errors import Error
 from embertier.formats.clicks import ClickLog, Clicks
-from embertier.models.click_model import META_KEY, ClickModel
+from embertier.formats.names import CLICK_MODEL
+from embertier.models.click_model import ClickModel
+from embertier.models.saving import next_save
 from embertier.models.team import Team
 from embertier.nn.gradients import is_handle
 
 BEST_TAG = "best"
-_SAVE_SECONDS, _SAVE_SHARE = 60.0, 0.05  # or less often, if saving would take more of the time
 
 
 @dataclass
@@ -91,7 +92,7 @@ class Trainer:
         if resume:
             nn.load(store, model, self._learner.optimizer)
         self._taking = threading.Lock()
-        self._save_at, self._launch = time.monotonic() + _SAVE_SECONDS, self.team.launch()
+        self._save_at, self._launch = next_save(time.monotonic()), self.team.launch()
         self._prepare()
 
     def _prepare(self) -> None:
@@ -193,6 +194,6 @@ class Trainer:
             "position": asdict(self.position),
             "launch": self._launch,
         }
-        began, meta = time.monotonic(), {**self._store.meta, META_KEY: run}
+        began, meta = time.monotonic(), {**self._store.meta, CLICK_MODEL: run}
         nn.save(self._store, self.model, self._learner.optimizer, tag=tag, meta=meta)
-        self._save_at = began + max(_SAVE_SECONDS, (time.monotonic() - began) / _SAVE_SHARE)
+        self._save_at = next_save(began)

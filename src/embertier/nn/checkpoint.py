@@ -10,12 +10,18 @@ import safetensors.torch
 import torch
 
 from embertier.api.store import Store
-from embertier.errors import BadTypeError, BadValueError, Error, NotFoundError, StateError
+from embertier.errors import (
+    BadTypeError,
+    BadValueError,
+    NotFoundError,
+    StateError,
+    check_format,
+)
+from embertier.formats.names import CHECKPOINT, WEIGHTS
 from embertier.nn.layers import STATE_KEY, Layer
 from embertier.store.manifest import Version
 
 FORMAT = 1
-TREE, TENSORS = "checkpoint.json", "checkpoint.safetensors"
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict, "counter": Counter}
 
 
@@ -82,7 +88,7 @@ def _files(weights: Mapping[str, Any], optimizers: Sequence[Any]) -> dict[str, b
         "kinds": list(map(_kind, optimizers)),
         "others": _pack(list(map(_state_of, optimizers)), "others", tensors),
     }
-    return {TREE: json.dumps(tree).encode(), TENSORS: safetensors.torch.save(tensors)}
+    return {CHECKPOINT: json.dumps(tree).encode(), WEIGHTS: safetensors.torch.save(tensors)}
 
 
 def save(
@@ -149,13 +155,12 @@ def without_optimizers(store: Store) -> dict[str, bytes]:
 
 
 def _read(store: Store, version: Version) -> tuple[dict[str, Any], list[str], list[Any]]:
-    if TREE not in version.files or TENSORS not in version.files:
+    if CHECKPOINT not in version.files or WEIGHTS not in version.files:
         raise NotFoundError(f"version {version.number} of {store.path} has no model from nn.save")
-    blobs, folder = [version.files[name] for name in (TREE, TENSORS)], store._engine.folder
+    blobs, folder = [version.files[name] for name in (CHECKPOINT, WEIGHTS)], store._engine.folder
     text, data = (folder.map(blob.name, blob.size).read(blob.crc) for blob in blobs)
     tree, tensors = json.loads(text), safetensors.torch.load(data)
-    if tree["format"] > FORMAT:
-        raise Error(f"the checkpoint has format {tree['format']}; upgrade Embertier to read it")
+    check_format("the checkpoint", tree["format"], FORMAT)
     return _unpack(tree["model"], tensors), tree["kinds"], _unpack(tree["others"], tensors)
 
 

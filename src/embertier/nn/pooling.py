@@ -109,11 +109,9 @@ class Work(ABC):
 
     def spread(self, gradients: torch.Tensor, weights: torch.Tensor | None) -> list[RowGradients]:
         """Each table's gradients, for the keys that have a row."""
-        sums, found, keys = (
-            self._sums(gradients, weights),
-            self.batch.found,
-            self.batch.distinct.keys,
-        )
+        sums = self._sums(gradients, weights)
+        found = self.batch.found
+        keys = self.batch.distinct.keys
         parts = [(RowGradients(keys[own], sums(own)), own) for own in self.batch.shares]
         return [part if found is None else part.only(found[own]) for part, own in parts]
 

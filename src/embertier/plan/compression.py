@@ -14,6 +14,7 @@ from embertier.api.store import Store
 from embertier.api.values import as_path, real_number
 from embertier.errors import BadValueError
 from embertier.formats import seen
+from embertier.formats.names import CHECKPOINT, CLICK_MODEL
 from embertier.plan import judges
 from embertier.plan.judges import AUC, ENTROPY, RECALL, Change, Judge
 from embertier.plan.precision import CONFIDENCE, LEAST_SAMPLES, Dtypes, Search
@@ -34,7 +35,7 @@ def _judge(
     source: Store, path: Path, budgets: dict[str, float], table: str | None, k: int
 ) -> Judge:
     """It adds the usual budget, if there is none."""
-    measures = (AUC, ENTROPY) if "dlrm" in source.meta else (RECALL,)
+    measures = (AUC, ENTROPY) if CLICK_MODEL in source.meta else (RECALL,)
     if wrong := [name for name in budgets if name not in (*measures, ROW_ERROR)]:
         flags = [f"--{_FLAGS[name].replace('_', '-')}" for name in (wrong[0], *measures)]
         raise BadValueError(
@@ -69,7 +70,7 @@ def _sizes(source: Store, dtypes: Mapping[str, str]) -> dict[str, int]:
 def _without_state(source: Store) -> tuple[dict[str, bytes], int]:
     """The files of a checkpoint without its optimizers, and the bytes of all training state."""
     version, files = source._catalog.version, {}
-    if "checkpoint.json" in version.files:
+    if CHECKPOINT in version.files:
         from embertier.nn.checkpoint import without_optimizers
 
         files = without_optimizers(source)

@@ -88,10 +88,8 @@ def _upgrades(layout: Layout) -> dict[str, Any]:
 def _settings(layout: Layout, sharding: list[str]) -> dict[str, Any]:
     """The content of a plan file."""
     job, ranks = layout.job, layout.workers + layout.servers
-    names, dims = (
-        [own.name for own in job.workload.tables],
-        {own.dim for own in job.workload.tables},
-    )
+    names = [own.name for own in job.workload.tables]
+    dims = {own.dim for own in job.workload.tables}
     plan = plans.Plan(
         dict(zip(names, layout.tiers(), strict=True)),
         layout.ram_bytes,

@@ -12,18 +12,18 @@ from embertier.formats.clicks import ClickLog
 from embertier.formats.logs import Log, files_in
 from embertier.formats.traces import read_trace
 from embertier.kernels.cpu.hashing import Distinct, to_ranks
-from embertier.kernels.layout import Array
+from embertier.kernels.layout import CACHE_SALT, Array
 from embertier.plan.census import Census
 from embertier.plan.miniature import Miniature, Uses
 from embertier.plan.workload import MAX_TABLES, Curves, Point, TableLoad, Workload
 from embertier.store.options import MIN_BUDGET_BYTES
-from embertier.store.slots import cost_of
+from embertier.store.sizing import cost_of
 
 Batch = tuple[Array, Array, int]  # keys table after table, how many each has, and the samples
 _BLOCK_KEYS, _CENSUS_KEYS, _MOST_CENSUS_KEYS = 1 << 20, 1 << 21, 1 << 18
 _LADDER = 1 << 12, *(1 << i for i in range(14, 35))  # of capacities, in rows
 _LADDER_ROWS, _EXACT_ROWS = 1 << 14, 1 << 18  # that their copies have, and those of given budgets
-_LADDER_WIDTH, _SALT = 256, 0x2545F4914F6CDD1D
+_LADDER_WIDTH = 256
 
 
 def schema_of(path: Path, roles: Roles) -> Schema | None:
@@ -96,7 +96,7 @@ class Profile:
     def _add(self, keys: Array, sizes: Array) -> None:
         count, size = sizes.shape
         tables = np.repeat(np.tile(np.arange(size, dtype=np.int16), count), sizes.flat)
-        to_ranks(hashes := keys + (tables + np.int64(1)) * _SALT)
+        to_ranks(hashes := keys + (tables + np.int64(1)) * CACHE_SALT)
         distinct = Distinct(hashes, np.append(0, np.cumsum(sizes)))
         self._distinct += np.diff(distinct.bounds).reshape(sizes.shape).sum(0)
         repeats, is_last = distinct.repeats[distinct.inverse], np.zeros(len(keys), bool)

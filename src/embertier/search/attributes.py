@@ -19,19 +19,19 @@ from embertier.store.manifest import Blob
 
 KEY, PREFIX = "key", "attributes."
 MAX_COLUMNS = 1024
-_TEXTS = (pa.string(), pa.large_string(), pa.string_view())
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+TEXTS = (pa.string(), pa.large_string(), pa.string_view())
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def _stored_type(kind: Any, name: str, inner: bool = False) -> Any:
     types = pa.types
     if types.is_dictionary(kind):
         return _stored_type(kind.value_type, name, inner)
-    if kind in _TEXTS:
+    if kind in TEXTS:
         return pa.large_string()
     if types.is_decimal(kind) or types.is_float16(kind):
         return pa.float64()
-    if isinstance(kind, _LISTS) and not inner:
+    if isinstance(kind, LISTS) and not inner:
         return pa.large_list(_stored_type(kind.value_type, name, True))
     plain = types.is_integer, types.is_floating, types.is_boolean, types.is_null
     if any(test(kind) for test in (*plain, types.is_timestamp, types.is_date)):

@@ -87,11 +87,9 @@ def measure(
     vectors, own_keys = vectors[useful], None if own_keys is None else own_keys[useful]
     needs: dict[int, list[Array]] = defaultdict(list)
     losses: dict[int, float] = defaultdict(float)
-    errors, random, most = (
-        [1 / 80],
-        np.random.default_rng(0),
-        max(1 << (k - 1).bit_length(), LEAST_K),
-    )
+    errors = [1 / 80]
+    random = np.random.default_rng(0)
+    most = max(1 << (k - 1).bit_length(), LEAST_K)
     for thinning in _THINNINGS:
         mask, done = view.alive.copy(), max(needs, default=0)
         for _ in range(thinning.bit_length() - 1):

@@ -164,10 +164,8 @@ class Rebuild:
             raise BadValueError(f"an index has room for {MAX_ROWS} rows, not {table.rows.count}")
         self._engine, self._room, self._table = engine, room, table
         self._description, self._sample = description, sample
-        self._share, self._attributes = (
-            share,
-            Attributes(engine.folder, table.rows.files if share else {}),
-        )
+        self._share = share
+        self._attributes = Attributes(engine.folder, table.rows.files if share else {})
         self._snapshot = sources.Snapshot(
             engine, table.rows, partial(share, self._attributes) if share else None
         )

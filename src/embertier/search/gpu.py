@@ -1,8 +1,6 @@
 """Search on the device, which scores every row. Blocks come in a scattered order, in stages of
 growing size, and each stage raises the thresholds for the next."""
 
-from itertools import count
-from math import gcd
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from embertier.search.part import Part
 from embertier.search.room import Room
 from embertier.search.view import View
 from embertier.store.gpu import GpuTier
+from embertier.store.slots import scattering_step
 
 Tensor = torch.Tensor
 _UPLOAD_BYTES, _WORK_BYTES = 16 << 20, 512 << 20
@@ -122,7 +121,7 @@ class _Batch:
         codes = np.pad(self._codes, [(0, 0), (0, copy.width - self._codes.shape[1])])
         own = self._put(codes), self._put(self._queries["slack"].copy())
         filters, blocks = (masks, self._put(self._task.which[self._places])), masks.shape[1]
-        jump = next(n for n in count(int(0.618 * blocks)) if gcd(n, blocks) == 1)
+        jump = scattering_step(blocks)
         steps = range(min(self._room // LANES, blocks))
         while steps:
             uppers, lowers = self._fields[:2].view(torch.float32)

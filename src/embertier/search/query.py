@@ -91,10 +91,8 @@ def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, r
     select.equip(queries, places, (task.z, masks, task.which, *excluded), task.k, room, buffers)
     scan.orient(base, queries, means)
     parts = base, view.delta.address
-    scanned, delta = (
-        (task.extract or view.base).address,
-        (view.base.shape.blocks, blocks_for(view.delta_rows)),
-    )
+    scanned = (task.extract or view.base).address
+    delta = (view.base.shape.blocks, blocks_for(view.delta_rows))
     most = scan.search((scanned, parts[1]), delta, queries, means, (taken, hopes, visits, booked))
     entries, counts = np.empty((size, most), np.int64), queries["count"]
     if task.band:

@@ -11,8 +11,7 @@ from numpy.typing import DTypeLike
 
 from embertier.kernels.layout import Array
 from embertier.store.engine import Engine
-from embertier.store.files import storage_errors
-from embertier.store.slots import anonymous
+from embertier.store.files import anonymous, storage_errors
 
 _SMALL_BYTES = 64 << 10
 _SCRATCH_BYTES = 4 << 20  # less is not worth a file

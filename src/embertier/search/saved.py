@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from embertier.errors import Error
+from embertier.errors import check_format
 from embertier.kernels.layout import Array
 from embertier.search.calibration import Calibration
 from embertier.store.folder import Folder
@@ -30,8 +30,7 @@ class Description:
     @classmethod
     def among(cls, folder: Folder, files: Mapping[str, Blob]) -> "Description":
         fields = json.loads(content(folder, files[DESCRIPTION]).tobytes())
-        if (number := fields.pop("format")) > FORMAT:
-            raise Error(f"the index has format {number}; upgrade Embertier to read it")
+        check_format("the index", fields.pop("format"), FORMAT)
         return cls(**fields | {"calibration": Calibration(**fields["calibration"])})
 
     def encoded(self) -> bytes:

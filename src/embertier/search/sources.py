@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from embertier.kernels.layout import ABSENT, Array
+from embertier.kernels.layout import Array
 from embertier.search.view import View, count_bits
 from embertier.store.column import Column
 from embertier.store.engine import Engine
-from embertier.store.segment import keys_in, row_addresses, stamps_in
+from embertier.store.segment import found_addresses, keys_in, stamps_in
 from embertier.store.watch import Watch
 
 _STEP_BYTES = 2 << 20
@@ -42,7 +42,7 @@ class Snapshot:
     def fetch(self, keys: Array) -> Array:
         distinct, inverse = np.unique(keys, return_inverse=True)
         rows, found = self._disk.read(distinct, self._workers)
-        return self.column.decode(np.where(found, row_addresses(rows), ABSENT)[inverse])
+        return self.column.decode(found_addresses(rows, found)[inverse])
 
 
 def catch_up(
@@ -60,9 +60,8 @@ def catch_up(
 
     if since is not None:
         engine.writer.write_back()
-        keys = np.append(
-            keys, np.array(column.dirty, np.int64)
-        )  # now: the view may make them spill
+        # Taken now, since the view may make them spill.
+        keys = np.append(keys, np.array(column.dirty, np.int64))
         if since < column.state.horizon:  # the feed no longer has all the deletions
             view.keep_only(keys_in(own)[stamps_in(own) & 1 == 0] for own in column.disk.scan())
         for batch in column.disk.scan(since):
@@ -71,5 +70,5 @@ def catch_up(
     engine.writer.write_back((column, keys))
     for start in range(0, len(keys), step):
         stored, found = engine.catalog.host.peek(column, own := keys[start : start + step])
-        apply(own, column.decode(np.where(found, row_addresses(stored), ABSENT)), ~found)
+        apply(own, column.decode(found_addresses(stored, found)), ~found)
     view.rows = count_bits(view.alive)

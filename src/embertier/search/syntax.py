@@ -95,11 +95,9 @@ class _Parser:
         match = _TOKEN.match(self._text, self._end)
         assert match
         self._kind = str(match.lastgroup)
-        self._token, self._place, self._end = (
-            match[self._kind],
-            match.start(self._kind),
-            match.end(),
-        )
+        self._token = match[self._kind]
+        self._place = match.start(self._kind)
+        self._end = match.end()
         is_word = self._kind == "word" and self._token.isascii()
         self._symbol = self._token.upper() if is_word or self._kind == "sign" else ""
 

@@ -129,8 +129,6 @@ class View:
             stop = min(start + _STEP, self.delta_rows)
             new.enter(np.arange(start, stop), old.keys[start:stop])
         more = 0, new.shape.blocks - old.shape.blocks
-        self.delta, self.alive, self.edited = (
-            new,
-            np.pad(self.alive, more),
-            np.pad(self.edited, more),
-        )
+        self.delta = new
+        self.alive = np.pad(self.alive, more)
+        self.edited = np.pad(self.edited, more)

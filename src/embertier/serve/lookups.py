@@ -60,10 +60,8 @@ class Lookup(Operation):
         if self._threshold is None:
             return dict(zip(self.outputs, table.find(keys), strict=True))
         skipped = joined([self._skipped(name, own, self._threshold) for own in parts])
-        rows, found = (
-            np.full((len(keys), table.dim), table.default, np.float32),
-            np.zeros_like(skipped),
-        )
+        rows = np.full((len(keys), table.dim), table.default, np.float32)
+        found = np.zeros_like(skipped)
         rows[~skipped], found[~skipped] = table.find(keys[~skipped])
         if skipped.any() and self.store._engine.warmer.has_room:
             table.prefetch(keys[skipped])
@@ -94,10 +92,8 @@ class Pool(Operation):
         self.outputs = {"OUTPUT0": Spec("FP32", (-1, -1))}
 
     def prepare(self, call: Call) -> Job:
-        table, mode = (
-            self.store[self.table_in(call, self.served.tables)],
-            call.parameters.get("mode", "sum"),
-        )
+        table = self.store[self.table_in(call, self.served.tables)]
+        mode = call.parameters.get("mode", "sum")
         keys = as_keys(self.flat(call, "KEYS"), table.key_type)[0]
         lengths = np.diff(as_offsets(self.flat(call, "OFFSETS"), len(keys)))
         weights = self.flat(call, "WEIGHTS") if "WEIGHTS" in call.inputs else None

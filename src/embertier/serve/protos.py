@@ -36,18 +36,14 @@ TYPES = "INVALID BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP3
 
 
 def _classes() -> dict[str, Any]:
-    file, kinds = (
-        descriptor_pb2.FileDescriptorProto(name="own", syntax="proto3"),
-        descriptor_pb2.FieldDescriptorProto,
-    )
+    file = descriptor_pb2.FileDescriptorProto(name="own", syntax="proto3")
+    kinds = descriptor_pb2.FieldDescriptorProto
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
         for title, number, kind in map(str.split, filter(None, fields.split(","))):
             label = kinds.LABEL_REPEATED if kind[0] == "*" else kinds.LABEL_OPTIONAL
-            field, plain = (
-                message.field.add(name=title, number=int(number), label=label),
-                kind.lstrip("*?"),
-            )
+            field = message.field.add(name=title, number=int(number), label=label)
+            plain = kind.lstrip("*?")
             if plain in _MESSAGES:
                 field.type, field.type_name = kinds.TYPE_MESSAGE, f".{plain}"
             else:

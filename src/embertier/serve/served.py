@@ -15,6 +15,7 @@ import numpy as np
 from embertier.api.store import Store
 from embertier.errors import Error
 from embertier.formats import seen
+from embertier.formats.names import CLICK_MODEL, WEIGHTS
 from embertier.serve.settings import Model
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _RETRY_SECONDS, _PATIENCE_SECONDS, _RANK_TIMEOUT_SECONDS = 1.0, 5.0, 30.0
-_CLICK_META, _WEIGHTS = "dlrm", "checkpoint.safetensors"
 
 _log = logging.getLogger("embertier")
 
@@ -107,14 +107,14 @@ class Served:
             # While it trains on, the last whole model's users stay in use.
             self.seen = seen.Seen(self.store) if ready else self.seen if run else None
             self._loaded[seen.FILE] = blob
-        blob = version.files.get(_WEIGHTS) if _CLICK_META in version.meta else None
-        if self._loaded.get(_WEIGHTS) != blob:
+        blob = version.files.get(WEIGHTS) if CLICK_MODEL in version.meta else None
+        if self._loaded.get(WEIGHTS) != blob:
             try:
                 self.click_model = self._click_model() if blob else None
             except BaseException:
-                self.click_model = self._loaded[_WEIGHTS] = None  # they go with other rows
+                self.click_model = self._loaded[WEIGHTS] = None  # they go with other rows
                 raise
-            self._loaded[_WEIGHTS] = blob
+            self._loaded[WEIGHTS] = blob
 
     def _click_model(self) -> "ClickModel | None":
         if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):

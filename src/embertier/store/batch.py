@@ -14,7 +14,7 @@ from embertier.store import ids, vocabulary
 from embertier.store.column import RAM, Change, Column
 from embertier.store.engine import Engine
 from embertier.store.manifest import IDS
-from embertier.store.segment import row_addresses
+from embertier.store.segment import found_addresses, row_addresses
 from embertier.store.vocabulary import Vocabulary
 
 # Gives the keys and strings of those of the batch's ids at some places that came as strings.
@@ -127,7 +127,7 @@ class Batch:
         keys = self.distinct.keys[own][places]
         host = self._catalog.host
         rows, found, settled = host.fetch(column.disk, keys, host.workers)
-        addresses[places] = np.where(found, row_addresses(rows), ABSENT)
+        addresses[places] = found_addresses(rows, found)
         disk, missing = int(uses[places[found]].sum()), int(uses[addresses == ABSENT].sum())
         remote = 0 if settled is None else int(uses[places[settled]].sum())
         column.count_hits(int(uses.sum()) - disk - missing, remote, disk - remote, missing)
@@ -153,10 +153,8 @@ class Batch:
                 self._changes.append(vocabulary.note_hashed(engine, table, self._ids[i]))
             if self.found is None or self.found[share].all():
                 continue
-            places, table = (
-                share.start + np.flatnonzero(~self.found[share]),
-                engine.catalog.table(name),
-            )
+            places = share.start + np.flatnonzero(~self.found[share])
+            table = engine.catalog.table(name)
             unknown = distinct.keys[places], self.uses[places]
             admitted, stored, changes = vocabulary.admit(engine, table, own, *unknown)
             self._changes += changes

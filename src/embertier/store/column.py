@@ -9,15 +9,15 @@ from itertools import accumulate
 import numpy as np
 
 from embertier.kernels.cpu import gather
-from embertier.kernels.layout import ABSENT, DTYPES, FLOAT32, RECORD_HEAD, Array
+from embertier.kernels.layout import DTYPES, FLOAT32, RECORD_HEAD, Array
 from embertier.store.disk import Disk
 from embertier.store.files import MappedFile
 from embertier.store.folder import Folder
 from embertier.store.manifest import COUNTS, ROWS, SEEN, ColumnState, Run
 from embertier.store.options import Placement
 from embertier.store.schedule import Schedule
-from embertier.store.segment import keys_in, row_addresses, stamps_in
-from embertier.store.slots import stride_for
+from embertier.store.segment import found_addresses, keys_in, stamps_in
+from embertier.store.sizing import stride_for
 from embertier.store.watch import Watch
 
 HIT_TIERS = ("gpu", "ram", "remote", "disk", "missing")
@@ -98,7 +98,7 @@ class Column:
     def decode_records(self, batch: Array) -> tuple[Array, Array, Array]:
         """The keys, float32 rows and tombstone flags of a batch of records."""
         deleted = (stamps_in(batch) & 1).astype(bool)
-        sources = np.where(deleted, ABSENT, row_addresses(batch, RECORD_HEAD))
+        sources = found_addresses(batch, ~deleted, RECORD_HEAD)
         return keys_in(batch), self.decode(sources), deleted
 
     def decode(self, sources: Array) -> Array:

@@ -17,7 +17,7 @@ from embertier.store.host import HostTiers
 from embertier.store.locks import uninterrupted
 from embertier.store.manifest import Version
 from embertier.store.options import Options
-from embertier.store.slots import cost_of
+from embertier.store.sizing import cost_of
 from embertier.store.warming import Warmer
 from embertier.store.workers import Workers
 from embertier.store.writer import Writer

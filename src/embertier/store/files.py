@@ -1,15 +1,18 @@
-"""Read-only mappings and checked reads of a store's files."""
+"""Mappings: of memory, and read-only and checked ones of a store's files."""
 
 import ctypes
 import mmap
 import os
+import sys
 import weakref
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from embertier.errors import CorruptionError, Error, StorageError
+
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 # Python's own mmap keeps a descriptor open for each mapping, and a store has thousands of files.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -17,6 +20,14 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def anonymous(size_bytes: int) -> mmap.mmap:
+    """Zeros in huge pages, which take no memory until they are touched."""
+    mapping = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    with suppress(AttributeError, OSError):  # this system has none, and small ones are only slower
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
 
 
 def trim_heap() -> None:

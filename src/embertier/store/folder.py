@@ -30,7 +30,6 @@ from embertier.store.manifest import (
 )
 from embertier.store.shards import MANIFEST, PREPARED
 
-__all__ = ["MANIFEST"]
 LOCK, DATA = "LOCK", "data"
 _DATA_PATTERN = "[0-9a-f]" * 32 + ".*"
 

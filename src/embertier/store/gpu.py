@@ -30,7 +30,8 @@ from embertier.store.column import GPU, Change, Column
 from embertier.store.device import Device
 from embertier.store.host import HostTiers
 from embertier.store.locks import SharedLock
-from embertier.store.slots import SlotMap, cost_of
+from embertier.store.sizing import cost_of
+from embertier.store.slots import SlotMap
 
 # isort: split
 # After `device`, which explains what to install if these are missing.

@@ -6,18 +6,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from embertier.errors import BadValueError
 from embertier.kernels.cpu import merge, records
-from embertier.kernels.layout import ABSENT, Array
+from embertier.kernels.layout import Array
 from embertier.store import hotset
 from embertier.store.catalog import Catalog
 from embertier.store.disk import Disk
 from embertier.store.files import MappedFile
 from embertier.store.folder import Folder
 from embertier.store.manifest import COUNTS, Blob, ColumnState, Origin, Segment, Version
-from embertier.store.segment import SegmentFile, keys_in, row_addresses, write_run, write_segment
+from embertier.store.segment import (
+    SegmentFile,
+    found_addresses,
+    keys_in,
+    write_run,
+    write_segment,
+)
 
 _COPY_BYTES = 8 << 20
 
@@ -36,7 +40,7 @@ def restored(catalog: Catalog, tagged: Version) -> Version:
         for batch in Disk(folder, then.width, now.runs).scan(since=tagged.number):
             keys = keys_in(batch)
             rows, found = old.read(keys, catalog.host.workers)
-            records.fill(keys, np.where(found, row_addresses(rows), ABSENT), commit, batch)
+            records.fill(keys, found_addresses(rows, found), commit, batch)
             yield batch
 
     def restore(then: ColumnState) -> ColumnState:

@@ -12,7 +12,7 @@ from embertier.kernels.layout import ABSENT, FLOAT32, GONE, MISS, PINNED, Array
 from embertier.store.column import RAM, Column
 from embertier.store.disk import Disk
 from embertier.store.locks import SharedLock
-from embertier.store.segment import row_addresses
+from embertier.store.segment import found_addresses
 from embertier.store.slots import SlotMap
 from embertier.store.workers import Workers
 
@@ -42,7 +42,7 @@ class _Misses:
         self.rows, self.found, self.remote = host.fetch(
             column.disk, self.distinct.keys, host.workers
         )
-        addresses = np.where(self.found, row_addresses(self.rows), ABSENT)
+        addresses = found_addresses(self.rows, self.found)
         self.sources = sources[self.places] = addresses[self.distinct.inverse]
 
 

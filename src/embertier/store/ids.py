@@ -64,8 +64,8 @@ def _read(host: HostTiers, column: Column, keys: Array) -> tuple[Array, Array]:
 
 
 def _lengths(host: HostTiers, column: Column, keys: Array) -> tuple[Array, Array]:
-    heads, found = _read(host, column, keys)
-    return heads.view("<u2")[found, 0].astype(np.int64), found
+    firsts, found = _read(host, column, keys)
+    return firsts.view("<u2")[found, 0].astype(np.int64), found
 
 
 def remember(host: HostTiers, column: Column, keys: Array, strings: Strings) -> Change:

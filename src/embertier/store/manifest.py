@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from embertier.errors import Error
+from embertier.errors import check_format
 from embertier.kernels.layout import DTYPES, row_bytes
 from embertier.store.files import damaged
 
@@ -169,11 +169,7 @@ def _unframe(data: bytes, path: Path) -> Any:
         raise damaged(path, "its first line is not a store's")
     if data != _frame(fields[1], body):
         raise damaged(path, f"its checksum does not match (it claims format {fields[1].decode()})")
-    if int(fields[1]) > FORMAT_VERSION:
-        raise Error(
-            f"{path} has format version {int(fields[1])}, which is newer than this Embertier "
-            f"reads ({FORMAT_VERSION}); upgrade Embertier"
-        )
+    check_format(path, int(fields[1]), FORMAT_VERSION)
     return json.loads(body)
 
 

@@ -42,9 +42,7 @@ def _urls(url: object) -> tuple[list[str], str]:
         for own in urls:
             if not urlsplit(own).hostname:
                 raise ValueError
-            redis.ConnectionPool.from_url(
-                own
-            ).make_connection()  # checks it, and connects to nothing
+            redis.ConnectionPool.from_url(own).make_connection()  # which only checks it
     except (KeyError, ValueError, TypeError, redis.RedisError):
         raise BadValueError(
             "remote must be a URL such as redis://host:6379 or rediss://user:password@host:6379, "

@@ -86,7 +86,6 @@ class Remote:
             copies = np.frombuffer(stored, f"V{file.record_bytes}")[numbers[own]].tolist()
             pairs = chain.from_iterable(zip(numbers[own].tolist(), copies, strict=True))
             commands += [("HSET", name, *pairs), ("EXPIRE", name, EXPIRY_SECONDS)]
-        if any(
-            isinstance(reply, Exception) for reply in self.link.run(commands)
-        ):  # full, or read-only
+        replies = self.link.run(commands)
+        if any(isinstance(reply, Exception) for reply in replies):  # full, or read-only
             self._put_at = time.monotonic() + _FULL_SECONDS

@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 
 from embertier.kernels.cpu import merge, records
-from embertier.kernels.layout import RECORD_EXTRA, RECORD_HEAD, Array
+from embertier.kernels.layout import ABSENT, RECORD_EXTRA, RECORD_HEAD, Array
 from embertier.store.files import damaged
 from embertier.store.folder import Folder, random_name
 from embertier.store.manifest import FORMAT_VERSION, Run, Segment
@@ -46,6 +46,11 @@ def stamps_in(batch: Array) -> Array:
 def row_addresses(rows: Array, start: int = 0) -> Array:
     """The address of byte `start` of each row of a two-dimensional array."""
     return np.arange(len(rows)) * rows.strides[0] + (rows.ctypes.data + start)
+
+
+def found_addresses(rows: Array, found: Array, start: int = 0) -> Array:
+    """As `row_addresses`, with ABSENT where there is no row."""
+    return np.where(found, row_addresses(rows, start), ABSENT)
 
 
 class Layout:

@@ -1,10 +1,8 @@
 """The bookkeeping of a cache: which key has which slot. It holds no rows and does no I/O."""
 
 import mmap
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from itertools import count
 from math import gcd
 
@@ -18,20 +16,24 @@ from embertier.kernels.layout import (
     MAX_COLUMNS,
     MAX_COUNT,
     MAX_WIDTH,
-    SKETCH_BYTES,
     SLOT_MASK,
     SLOT_UNIT,
     WAYS,
     Array,
 )
+from embertier.store.files import anonymous
+from embertier.store.sizing import (
+    AIM_LOAD,
+    ENTRY_BYTES,
+    MAX_LOAD,
+    SPARSE_LOAD,
+    ZONE_BYTES,
+    cost_of,
+    slabs_in,
+    stride_for,
+)
 
-_ZONE_BYTES = BUCKET_BYTES + SKETCH_BYTES  # for each bucket
-_MAX_INDEX_BYTES = 4_000_000_000 * _ZONE_BYTES  # kernels count buckets in 32 bits
-_AIM_LOAD, _MAX_LOAD = 0.72, 0.8
-_SPARSE_LOAD = 0.42  # while memory is plentiful, so that few keys lie past their first bucket
-ENTRY_BYTES = round(_ZONE_BYTES / WAYS / _AIM_LOAD)
-_TABLE_BYTES = 64 << 10  # the records of columns and strides, as far as they are touched
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+_MAX_INDEX_BYTES = 4_000_000_000 * ZONE_BYTES  # kernels count buckets in 32 bits
 
 # Counts halve after this many hits for each cached row. A miss is worth a quarter of a hit, so a
 # scan ages little; but four hits if its key keeps returning, a sign that the hot set has moved.
@@ -47,39 +49,6 @@ Demand = Mapping[int, int]  # new entries by stride; stride 0 needs no slot
 Move = Callable[[Array, Array, Array], None]  # copies rows: sources, targets, strides
 
 
-def stride_for(width: int) -> int:
-    """The size of a slot: whole cache lines if that wastes little."""
-    lines = -(-width // 64) * 64
-    return lines if lines - width <= width // 8 else -(-width // SLOT_UNIT) * SLOT_UNIT
-
-
-def cost_of(width: int) -> int:
-    """The share of a budget that one cached row takes."""
-    return stride_for(width) + ENTRY_BYTES
-
-
-def _slabs_in(budget_bytes: int) -> tuple[int, int]:
-    """How many slabs a budget has, and the base-2 logarithm of their size."""
-    shift = min(max((budget_bytes >> 8).bit_length() - 1, 16), 22)
-    cost = (1 << shift) + (1 << shift >> slabs.BITMAP_SHIFT) + slabs.SLAB.itemsize
-    return (budget_bytes - _TABLE_BYTES) // cost, shift
-
-
-def rows_in(budget_bytes: int, width: int) -> int:
-    """How many rows of one width a full cache holds."""
-    total, shift = _slabs_in(budget_bytes)
-    floor = -(-total * ENTRY_BYTES // cost_of(width))
-    entries = int(WAYS * _MAX_LOAD * (floor << shift) / _ZONE_BYTES)
-    return min((total - floor) * ((1 << shift) // stride_for(width)), entries)
-
-
-def touched_bytes(budget_bytes: int, rows: float, cost: float) -> float:
-    """About the memory that a cache takes for rows of a mean cost. Spare room widens its index."""
-    sparse = 1.44 * ENTRY_BYTES * _AIM_LOAD / _SPARSE_LOAD  # between one doubling and the next
-    index = min(rows * sparse, max(0.3 * (budget_bytes - rows * cost), 2 * rows * ENTRY_BYTES))
-    return min(rows * (cost - ENTRY_BYTES) + index, 0.985 * budget_bytes)
-
-
 class SlotMap:
     """Divides an arena between an index and slabs of slots, and decides which rows get one.
 
@@ -90,7 +59,7 @@ class SlotMap:
     """
 
     def __init__(self, budget_bytes: int, holds_rows: bool, move: Move | None = None) -> None:
-        total, shift = _slabs_in(budget_bytes)
+        total, shift = slabs_in(budget_bytes)
         self._slab_bytes = 1 << shift
         bitmap_bytes = self._slab_bytes >> slabs.BITMAP_SHIFT
         self.arena_bytes = total << shift
@@ -102,7 +71,7 @@ class SlotMap:
             ) from None
         self.memory: Array = np.frombuffer(self._mapping, np.uint8)
         self.base: int = self.memory.ctypes.data
-        self.journal: Array = np.zeros(0 if holds_rows else self.arena_bytes // _ZONE_BYTES, bool)
+        self.journal: Array = np.zeros(0 if holds_rows else self.arena_bytes // ZONE_BYTES, bool)
         self._move = move
         self._columns: Array = np.zeros(MAX_COLUMNS + 1, index.COLUMN)
         self._classes: Array = np.zeros(MAX_WIDTH // SLOT_UNIT + 1, slabs.CLASS)
@@ -220,7 +189,7 @@ class SlotMap:
         now = self._now
         roomy = now["free_slabs"] > now["slab_count"] // 8
         now["unsampled"] = (_ROOMY_SAMPLE - 1) * BUCKET_BYTES if roomy else 0
-        sparse = self._index_slabs((self.entries + sum(demand.values())) * _AIM_LOAD / _SPARSE_LOAD)
+        sparse = self._index_slabs((self.entries + sum(demand.values())) * AIM_LOAD / SPARSE_LOAD)
         if now["rows"] and now["floor"] < sparse < now["free_slabs"] // 5 and not self.overflowed:
             self._resize_index(2 * sparse)
         if now["stuck"] > self._stuck_limit:
@@ -310,15 +279,15 @@ class SlotMap:
         now["floor"] = floor
         now["free_slabs"] -= floor - before
         now["top"] = max(int(now["top"]), before - 1)
-        buckets = floor * self._slab_bytes // _ZONE_BYTES // 4 * 4
+        buckets = floor * self._slab_bytes // ZONE_BYTES // 4 * 4
         if before:  # fresh memory is an empty index already
             index.rehash(self.state, buckets)
-            self.memory[buckets * BUCKET_BYTES : buckets * _ZONE_BYTES] = 0
+            self.memory[buckets * BUCKET_BYTES : buckets * ZONE_BYTES] = 0
         now["buckets"], now["hand"] = buckets, 0
-        now["entry_limit"] = int(WAYS * buckets * _MAX_LOAD)
+        now["entry_limit"] = int(WAYS * buckets * MAX_LOAD)
         self.journal[:buckets] = np.True_
         self._stuck_limit = 2 * int(now["stuck"]) + buckets // 32
-        now["jump"] = next(n for n in count(int(0.618 * buckets)) if gcd(n, buckets) == 1)
+        now["jump"] = scattering_step(buckets)
 
     def _pack(self) -> None:
         """Move each stride's rows into as few slabs as hold them, which frees the rest."""
@@ -361,9 +330,6 @@ class SlotMap:
         return due - size * cost
 
 
-def anonymous(size_bytes: int) -> mmap.mmap:
-    """Zeros in huge pages, which take no memory until they are touched."""
-    mapping = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-    with suppress(AttributeError, OSError):  # this system has none, and small ones are only slower
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping
+def scattering_step(size: int) -> int:
+    """Steps of this length, modulo `size`, reach every place and stay evenly spread meanwhile."""
+    return next(n for n in count(int(0.618 * size)) if gcd(n, size) == 1)

@@ -12,7 +12,8 @@ from embertier.store.column import Change, Column
 from embertier.store.disk import Disk
 from embertier.store.manifest import Run
 from embertier.store.segment import empty_batch, row_addresses, write_run
-from embertier.store.slots import Demand, cost_of
+from embertier.store.sizing import cost_of
+from embertier.store.slots import Demand
 
 # So much of a full cache may wait to be written. In training, the dirty rows are the hot ones.
 _DIRTY_SHARE, _TRAINING_DIRTY_SHARE = 0.25, 0.6

@@ -10,6 +10,7 @@ import numpy as np
 from embertier.api import values
 from embertier.api.store import Store
 from embertier.errors import BadTypeError, BadValueError, NotFoundError
+from embertier.formats.names import SUBSCRIBER
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import Array
 from embertier.search.attributes import PREFIX
@@ -20,7 +21,6 @@ from embertier.stream import messages
 from embertier.stream.messages import Malformed
 from embertier.stream.outgoing import files_of
 
-STATE = "subscriber.json"
 _FORM = {"dim": int, "dtype": str, "default": float, "key_type": str, "index": str, "whole": list}
 
 
@@ -49,9 +49,7 @@ class Progress:
 class Incoming:
     def __init__(self, store: Store, progress: Progress) -> None:
         self._store, self._engine, self.progress = store, store._engine, progress
-        self.files: defaultdict[tuple[str, str], bytearray] = defaultdict(
-            bytearray
-        )  # until the end
+        self.files = defaultdict[tuple[str, str], bytearray](bytearray)  # until the end
         self.attach: dict[str, bytes | None] = {}  # with the next commit
         self.meta: dict[str, Any] | None = None
         self.rows = 0
@@ -153,9 +151,9 @@ class Incoming:
             listed = header["files"].get(table, {})
             if not isinstance(listed, dict):
                 raise Malformed("its list of files cannot be read")
-            change = changes[table] = dict.fromkeys(blobs.keys() - listed.keys() - {STATE})
+            change = changes[table] = dict.fromkeys(blobs.keys() - listed.keys() - {SUBSCRIBER})
             for name, marks in listed.items():
-                if name == STATE or (
+                if name == SUBSCRIBER or (
                     name in blobs and [blobs[name].size, blobs[name].crc] == marks
                 ):
                     continue

@@ -50,10 +50,6 @@ def own_topic(store_id: str) -> str:
     return f"embertier.{store_id}"
 
 
-def hps_topic(model: str, table: str) -> str:
-    return f"hps_et.{model}.{table}"
-
-
 def check_hps_keys(key_type: object) -> None:
     if key_type not in HPS_KEYS:
         raise BadValueError(f"HPS's keys are {' or '.join(HPS_KEYS)}, not {key_type!r}")

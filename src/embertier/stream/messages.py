@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from embertier.errors import Error
+from embertier.errors import check_format
 from embertier.kernels.layout import Array
 
 FORMAT = 1
@@ -47,8 +47,7 @@ def decode(message: bytes) -> tuple[dict[str, Any], memoryview]:
     (_, crc, version, size), body = _HEAD.unpack_from(message), memoryview(message)[_HEAD.size :]
     if zlib.crc32(body, version) != crc:
         raise Malformed("its checksum does not match")
-    if version > FORMAT:
-        raise Error(f"the stream has format {version}; upgrade Embertier to read it")
+    check_format("the stream", version, FORMAT)
     try:
         header = checked(json.loads(bytes(body[:size])), {**_COMMON, "kind": str})
         return checked(header, _FIELDS[header["kind"]]), body[size:]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from embertier.errors import BadValueError
+from embertier.formats.names import hps_topic
 from embertier.kernels.layout import RECORD_HEAD
 from embertier.search.attributes import PREFIX
 from embertier.search.saved import DESCRIPTION, Description
@@ -15,7 +16,7 @@ from embertier.store.engine import Engine
 from embertier.store.folder import random_name
 from embertier.store.manifest import IDS, ROWS, Blob
 from embertier.store.segment import keys_in, stamps_in
-from embertier.stream import kafka, messages
+from embertier.stream import messages
 
 Message = tuple[str, int, bytes]  # topic, partition, value
 
@@ -91,10 +92,8 @@ class Outgoing:
     def hps(self, model: str, key_type: str, partitions: Mapping[str, int]) -> Iterator[Message]:
         """`partitions` has their number for each table. Deletes are only counted."""
         for name, table in self._engine.catalog.tables.items():
-            topic, step = (
-                kafka.hps_topic(model, name),
-                (messages.HPS_BYTES - 8) // (8 + 4 * table.rows.dim),
-            )
+            topic = hps_topic(model, name)
+            step = (messages.HPS_BYTES - 8) // (8 + 4 * table.rows.dim)
             for keys, rows, deleted in map(table.rows.decode_records, self._feed(table.rows)):
                 if key_type == "uint32" and (keys[~deleted] >> 32).any():
                     raise BadValueError(f"table {name!r} has keys that do not fit uint32")

@@ -15,7 +15,8 @@ from typing import Any, Self
 
 import embertier
 from embertier.api.store import Store
-from embertier.errors import BadValueError, Error, LockedError, StorageError
+from embertier.errors import BadValueError, Error, LockedError, StorageError, check_format
+from embertier.formats.names import hps_topic
 from embertier.store.files import damaged, storage_errors
 from embertier.store.options import whole_number
 from embertier.stream import kafka
@@ -58,9 +59,7 @@ class Publisher:
         )
         self._brokers, self._hps, self._hps_keys = brokers, hps, hps_keys
         self.topic = kafka.check_topic(
-            kafka.hps_topic(hps, "")
-            if hps
-            else topic or kafka.own_topic(self._store._catalog.store_id)
+            hps_topic(hps, "") if hps else topic or kafka.own_topic(self._store._catalog.store_id)
         )
         self._since = (
             None if since is None else whole_number(since, "since", 0, self._store.version)
@@ -102,9 +101,7 @@ class Publisher:
                 )
             outgoing = Outgoing(engine, since)
             if since < version and self._hps:
-                counts = {
-                    n: self._partitions_of(kafka.hps_topic(self._hps, n)) for n in self._store
-                }
+                counts = {n: self._partitions_of(hps_topic(self._hps, n)) for n in self._store}
                 self._send(outgoing.hps(self._hps, self._hps_keys, counts))
             elif since < version:
                 # A snapshot from between the two versions may have other files than either.
@@ -171,8 +168,7 @@ class Publisher:
             return 0, set()
         try:
             state = json.loads(cursor.read_bytes())
-            if state["format"] > FORMAT:
-                raise Error(f"{cursor} has format {state['format']}; upgrade Embertier to read it")
+            check_format(cursor, state["format"], FORMAT)
             return int(state["version"]), set(state["files"])
         except (ValueError, KeyError, TypeError):
             raise damaged(cursor, "it is no cursor; remove it, and all is sent again") from None

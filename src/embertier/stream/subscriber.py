@@ -11,10 +11,18 @@ from typing import Any, Self
 
 from embertier.api.store import Store
 from embertier.api.values import real_number
-from embertier.errors import BadTypeError, BadValueError, Error, ResyncError, StateError
+from embertier.errors import (
+    BadTypeError,
+    BadValueError,
+    Error,
+    ResyncError,
+    StateError,
+    check_format,
+)
+from embertier.formats.names import SUBSCRIBER, hps_topic
 from embertier.store.folder import random_name
 from embertier.stream import kafka, messages
-from embertier.stream.incoming import STATE, Foreign, Gap, Incoming, Progress
+from embertier.stream.incoming import Foreign, Gap, Incoming, Progress
 from embertier.stream.messages import Malformed
 
 FORMAT = 1  # of the state
@@ -25,11 +33,10 @@ _log = logging.getLogger("embertier")
 
 
 def saved_state(store: Store) -> dict[str, Any]:
-    if STATE not in store._catalog.version.files:
+    if SUBSCRIBER not in store._catalog.version.files:
         return {}
-    state: dict[str, Any] = json.loads(store.read_file(STATE))
-    if state["format"] > FORMAT:
-        raise Error(f"the replica's offsets have format {state['format']}; upgrade Embertier")
+    state: dict[str, Any] = json.loads(store.read_file(SUBSCRIBER))
+    check_format("the replica's progress", state["format"], FORMAT)
     return state
 
 
@@ -192,14 +199,12 @@ class Subscriber:
         if self._safe is not self._saved or self._store._catalog.pending:
             state = {"format": FORMAT, **self._safe, "progress": asdict(self._safe["progress"])}
             self._store.commit(
-                incoming.meta, files={**incoming.attach, STATE: json.dumps(state).encode()}
+                incoming.meta, files={**incoming.attach, SUBSCRIBER: json.dumps(state).encode()}
             )
             self._saved, incoming.attach, incoming.meta = self._safe, {}, None
 
     def _tables_by_topic(self) -> dict[str, str | None]:
-        theirs = (
-            {kafka.hps_topic(self._hps, name): name for name in self._store} if self._hps else {}
-        )
+        theirs = {hps_topic(self._hps, name): name for name in self._store} if self._hps else {}
         return {**theirs, self.topic: None}
 
     def _look_for_topics(self) -> None:

@@ -75,11 +75,9 @@ def extract(source: int, bits: Array, target: int, stage: Array) -> None:
             chosen = bits[block]
             if not chosen:
                 continue
-            high, low, end = (
-                high if rows else norms[2 * block],
-                norms[2 * block + 1],
-                lines + 4 * rows,
-            )
+            high = high if rows else norms[2 * block]
+            low = norms[2 * block + 1]
+            end = lines + 4 * rows
             for quad in range(base.quads):
                 codes = load_float32(base.codes, LANES * (block * base.quads + quad), zeros64())
                 store_chosen(end, codes, chosen)

@@ -118,10 +118,8 @@ def _best_cases(base: Any, query: Any, means: int, first: int, z: Any) -> Any:
     deviations = load_float32(base.spans, first, like) * spread(query.deviation, like)
     deviations = deviations + spread(LEAST_DEVIATION * query.length, like)
     reaches = load_float32(means, first, like) + spread(z, like) * deviations
-    highs, lows = (
-        load_float32(base.spans, size + first, like),
-        load_float32(base.spans, 2 * size + first, like),
-    )
+    highs = load_float32(base.spans, size + first, like)
+    lows = load_float32(base.spans, 2 * size + first, like)
     return higher(reaches * highs, reaches * lows)
 
 
@@ -129,12 +127,10 @@ def _best_cases(base: Any, query: Any, means: int, first: int, z: Any) -> Any:
 def _seed(base: Any, query: Any, q: int, own: Any, hopes: int, rows: int, agenda: Any) -> None:
     """Book the most hopeful blocks, until they hold enough rows for a good first threshold."""
     means, taken = at(own[0], np.float32), at(own[1], np.int32)
-    groups, tops, begun, size = (
-        (base.lists + LANES - 1) // LANES,
-        scratch_row(),
-        at(scratch_row(), np.int32),
-        0,
-    )
+    groups = (base.lists + LANES - 1) // LANES
+    tops = scratch_row()
+    begun = at(scratch_row(), np.int32)
+    size = 0
     for first in range(0, groups, LANES):
         store(tops, first, spread(_NEVER, zeros64()))
     for i in range(groups):
