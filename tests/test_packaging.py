@@ -1,4 +1,4 @@
-"""The core installs from a wheel and from a git URL, and runs with no torch."""
+"""The core installs from a wheel and from a git URL, and needs no extra that it does not use."""
 
 import importlib
 import shutil
@@ -64,3 +64,20 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, module, absent, 
     monkeypatch.setitem(sys.modules, absent, None)
     with pytest.raises(ImportError, match=rf'pip install "embertier\[{extra}\]"'):
         importlib.import_module(name)
+
+
+_BARE = """
+import sys, pytest
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in sys.argv[1:] else find(name, *rest)
+import benchmarks.gpu
+sys.exit(pytest.main(["-q", "-m", "gpu", "--collect-only", "-p", "no:cacheprovider"]))
+"""
+
+
+def test_the_gpu_check_needs_no_extra_but_torch():
+    absent = "pandas redis confluent_kafka grpc uvicorn tritonclient matplotlib torchrec fbgemm_gpu"
+    line = sys.executable, "-c", _BARE, *absent.split(), "xxhash", "sklearn", "scipy"
+    done = subprocess.run(line, cwd=ROOT, text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
+import pytest
 import torch
 
 import embertier as et
@@ -26,6 +26,7 @@ def write_files():
     for day in range(3):
         write_clicks(Path(f"day_{day}.gz"), 150, day)
     write_interactions(Path("ratings.csv"), 30, 100, 8, 0)
+    pd = pytest.importorskip("pandas")
     pd.DataFrame({"movieId": KEYS, "genres": "Western|Drama"}).to_csv("movies.csv", index=False)
     pd.DataFrame({"key": KEYS, "row": list(ROWS)}).to_parquet("items.parquet")
     torch.save({"model.item.weight": torch.tensor(ROWS)}, "checkpoint.pt")

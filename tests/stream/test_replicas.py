@@ -16,7 +16,7 @@ from tests import processes
 from tests.expected import assert_holds, content, fill, rows_for
 
 client = pytest.importorskip("confluent_kafka")
-from embertier.stream import Publisher, Subscriber, messages, outgoing  # noqa: E402
+from embertier.stream import Publisher, Subscriber, incoming, messages, outgoing  # noqa: E402
 
 
 def state_of(store):
@@ -381,3 +381,32 @@ def test_a_begin_that_is_refused_drops_no_table(pair, brokers):
         until(lambda: subscriber.poll(0.1))
         assert subscriber.stats()["malformed"] == 1
     assert_holds(replica["t"], range(100))
+
+
+def test_tables_keep_their_rows_if_an_index_is_saved_while_their_order_changes(
+    pair, brokers, monkeypatch
+):
+    (source, publisher, replica), begin = pair, incoming.Incoming._begin
+
+    def begin_and_compact(*given):
+        begin(*given)
+        replica.compact()
+
+    fill(source, "u", range(50))
+    source.create_index("u")
+    with Subscriber(replica, brokers) as subscriber:
+
+        def send_all():
+            source.commit()
+            publisher.publish()
+            catch_up(subscriber, source)
+
+        send_all()
+        source["u"].delete([1])
+        send_all()
+        monkeypatch.setattr(incoming.Incoming, "_begin", begin_and_compact)
+        source.drop_table("t")
+        fill(source, "t", range(5))
+        send_all()
+    with et.open(replica.path, readonly=True) as saved:
+        assert state_of(saved) == state_of(source)

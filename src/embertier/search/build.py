@@ -13,7 +13,7 @@ from embertier.store.workers import Workers
 
 _FLAT_ROWS = 8192  # so few are always searched exactly
 _CENTRE_BYTES = 16 << 20  # bounds the lists of wide rows
-_MOST_SHARDS = 4  # counted for the lists of one, so that they still fill their blocks
+_MOST_SHARDS = 4  # counted for the lists of one, since each list wastes part of a block
 _SAMPLE_PER_LIST, _ROUNDS = 48, 8
 _STEP_ROWS, _GRAIN_ROWS = 1 << 15, 1024
 
@@ -35,7 +35,8 @@ class Builder:
         """
         keys, coded = self._quantise(batches, most)
         size = len(keys)
-        lists = blocks_for(int(1.5 * math.sqrt(min(whole, _MOST_SHARDS * size)))) * LANES
+        whole = min(max(whole, size), _MOST_SHARDS * size)
+        lists = blocks_for(int(1.5 * math.sqrt(whole))) * LANES
         lists = min(lists, _CENTRE_BYTES // (8 * self._width))
         lists = lists if size > _FLAT_ROWS else 1
         nearest = self._room.scratch(size, np.int32)

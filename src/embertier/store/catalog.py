@@ -147,8 +147,9 @@ class Catalog:
 
     def mark_committed(self, version: Version, attached: dict[Blob, MappedFile]) -> None:
         """Take on what `next_version` described. No answer changes."""
-        for column, state in zip(self.columns(), version.columns(), strict=True):
-            column.state, column.spills = state, ()
+        states = {state.uid: state for state in version.columns()}
+        for column in self.columns():
+            column.state, column.spills = states[column.state.uid], ()
         self.version, self.attached, self.pending = version, attached, False
 
     def move_to(self, version: Version) -> None:

@@ -128,6 +128,7 @@ class Incoming:
             store.create_table(name, *form[:3], key_type=form[3], exist_ok=True)
         with self._engine.at_rest():  # NUMKEYS goes by their order
             store._catalog.tables = {name: store._catalog.tables[name] for name in forms}
+            store._catalog.pending = True
         self.progress.tables, self.progress.began_at = header["tables"], store.version
         self.progress.writers = header["writers"]
 

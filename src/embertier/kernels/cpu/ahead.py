@@ -14,7 +14,7 @@ from embertier.kernels.cpu.jit import inline
 from embertier.kernels.cpu.machine import at, choose, keep_loops_rolled, prefetch_far
 from embertier.kernels.layout import ABSENT
 
-AHEAD = 16  # rows in a burst, and between the last prefetch of a row and its use
+AHEAD = 16  # rows in a burst, and the least between that and their use
 _MOST_BYTES = 512  # the hardware follows a longer row by itself
 
 
