@@ -72,6 +72,9 @@ def quoted(text):
         lambda text: text.replace("a|b", "\"['a', 'b']\"").replace("4|a", "{4,a}".join('""')),
         lambda text: "".join(f"{i or ''},{line}\n" for i, line in enumerate(text.splitlines())),
         lambda text: text.replace("\n", ",25/12/2026\n").replace("25/12/2026", "day", 1),
+        lambda text: "".join(
+            f"{i}," * bool(i) + own for i, own in enumerate(text.splitlines(True))
+        ),
         quoted,
     ],
 )
@@ -152,6 +155,33 @@ def test_quoted_cells_survive_any_cut_between_reads(tmp_path_factory, rows):
 def test_a_fault_is_named(tmp_path, old, new, message):
     with pytest.raises(et.Error, match=message):
         read(saved(tmp_path, CLEAN.replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("user,price,label\n1001,15,5,1\n1002,25,5,0\n", "row 2 has more than 3 cells"),
+        ('label\tquery\n1\t"cheap tv\n0\tphone\n0\ttv 55"\n', "row 2 has a quote that runs on"),
+        ('label,user_id\n1,"1,001"\n0,"2,002"\n', "may mark thousands or lists"),
+        ("label,user_id\n1,1.23457E+15\n0,1.23458E+15\n", "may have lost digits"),
+    ],
+)
+def test_what_could_be_read_as_other_ids_is_refused(tmp_path, text, message):
+    with pytest.raises(et.Error, match=message):
+        read(saved(tmp_path, text))
+
+
+def test_an_id_with_a_thousands_separator_is_not_taken_for_another(tmp_path):
+    clean = saved(tmp_path, "label,user\n1,7\n0,1000\n")
+    with pytest.raises(et.Error, match=r"row 3 .* '1,000' looks like a formatted number"):
+        read(saved(tmp_path, 'label,user\n1,7\n0,"1,000"\n', "b.csv"), like=clean)
+
+
+def test_ids_that_pandas_saved_as_floats_are_ids(tmp_path):
+    clean = saved(tmp_path, "label,userId,paid\n1,1001,0.5\n0,,2.0\n")
+    assert read(saved(tmp_path, "label,userId,paid\n1,1001.0,0.5\n0,,2.0\n", "b.csv")) == read(
+        clean
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])

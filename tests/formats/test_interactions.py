@@ -57,6 +57,7 @@ def histories(paths, **columns):
         log("user,item,rated_at"),
         log("user,item,Date,Time", "{0},{1},{2:%Y-%m-%d},{2:%H:%M:%S}"),
         log("", "{0},{1},{3},5"),
+        log("", "{0}::{1}::5::{3}"),
         log().replace("2020-02-01 00:00:00", "2020-02-01T13:00:00+02:00"),
         "1 10 20 30\n2 10 30\n",
         "Our users\r\n\r\n2,10,30,\r\n1,10,20,30\r\n,,,\r\n",
@@ -86,7 +87,7 @@ def test_ids_that_are_no_plain_integers_stay_strings(tmp_path):
         (log() + ",5,2020-01-01\n", r"row 7 of .*'user': the id is missing"),
         (log() + "1,5,soon\n", r"row 7 of .*the time is 'soon'"),
         (log() + "1,5,2020-01-01 25:99\n", "row 7 of .*the time is '2020"),
-        ("1::10::5\n2::10::4\n", "separate its cells"),
+        ("1:10:5\n2:10:4\n", "separate its cells"),
         (log() + "1,1.23457E+17,2020-01-01\n", "row 7 of .*rounded.*in full$"),
         ("user,item,date\n1,1,01/02/2020\n1,2,02/01/2020\n", "the day or the month first"),
         ("user,item\n", "no rows"),
@@ -150,16 +151,18 @@ def test_items_in_any_form_have_the_same_attributes(tmp_path, name, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("name", "text", "message"),
     [
-        (",film,year\n0,7,1999\n", "give --items-key"),
-        ("id,genre\n7,a\n7,b\n", "row 3 .*came before"),
+        ("a.csv", ",film,year\n0,7,1999\n", "give --items-key"),
+        ("a.csv", "id,genre\n7,a\n7,b\n", "row 3 .*came before"),
+        ("a.json", '{"items": [{"id": 7}]}', "lie under items"),
+        ("a.jsonl", '{"id": 7}\n\n{"id": 8,}\n', "line 3, column"),
     ],
 )
-def test_items_whose_ids_are_unclear_are_refused(tmp_path, text, message):
-    (tmp_path / "a.csv").write_text(text)
+def test_items_that_are_unclear_are_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
     with pytest.raises(et.Error, match=message):
-        read_items(tmp_path / "a.csv", "int", None)
+        read_items(tmp_path / name, "int", None)
 
 
 def test_row_numbers_do_not_make_a_log_look_like_one_user_a_line(tmp_path):

@@ -202,6 +202,10 @@ TEXT = {
     "GloVe": ('" 0.5 -1.25 3\n. . . 2 0.125 -4.5\n, 1.5 8 0.75\n', ['"', ". . .", ","]),
     "word2vec": ("3 3\n" + SPACED.replace("\n", " \n"), KEYS),
     "spaces and a header": ("key v0 v1 v2\n" + SPACED, KEYS),
+    "spaces and decimal commas": (
+        "a 0,5 -1,25 3\nb 2 0,125 -4,5\nc 1,5 8 0,75\n",
+        list("abc"),
+    ),
     "numpy.savetxt": ("".join(f"{a:e} {b:e} {c:e}\n" for a, b, c in ROWS), NUMBERS),
 }
 
@@ -254,6 +258,16 @@ BAD = {
     "nan.csv": (text(CLEAN.replace("8,", "NaN,")), "row 3 .* NaN"),
     "keyless.csv": (text(CLEAN.replace("\n-1,", "\n,")), "row 2, .* empty"),
     "rounded.csv": (text(CLEAN.replace(str(KEYS[2]), "9.22E+18")), "rounded"),
+    "grouped.csv": (text('key,a,b\n"1,001",-0.5,0.2\n"1,002",0.3,-0.4\n'), "'1,001' .* formatted"),
+    "dotted.csv": (text("key;a;b\n1.001;-0,5;0,2\n1.002;0,3;-0,4\n"), "'1.001' .* formatted"),
+    "mixed.csv": (text("key;a;b\n1;2.975;0,2\n2;5,5;-0,4\n"), "thousands or decimals"),
+    "quotes.tsv": (text('a\t0.1\n"\t0.3\nb\t0.5\n"\t0.7\n'), "line 2 has a quote"),
+    "late.tsv": (
+        text("".join(f"w{i}\t0.1\n" for i in range(300)) + '"\t0.3\nb\t0.5\n"\t0.7\n'),
+        "row 301, .* has a quote",
+    ),
+    "gap.csv": (text("key,v0,v1,v2\n1,NA,0.2,0.3\n2,NA,0.4,0.5\n"), "'v0': 'NA' is no number"),
+    "elided.csv": (text("id,e\n1,[0.1 0.2 ... 0.3]\n"), "cut short"),
     "total.csv": (text(CLEAN + "Total,4,6.875,-0.75\n"), "row 4, .* summary"),
     "no-ids.csv": (text("id,x\n,0.5\n,1.5\n"), "row 1, .* empty"),
     "sku.csv": (text(",sku,e0,e1\n0,101,0.1,0.2\n1,205,0.3,0.4\n"), "'sku' holds whole numbers"),
@@ -346,8 +360,11 @@ def test_real_files(store, data):
         ("\ufeffTrace of May 5\r\nKey\r\n1, 2;-3\r\n\r\n4\t005\r\n", "int", [1, 2, -3, 4, 5]),
         ("007\na b\n\n7\n", "str", ["007", "a b", "7"]),
         (" ".join(map(str, range(300_001))), "int", list(range(300_001))),
+        (",key\n0,1001\n1,1008\n", "int", [1001, 1008]),
+        ("time;Key\n17;1001\n18;1008\n", "int", [1001, 1008]),
+        ('key\n"a, b"\nc\n', "str", ["a, b", "c"]),
     ],
-    ids=["plain", "untidy", "strings", "one long line"],
+    ids=["plain", "untidy", "strings", "one long line", "pandas", "columns", "quoted"],
 )
 def test_a_trace_comes_in_whole_batches(tmp_path, content, key_type, keys):
     (tmp_path / "a.txt").write_bytes(content.encode())
@@ -356,3 +373,17 @@ def test_a_trace_comes_in_whole_batches(tmp_path, content, key_type, keys):
     for name in ("a.txt", "a.npy"):
         batches = [batch.tolist() for batch in read_trace(tmp_path / name, key_type, size)]
         assert batches == [keys[i : i + size] for i in range(0, len(keys), size)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("time,item\n1,2\n", "name the keys"),
+        (",0\n0,5\n", "index=False"),
+        ('"1,001"\n', "thousands"),
+    ],
+)
+def test_a_trace_that_may_hold_more_than_keys_is_refused(tmp_path, content, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(et.Error, match=message):
+        list(read_trace(tmp_path / "a.csv", "int", 9))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from embertier.api.values import check_name
+from embertier.api.values import as_default, check_name
 from embertier.errors import BadValueError
 
 T = TypeVar("T")
@@ -55,6 +55,10 @@ def _whole(value: Any) -> int:
     if (number := int(str(value))) < 0:
         raise ValueError
     return number
+
+
+def _default(value: Any) -> float:
+    return as_default(float(value))
 
 
 def _text(value: Any) -> str:
@@ -113,9 +117,8 @@ def _model(block: _Block, path: Path) -> ModelConfig:
     dims: list[Any] = block.take("embedding_vecsize_per_table", _each(_whole), []) or [None] * len(
         folders
     )
-    defaults = block.take("default_value_for_each_table", _each(float), [0.0]) + [0.0] * len(
-        folders
-    )
+    defaults = block.take("default_value_for_each_table", _each(_default), [0.0])
+    defaults += [0.0] * len(folders)
     if not folders or len(set(names)) != len(folders) or {len(names), len(dims)} != {len(folders)}:
         raise block.wrong("", "needs for each of its sparse_files a name of its own and a vecsize")
     for own, what in [(name, "model"), *((own, "table") for own in names)]:

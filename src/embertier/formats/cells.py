@@ -38,8 +38,25 @@ def floats(cells: Any, place: Place) -> Array:
         cells = pc.utf8_trim_whitespace(cells)
         if (bad := _first_not(NUMBER.pattern, cells)) >= 0:
             raise BadValueError(f"{place(bad)}: {cells[bad].as_py()!r:.40} is no number") from None
+        point, comma = (pc.index(pc.match_substring(cells, own), True).as_py() for own in ".,")
+        if point >= 0 <= comma:
+            raise BadValueError(
+                f"{place(point)}: {cells[point].as_py()!r:.40} has a point, and "
+                f"{cells[comma].as_py()!r:.40} a comma, so one may mark thousands or decimals; "
+                "save numbers with no thousands separator"
+            ) from None
         values = pc.replace_substring(cells, ",", ".").cast(pa.float32()).to_numpy()
     return values
+
+
+def check_quotes(cells: Any, place: Place) -> None:
+    """Many programs write tab-separated text with no quoting, where a quote is only a letter."""
+    swallowed = pc.match_substring_regex(cells, r"(?s)\t.*\n|\n.*\t")
+    if (i := pc.index(swallowed, True).as_py()) >= 0:
+        raise BadValueError(
+            f"{place(i)} has a quote that runs on over other rows; a cell that starts with one "
+            "must be quoted whole, with its own quotes doubled"
+        )
 
 
 def exact_integer(text: str) -> int | None:

@@ -16,6 +16,7 @@ from embertier.formats.logs import Log
 LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk", "target", "y")
 CRITEO = [*(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
 _CRITEO_DENSE, _CRITEO_LABEL = 13, "label"
+_ID_NAME = re.compile(r"(^|[ _.-])(?i:id)$|[a-z]I[dD]$")
 _SAMPLE_ROWS = 8192
 _NUMERIC = Kind.EMPTY, Kind.WHOLE, Kind.FRACTION
 
@@ -89,7 +90,8 @@ class _Sample:
     def is_label(self, i: int) -> bool:
         if self.kinds[i] not in (*_NUMERIC, Kind.TEXT) or "binary" in str(self.columns[i].type):
             return False
-        return bool(np.isnan(log_cells.label_values(self.columns[i])).mean() <= 0.5)
+        odd = np.isnan(log_cells.label_values(self.columns[i]))
+        return 2 * int(odd.sum()) <= len(odd)
 
     def as_criteo(self, has_header: bool) -> list[str] | None:
         """Criteo's name for each column, or "". A row number and a label may stand beside them."""
@@ -175,6 +177,13 @@ def infer(log: Log, roles: Roles) -> Schema:
     for i, name in enumerate(names):
         kind = sample.kinds[i] if i < len(sample.kinds) else Kind.EMPTY
         role = told.get(i) or _role(name, kind, bool(criteo))
+        if i not in told and role == "dense" and not criteo and _ID_NAME.search(name):
+            role = "ids"  # which pandas saves as floats, if any is missing
+            if log_cells.has_pairs([sample.columns[i]]):
+                raise BadValueError(
+                    f"in {log.path}, the commas in {name!r} may mark thousands or lists; save ids "
+                    "with no thousands separator, or name the column with --ids or --dense"
+                )
         if i != at and (name or i < len(sample.names)):
             getattr(schema, role).append(name or sample.names[i] or f"the unnamed column {i}")
             schema.lists += [name] * (
@@ -227,7 +236,9 @@ def locate(schema: Schema, log: Log, with_label: bool) -> tuple[dict[str, int], 
         names = _by_position(schema, log, with_label)
     places = {name: _place(name, names) for name in [schema.label] * with_label + features}
     if lacking := [name for name, place in places.items() if place is None]:
-        raise BadValueError(f"{log.path} lacks the columns {', '.join(lacking)}")
+        raise BadValueError(
+            f"{log.path} lacks the columns {', '.join(lacking)}; it has {', '.join(names[:40])}"
+        )
     return {name: place or 0 for name, place in places.items()}, max(len(names), log.width)
 
 

@@ -85,6 +85,9 @@ class ClickLog:
         def given(name: str) -> tuple[Any, Any]:
             return block.columns[places[name]], partial(where, name)
 
+        for name in self._schema.ids if log.is_text and not self._schema.is_criteo else ():
+            if name not in self._schema.lists:
+                log_cells.check_ungrouped(*given(name))
         labels = np.zeros(len(block.rows), np.float32)
         if self._with_labels:
             labels = log_cells.labels(*given(self._schema.label))

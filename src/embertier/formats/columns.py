@@ -26,7 +26,7 @@ def _plain(name: str) -> str:
     return name.strip().casefold()
 
 
-def _stem(name: str) -> str:
+def stem(name: str) -> str:
     return _plain(name).rstrip("0123456789")
 
 
@@ -65,8 +65,8 @@ def _odd_one(names: Sequence[str], kinds: Sequence[Kind], among: list[int]) -> i
     whole = [i for i in among if kinds[i] == Kind.WHOLE]
     if len(whole) != 1 or len(among) < 2 or whole[0] not in (among[0], among[-1]):
         return None
-    stem = _stem(names[whole[0]])
-    alike = stem != UNNAMED and [_stem(names[i]) for i in among].count(stem) > 1
+    usual = stem(names[whole[0]])
+    alike = usual != UNNAMED and [stem(names[i]) for i in among].count(usual) > 1
     return None if alike else whole[0]
 
 
@@ -101,12 +101,12 @@ def _likely_key(names: Sequence[str], kinds: Sequence[Kind], indexed: Sequence[s
 
 def _in_order(names: Sequence[str], kinds: Sequence[Kind], values: list[int]) -> list[int]:
     """Where most names are numbered alike, as v0, v1..., the other whole numbers are no values."""
-    stem = statistics.mode(_stem(names[i]) for i in values)
-    family = [i for i in values if _stem(names[i]) == stem != _plain(names[i])]
+    usual = statistics.mode(stem(names[i]) for i in values)
+    family = [i for i in values if stem(names[i]) == usual != _plain(names[i])]
     strays = set(values) - set(family)
     if len(family) <= len(strays) or any(kinds[i] != Kind.WHOLE for i in strays):
         return values
-    return sorted(family, key=lambda i: int(_plain(names[i]).removeprefix(stem)))
+    return sorted(family, key=lambda i: int(_plain(names[i]).removeprefix(usual)))
 
 
 def choose(

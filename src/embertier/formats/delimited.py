@@ -15,6 +15,8 @@ from embertier.formats import cells, columns
 from embertier.formats.batches import Batch, Export, Reading
 from embertier.formats.sniff import LIST_SEPARATOR, LIST_WRAPPING, MAX_LINE_BYTES, Layout
 
+_NUMERIC = columns.Kind.WHOLE, columns.Kind.NUMBER
+
 
 def _blocks(path: Path, layout: Layout) -> Iterator[list[Any]]:
     """Columns of text, less the rows that are blank or repeat the header."""
@@ -60,7 +62,10 @@ def _place(before: int, period: int, names: list[str], i: int) -> str:
 def read(path: Path, layout: Layout, reading: Reading) -> Iterator[Batch]:
     kinds = list(layout.kinds)
     names = layout.header or [f"{columns.UNNAMED}{i}" for i in range(len(kinds))]
+    stems = {columns.stem(n) for n, kind in zip(names, kinds, strict=True) if kind in _NUMERIC}
     for i, name in enumerate(layout.header or ()):
+        if kinds[i] == columns.Kind.TEXT and name[-1:].isdigit() and columns.stem(name) in stems:
+            kinds[i] = columns.Kind.OTHER if i else kinds[i]  # v1 among v0 and v2 is a value
         needed = name and (name[-1].isdigit() or columns.names_a_key(name, reading))
         if needed and kinds[i] == columns.Kind.OTHER:  # empty, which must not pass in silence
             kinds[i] = columns.Kind.NUMBER
@@ -71,6 +76,8 @@ def read(path: Path, layout: Layout, reading: Reading) -> Iterator[Batch]:
     to_keys, before, dim = cells.TextKeys(reading.key_type), 0, 0
     for block in _blocks(path, layout):
         size = len(block[0])
+        for i in set(range(len(names))) - set(values) if layout.separator == "\t" else ():
+            cells.check_quotes(block[i], partial(_place, before, size, [names[i]]))
         place = partial(_place, before, size, [names[i] for i in values])
         if kinds[values[0]] == columns.Kind.LIST:
             text = pc.replace_substring_regex(block[values[0]], LIST_WRAPPING, "")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,11 +30,29 @@ def _is_by_column(content: dict[str, Any]) -> bool:
     return named and all(isinstance(own, dict) for own in content.values())
 
 
+def _is_wrapped(content: dict[str, Any]) -> bool:
+    """As in {"items": [{...}]}, or in pandas' orient="split"."""
+    firsts = (own[0] for own in content.values() if isinstance(own, list) and own)
+    return any(isinstance(first, dict | list) for first in firsts)
+
+
+def _json_lines(file: Iterable[str]) -> list[Any]:
+    rows = []
+    for number, line in enumerate(file, 1):
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number}, column {error.colno}: {error.msg}") from None
+    return rows
+
+
 def _from_json(path: Path) -> tuple[list[str], Sheet]:
     """An object with an entry for each id, a list of objects, or an object on each line."""
     with reading(path), open_text(path) as file:
         lines = {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes))
-        rows = [json.loads(line) for line in file if line.strip()] if lines else json.load(file)
+        rows = _json_lines(file) if lines else json.load(file)
+        if isinstance(rows, dict) and _is_wrapped(rows):
+            raise ValueError(f"its items lie under {', '.join(rows):.60}; save a list of objects")
         if isinstance(rows, dict) and _is_by_column(rows):
             places = dict.fromkeys(place for column in rows.values() for place in column)
             rows = [{name: column.get(place) for name, column in rows.items()} for place in places]

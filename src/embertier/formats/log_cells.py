@@ -136,7 +136,7 @@ def _parsed(column: Any, place: Place, decimal_commas: bool) -> Array:
 def label_values(column: Any) -> Array:
     """Float32 0 or 1, and NaN for anything else."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.string())))
-    text = pc.replace_substring_regex(text, r"^([01])[.,]0*(e[-+]?0+)?$", r"\1")
+    text = pc.replace_substring_regex(text, r"^([01])([.,]0*)?(e[-+]?0+)?$", r"\1")
     spellings = {"0": 0, "1": 1, **TRUTHS}
     places = pc.index_in(text, pa.array(spellings)).fill_null(len(spellings)).to_numpy()
     values: Array = np.array([*spellings.values(), np.nan], np.float32)[places]
@@ -148,7 +148,9 @@ def labels(column: Any, place: Place) -> Array:
     if (bad := np.isnan(values)).any():
         i = int(bad.argmax())
         found = "missing" if column[i].as_py() in (None, "") else f"{column[i].as_py()!r:.40}"
-        raise BadValueError(f"{place(i)}: the label is {found}; expected 0 or 1")
+        raise BadValueError(
+            f"{place(i)}: the label is {found}; expected 0 or 1, true or false, or yes or no"
+        )
     return values
 
 
@@ -173,6 +175,19 @@ def keys(column: Any, place: Place) -> Array:
     _, offsets, text = column.buffers()
     keys_of(text.address if text else 0, offsets.address + 4 * column.offset, own)
     return own
+
+
+def check_ungrouped(column: Any, place: Place) -> None:
+    """Among integer ids as text, "1,001" would be taken for another id than 1001."""
+    if pc.any(pc.match_substring(column, ",")).as_py():
+        grouped = pc.match_substring_regex(text := present(column), _THOUSANDS)
+        whole = pc.match_substring_regex(text, f"^{WHOLE.pattern}$")
+        if pc.any(grouped).as_py() and pc.all(pc.or_(grouped, whole)).as_py():
+            i = pc.index(grouped, True).as_py()
+            raise BadValueError(
+                f"{place(i)}: the id {text[i].as_py()!r} looks like a formatted number; save ids "
+                "with no thousands separator"
+            )
 
 
 def _rounded(column: Any, place: Place, i: int) -> BadValueError:

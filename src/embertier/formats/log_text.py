@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Collection, Iterator
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embertier.errors import BadValueError
-from embertier.formats.cells import NUMBER
+from embertier.formats.cells import NUMBER, check_quotes
 from embertier.formats.sniff import MAX_LINE_BYTES, head_of, open_text, split_lines
 from embertier.kernels.cpu import text as kernels
 from embertier.kernels.layout import Array
@@ -46,6 +46,16 @@ def _separator(lines: list[str], known: Collection[str]) -> str:
     return "\t"
 
 
+def _row_of(lines: Array, width: int, cell: int) -> str:
+    return f"row {lines[cell // width]}"
+
+
+def _are_row_names(firsts: list[str], line: str) -> bool:
+    """R writes row numbers, or names in quotes, and no name for their column."""
+    counting = [list(map(str, range(start, start + len(firsts)))) for start in (0, 1)]
+    return firsts in counting or (line.startswith('"') and len(set(firsts)) == len(firsts))
+
+
 class TextLog:
     """`known` has names, in lower case, that can only be a header's."""
 
@@ -55,6 +65,11 @@ class TextLog:
         if any("\0" in line for line in lines):
             raise UnicodeError
         self.separator = _separator(lines, known)
+        self._colons = all(
+            "::" in own and self.separator not in own for own in lines if own.strip()
+        )
+        if self._colons:  # as MovieLens has them
+            self.separator, lines = "\x01", [own.replace("::", "\x01") for own in lines]
         rows = split_lines(lines, self.separator, runs_of_spaces=False)
         cells = [row for _, row in rows]
         header = self._header(cells, known)
@@ -66,9 +81,11 @@ class TextLog:
         self.has_rows = start < len(rows) or bool(lines[-1])
         self.width = max(map(len, cells[start:]), default=0)
         if self.names:
-            # R leaves out the name of its row names.
-            unnamed = all(len(row) == len(self.names) + 1 and row[-1] for row in cells[start:])
-            self.names = [""] * (unnamed and start < len(cells)) + self.names
+            data = cells[start:]
+            longer = all(len(row) == len(self.names) + 1 for row in data)
+            longer &= any(row[-1] for row in data)  # or a separator only ends each line
+            if longer and _are_row_names([row[0] for row in data], lines[self._skip]):
+                self.names = ["", *self.names]
             self.width = len(self.names)
         if self.width > MAX_COLUMNS:
             raise BadValueError(f"it has {self.width} columns, and the most is {MAX_COLUMNS}")
@@ -82,12 +99,13 @@ class TextLog:
     def _header(cls, rows: list[list[str]], known: Collection[str]) -> int | None:
         for i, row in enumerate(rows[:_MAX_TITLES]):
             names = list(filter(None, row))
-            if i < len(rows) - 1 and cls._is_title(rows, i):
+            named = any(name.casefold() in known and not _is_value(name) for name in names)
+            after_index = named and not row[0]  # as pandas writes one column
+            if i < len(rows) - 1 and cls._is_title(rows, i) and not after_index:
                 below = list(filter(None, rows[i + 1]))
                 if len(names) < 2 or not any(map(_is_value, below)) or row[0] == "sep=":
                     continue
             numbered = len(names) > 2 and names == list(map(str, range(len(names))))
-            named = any(name.casefold() in known and not _is_value(name) for name in names)
             return i if numbered or named or not any(map(_is_value, names)) else None
         return None
 
@@ -100,6 +118,8 @@ class TextLog:
             while True:
                 more = file.read(_CHUNK_LETTERS)
                 rest += (more or "\n").encode()
+                rest = rest.replace(b"::", b"\x01") if self._colons else rest
+                may_swallow = self.separator == "\t" and b'"' in rest
                 source = np.frombuffer(rest, np.uint8, rest.rfind(b"\n") + 1)
                 used = 1
                 while used and len(source):
@@ -110,9 +130,10 @@ class TextLog:
                     )
                     if rows:
                         buffers = map(pa.py_buffer, (offsets, cells))
-                        yield self._columns(
-                            pa.StringArray.from_buffers(rows * width, *buffers), lines[:rows]
-                        )
+                        block = pa.StringArray.from_buffers(rows * width, *buffers)
+                        if may_swallow:
+                            check_quotes(block, partial(_row_of, lines, width))
+                        yield self._columns(block, lines[:rows])
                     if fault == kernels.TOO_LONG:
                         raise BadValueError(f"row {line} has more than {width} cells")
                     if fault:

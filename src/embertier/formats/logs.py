@@ -87,8 +87,8 @@ class Log:
                 self._text = TextLog(path, known)
                 self.names, self.width = self._text.names, self._text.width
         self.is_text = self._text is not None
-        # There, "1,234" has a decimal comma and no thousands.
-        self.decimal_commas = bool(self._text and self._text.separator == ";")
+        self.separator = self._text.separator if self._text else ""
+        self.decimal_commas = self.separator == ";"  # there, "1,234" has no thousands
 
     def has_rows(self) -> bool:
         return self._text.has_rows if self._text else pq.read_metadata(self.path).num_rows > 0

@@ -5,7 +5,8 @@ import io
 import re
 import statistics
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import TextIO
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 from embertier.errors import BadValueError
 from embertier.formats.batches import Reading
-from embertier.formats.cells import NUMBER, WHOLE, exact_integer
+from embertier.formats.cells import NUMBER, WHOLE, check_quotes, exact_integer
 from embertier.formats.columns import Kind, names_a_key
 
 MAX_LINE_BYTES = 1 << 20
@@ -21,6 +22,8 @@ LIST_WRAPPING = r"np\.float[0-9]+|[\[\](){}]"  # NumPy prints np.float32(0.5) in
 LIST_SEPARATOR = r"\s*[,;|]\s*|\s+"
 _SEPARATORS = "\t;|, "  # in order of preference
 _CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".lz4": "lz4", ".zst": "zstd"}
+_SPACED_COMMAS = re.compile(r"(?=.* \S*,)([^\s,;|]+|-?\d+,\d+)( +-?\d+(,\d+)?([eE][-+]?\d+)?)+")
+_ELIDED = re.compile(r"\[[^]]*\d,? +\.\.\.,? +-?\d")  # as NumPy prints a long array
 _HEAD_LINES = 200
 _TELLING_ROWS = 8  # in fewer, values may look like ids by chance
 
@@ -93,11 +96,11 @@ def split_lines(
 
 def _score(rows: list[tuple[int, list[str]]], separator: str) -> tuple[int, int]:
     """How many numbers a typical row has, and how many of them have a cell to themselves."""
-    scores = [(0, 0)] * (not rows)
+    scores = []
     for _, row in rows[-9:]:
         alone = sum(map(bool, map(NUMBER.fullmatch, row)))
         scores.append((alone if separator == " " else sum(map(_numbers_in, row)), alone))
-    return statistics.median_high(scores)
+    return statistics.median_high([*dropwhile(lambda own: not own[0], scores)] or [(0, 0)])
 
 
 def _numbers_its_columns(row: list[str], later: list[list[str]], reading: Reading) -> bool:
@@ -132,14 +135,37 @@ def head_of(path: Path) -> list[str]:
     return lines
 
 
+def _has_header(rows: list[tuple[int, list[str]]]) -> bool:
+    """Whether a row of names has as many cells as the rows below it."""
+    width = statistics.mode(len(row) for _, row in rows[-9:])
+    return width > 1 and any(
+        len(row) == width and not any(map(_numbers_in, row)) for _, row in rows[:-1]
+    )
+
+
+def _separator(lines: list[str], splits: dict[str, list[tuple[int, list[str]]]]) -> str:
+    """The one that finds the most numbers, unless it finds them by cutting numbers in two."""
+    filled = [line.strip() for line in lines if line.strip()]
+    if all(map(_SPACED_COMMAS.fullmatch, filled[1:][-9:] or filled)):
+        return " "
+    scores = {separator: _score(rows, separator) for separator, rows in splits.items()}
+    named = [own for own in _SEPARATORS[:-1] if scores[own][0] and _has_header(splits[own])]
+    return max(named or scores, key=scores.__getitem__)
+
+
 def sniff(path: Path, reading: Reading) -> Layout:
     lines = head_of(path)
     splits = {separator: split_lines(lines, separator) for separator in _SEPARATORS}
-    scores = {separator: _score(rows, separator) for separator, rows in splits.items()}
-    separator = max(scores, key=scores.__getitem__)
-    rows, typical = splits[separator], scores[separator][0]
+    if all("\t" in line for line in lines[-9:] if line.strip()):
+        for before, row in splits["\t"]:
+            check_quotes(pa.array(row), partial("line {}".format, before + 1))
+    if cut := next(filter(_ELIDED.search, lines), None):
+        raise BadValueError(f"its lists were cut short when it was saved: {cut.strip()!r:.60}")
+    separator = _separator(lines, splits)
+    rows, typical = splits[separator], _score(splits[separator], separator)[0]
     if not typical:
-        raise BadValueError("it has no rows of numbers")
+        example = f", and has lines such as {lines[rows[-1][0]].strip()!r:.60}" if rows else ""
+        raise BadValueError(f"it has no rows of numbers{example}")
     start = next(i for i, (_, row) in enumerate(rows) if 2 * sum(map(_numbers_in, row)) >= typical)
     cells = [row for _, row in rows]
     width = statistics.mode(map(len, reversed(cells[start:])))

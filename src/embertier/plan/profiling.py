@@ -10,7 +10,7 @@ from embertier.errors import BadValueError
 from embertier.formats.click_schema import Roles, Schema, infer
 from embertier.formats.clicks import ClickLog
 from embertier.formats.logs import Log, files_in
-from embertier.formats.traces import read_trace
+from embertier.formats.traces import KEY_NAMES, read_trace
 from embertier.kernels.cpu.hashing import Distinct, to_ranks
 from embertier.kernels.layout import CACHE_SALT, Array
 from embertier.plan.census import Census
@@ -32,7 +32,10 @@ def schema_of(path: Path, roles: Roles) -> Schema | None:
     if first.suffix.lower() == ".npy":
         return None
     try:
-        log = Log(first, roles.known)
+        log = Log(first, {*roles.known, *KEY_NAMES})
+        names = {name.strip().casefold() for name in log.names or ()}
+        if not told and names & {*KEY_NAMES} and not names & roles.known:
+            return None
         told |= bool(log.names) and log.width > 1
         return infer(log, roles) if told or log.width > 1 else None
     except BadValueError:
