@@ -361,10 +361,20 @@ def test_real_files(store, data):
         ("007\na b\n\n7\n", "str", ["007", "a b", "7"]),
         (" ".join(map(str, range(300_001))), "int", list(range(300_001))),
         (",key\n0,1001\n1,1008\n", "int", [1001, 1008]),
+        ("key,\n1001,\n1008,\n", "int", [1001, 1008]),
         ("time;Key\n17;1001\n18;1008\n", "int", [1001, 1008]),
         ('key\n"a, b"\nc\n', "str", ["a, b", "c"]),
     ],
-    ids=["plain", "untidy", "strings", "one long line", "pandas", "columns", "quoted"],
+    ids=[
+        "plain",
+        "untidy",
+        "strings",
+        "one long line",
+        "pandas",
+        "trailing commas",
+        "columns",
+        "quoted",
+    ],
 )
 def test_a_trace_comes_in_whole_batches(tmp_path, content, key_type, keys):
     (tmp_path / "a.txt").write_bytes(content.encode())

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Collection, Iterator
 from functools import partial, reduce
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -151,9 +151,9 @@ class TextLog:
     def _columns(self, cells: Any, lines: Array) -> tuple[list[Any], Array]:
         width = len(cells) // len(lines)
         columns = [cells.take(np.arange(i, len(cells), width)) for i in range(width)]
-        header = self._header_cells  # which comes again where files were joined
-        if header and pc.index(columns[1 % width], header[1 % width]).as_py() >= 0:
-            differs = map(pc.not_equal, columns[1:], header[1:])
-            kept = reduce(pc.or_, differs, pc.not_equal(columns[-1], header[-1]))
+        # Where files were joined, the header comes again, and its first name may have a BOM.
+        names = [own for own in zip(columns, self._header_cells or (), strict=False) if own[1]]
+        if (names := names[1:] or names) and pc.index(*names[0]).as_py() >= 0:
+            kept = reduce(pc.or_, starmap(pc.not_equal, names))
             return [column.filter(kept) for column in columns], lines[np.asarray(kept)]
         return columns, lines
