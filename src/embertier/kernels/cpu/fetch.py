@@ -33,6 +33,7 @@ PART = np.dtype([(name, np.int64) for name in _FIELDS], align=True)  # ranks low
 _PART_BYTES = PART.itemsize
 _BLOCK = 256  # keys whose directory lines load at once
 _QUEUE_DEPTH = 256  # reads in flight when the files are cold
+_QUEUE_STEP = 32  # started together, which is far faster than one between each two waits
 _SAMPLE_KEYS = 64
 # A row that takes longer than this came from the device and not from the page cache.
 _COLD_NS, _COLD_NS_PER_BYTE = 2000, 1
@@ -151,9 +152,11 @@ def _fetch(
     for i in range(len(keys)):
         if not cold:
             keep_ahead(address_of(addresses), i, len(keys), widest)
-        for later in range(i and i + _QUEUE_DEPTH, min(i + _QUEUE_DEPTH + 1, len(keys)) * cold):
-            if numbers[later] >= 0:
-                start_reading(addresses[later], _part(parts, homes[later]).size)
+        elif not i % _QUEUE_STEP:
+            horizon = min(i + _QUEUE_STEP + _QUEUE_DEPTH, len(keys))
+            for later in range(i and i + _QUEUE_DEPTH, horizon):
+                if numbers[later] >= 0:
+                    start_reading(addresses[later], _part(parts, homes[later]).size)
         found[i] = False
         if numbers[i] >= 0:
             address, home = _confirm(parts, bounds, keys[i], homes[i], numbers[i])
