@@ -66,7 +66,7 @@ def _start_stages(state: int, sources: int, start: int, stop: int) -> None:
         prefetch_bucket(at(sources, np.int64)[i], is_crowded(record(state, CACHE)))
 
 
-@inline
+@outline
 def _resolve(probe: Any, job: Array, start: int, stop: int) -> int:
     """Turn the home buckets of some keys into their rows. Returns how many have none."""
     keep_loops_rolled()
