@@ -28,7 +28,7 @@ def float32(work, folder):
     (batch,) = work.batches(1)
     assert np.array_equal(table.lookup(batch[1]), theirs(batch))
     seconds = race([lambda batch: table.lookup(batch[1]), theirs], lambda: work.batches(20))
-    yield speed("All in RAM, float32", "`torch.index_select`", BATCH, seconds, 1.0)
+    yield speed("All in RAM, float32", "`torch.index_select`", BATCH, seconds, 1.5)
 
 
 def int8(work, folder):

@@ -46,5 +46,5 @@ def bag_step(work, folder):
             rows = work.draw()
             assert np.allclose(table.lookup(work.keys[rows]), weights[rows], atol=1e-4)
             case = f"Forward, backward and row-wise Adagrad, bags of {length}"
-            yield speed(case, "FBGEMM", BATCH, seconds, 1.2)
+            yield speed(case, "FBGEMM", BATCH, seconds, 2)
         store.rollback()
