@@ -131,6 +131,7 @@ def test_a_mistake_is_one_message_and_leaves_no_store(logs, tmp_path, path):
     result = command("train", "dlrm", tmp_path / "bad.tsv", "--store", path)
     assert (result.returncode, result.stdout, path.exists()) == (1, "", False)
     assert result.stderr.endswith(
-        "bad.tsv, column 'label': the label is 'maybe'; expected 0 or 1, true or false, or yes or no\n"
+        "bad.tsv, column 'label': the label is 'maybe'; expected 0 or 1, true or false, "
+        "or yes or no\n"
     )
     assert "row 4001" in result.stderr
