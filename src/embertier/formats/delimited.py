@@ -64,10 +64,13 @@ def read(path: Path, layout: Layout, reading: Reading) -> Iterator[Batch]:
     names = layout.header or [f"{columns.UNNAMED}{i}" for i in range(len(kinds))]
     stems = {columns.stem(n) for n, kind in zip(names, kinds, strict=True) if kind in _NUMERIC}
     for i, name in enumerate(layout.header or ()):
-        if kinds[i] == columns.Kind.TEXT and name[-1:].isdigit() and columns.stem(name) in stems:
-            kinds[i] = columns.Kind.OTHER if i else kinds[i]  # v1 among v0 and v2 is a value
-        needed = name and (name[-1].isdigit() or columns.names_a_key(name, reading))
-        if needed and kinds[i] == columns.Kind.OTHER:  # empty, which must not pass in silence
+        numbered = name[-1:].isdigit()
+        # Neither an empty column nor a v1 of text among v0 and v2 may pass in silence.
+        needed = name and (numbered or columns.names_a_key(name, reading))
+        among_values = i and numbered and columns.stem(name) in stems
+        if (needed and kinds[i] == columns.Kind.OTHER) or (
+            among_values and kinds[i] == columns.Kind.TEXT
+        ):
             kinds[i] = columns.Kind.NUMBER
     key, values = columns.choose(names, kinds, reading)
     for edge in {values[0], values[-1]} if key is None and reading.key_column is None else ():

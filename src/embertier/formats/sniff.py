@@ -143,12 +143,15 @@ def _has_header(rows: list[tuple[int, list[str]]]) -> bool:
     )
 
 
-def _separator(lines: list[str], splits: dict[str, list[tuple[int, list[str]]]]) -> str:
+def _separator(
+    lines: list[str],
+    splits: dict[str, list[tuple[int, list[str]]]],
+    scores: dict[str, tuple[int, int]],
+) -> str:
     """The one that finds the most numbers, unless it finds them by cutting numbers in two."""
     filled = [line.strip() for line in lines if line.strip()]
     if all(map(_SPACED_COMMAS.fullmatch, filled[1:][-9:] or filled)):
         return " "
-    scores = {separator: _score(rows, separator) for separator, rows in splits.items()}
     named = [own for own in _SEPARATORS[:-1] if scores[own][0] and _has_header(splits[own])]
     return max(named or scores, key=scores.__getitem__)
 
@@ -161,8 +164,9 @@ def sniff(path: Path, reading: Reading) -> Layout:
             check_quotes(pa.array(row), partial("line {}".format, before + 1))
     if cut := next(filter(_ELIDED.search, lines), None):
         raise BadValueError(f"its lists were cut short when it was saved: {cut.strip()!r:.60}")
-    separator = _separator(lines, splits)
-    rows, typical = splits[separator], _score(splits[separator], separator)[0]
+    scores = {separator: _score(rows, separator) for separator, rows in splits.items()}
+    separator = _separator(lines, splits, scores)
+    rows, typical = splits[separator], scores[separator][0]
     if not typical:
         example = f", and has lines such as {lines[rows[-1][0]].strip()!r:.60}" if rows else ""
         raise BadValueError(f"it has no rows of numbers{example}")
