@@ -20,6 +20,8 @@ _SEPARATORS = str.maketrans(dict.fromkeys(',;|"', " "))
 KEY_NAMES = "key", "keys"
 _GROUPED = re.compile(r'"[0-9]{1,3}(,[0-9]{3})+"')
 _TITLES = re.compile(r"(\s*([^\W\d]|#).*\n)*")  # lines that begin with a letter
+# Under lines of one cell each, a line of three keys is no row of a table, however long it is.
+_MANY_KEYS = re.compile(r"([^,;|\t\n]*\n)*?([-+]?[0-9]+[,;|\t ]+){2}[-+]?[0-9]")
 
 
 def _place(before: int, i: int) -> str:
@@ -42,8 +44,9 @@ def _blocks(path: Path, ends: str) -> Iterator[str]:
 def _key_column(path: Path, key_type: str) -> tuple[Log, int] | None:
     """If the keys are a column under a header, and not all that the file has."""
     with open_text(path) as file:
-        if re.match(r'\s*("?[-+]?[0-9]|$)', start := file.read(64)):
-            return None
+        start = file.read(4096)
+    if re.match(r'\s*("?[-+]?[0-9]|$)', start) or (key_type == "int" and _MANY_KEYS.match(start)):
+        return None
     if start.startswith(",0\n"):
         raise BadValueError("its first column is the index of pandas; save it with index=False")
     log = Log(path, KEY_NAMES)
