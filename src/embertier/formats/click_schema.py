@@ -177,13 +177,12 @@ def infer(log: Log, roles: Roles) -> Schema:
     for i, name in enumerate(names):
         kind = sample.kinds[i] if i < len(sample.kinds) else Kind.EMPTY
         role = told.get(i) or _role(name, kind, bool(criteo))
-        if i not in told and role == "dense" and not criteo and _ID_NAME.search(name):
-            role = "ids"  # which pandas saves as floats, if any is missing
-            if log_cells.has_pairs([sample.columns[i]]):
-                raise BadValueError(
-                    f"in {log.path}, the commas in {name!r} may mark thousands or lists; save ids "
-                    "with no thousands separator, or name the column with --ids or --dense"
-                )
+        is_guess = i not in told and role == "ids" and kind == Kind.FRACTION and not criteo
+        if is_guess and log_cells.has_pairs([sample.columns[i]]):
+            raise BadValueError(
+                f"in {log.path}, the commas in {name!r} may mark thousands or lists; save ids "
+                "with no thousands separator, or name the column with --ids or --dense"
+            )
         if i != at and (name or i < len(sample.names)):
             getattr(schema, role).append(name or sample.names[i] or f"the unnamed column {i}")
             schema.lists += [name] * (
@@ -201,7 +200,10 @@ def _role(name: str, kind: Kind, is_criteo: bool) -> str:
     is_index = not name or name.startswith(("Unnamed: ", "__index_level_"))  # as pandas has them
     if is_index or kind in (Kind.DATE, Kind.OTHER):
         return "ignored"
-    return "dense" if (name[0] == "I" if is_criteo else kind == Kind.FRACTION) else "ids"
+    if is_criteo:
+        return "dense" if name[0] == "I" else "ids"
+    # Pandas saves ids as floats, if any is missing.
+    return "dense" if kind == Kind.FRACTION and not _ID_NAME.search(name) else "ids"
 
 
 def _label(log: Log, sample: _Sample, criteo: list[str] | None) -> int:
