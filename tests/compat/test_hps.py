@@ -16,7 +16,11 @@ from embertier.compat.hps_config import read_config
 from tests.expected import assert_same_bits, files_in, rows_for
 from tests.processes import ROOT
 from tests.serving import Client
-from tests.stream.test_replicas import messages, send
+from tests.streaming import send
+
+# isort: split
+# Without Kafka's client, the import above has skipped this file.
+from embertier.stream import messages
 
 KEYS = np.array([3, 2**32 - 1, 0])
 

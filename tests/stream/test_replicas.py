@@ -1,4 +1,3 @@
-import secrets
 import shutil
 import signal
 import zlib
@@ -14,9 +13,11 @@ from benchmarks.services import until
 from embertier.formats.names import SUBSCRIBER
 from tests import processes
 from tests.expected import assert_holds, content, fill, rows_for
+from tests.streaming import send
 
-client = pytest.importorskip("confluent_kafka")
-from embertier.stream import Publisher, Subscriber, incoming, messages, outgoing  # noqa: E402
+# isort: split
+# Without Kafka's client, the import above has skipped this file.
+from embertier.stream import Publisher, Subscriber, incoming, messages, outgoing
 
 
 def state_of(store):
@@ -35,27 +36,6 @@ def state_of(store):
 
 def catch_up(subscriber, source):
     until(lambda: subscriber.poll(0.1) * 0 or subscriber.stats()["version"] == source.version)
-
-
-def send(brokers, topic, *values):
-    producer = client.Producer({"bootstrap.servers": brokers})
-    for value in values:
-        producer.produce(topic, value, partition=0)
-    assert not producer.flush(30)
-
-
-@pytest.fixture
-def pair(path, brokers):
-    """A source, its publisher, and a snapshot of it."""
-    with et.open(path, ram="4MiB") as source:
-        fill(source, "t", range(100))
-        source.commit()
-        source.snapshot(path.with_name("replica"))
-        with (
-            Publisher(source, brokers) as publisher,
-            et.open(path.with_name("replica"), ram="1MiB") as replica,
-        ):
-            yield source, publisher, replica
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -233,39 +213,6 @@ def test_an_outage_only_delays_updates(path, kafka):
                 publisher.publish()
 
 
-@pytest.mark.parametrize("keys", ["int64", "uint32"])
-def test_hps_format_both_ways(pair, brokers, keys):
-    (source, _, replica), model = pair, secrets.token_hex(4)
-    fill(source, "t", [2**32 - 1, *range(20_000)], salt=1)
-    source.commit()
-    with Subscriber(replica, brokers, hps=model, hps_keys=keys) as subscriber:
-        subscriber.poll(0)
-        with Publisher(source, brokers, hps=model, hps_keys=keys) as publisher:
-            publisher.publish()
-        poisoned = messages.encode_hps(np.array([1]), np.full((1, 8), np.nan), keys)
-        send(
-            brokers,
-            f"hps_et.{model}.t",
-            bytes(8),
-            poisoned,
-            poisoned[:-1],
-            b"HCTR\4\0\0\0" + bytes(48),
-        )
-        until(
-            lambda: (
-                subscriber.poll(0.1) * 0
-                or (subscriber.stats()["rows"], subscriber.stats()["malformed"]) == (20_001, 3)
-            )
-        )
-    assert_holds(replica["t"], [2**32 - 1, *range(20_000)], salt=1)
-
-
-def test_hps_bytes_are_as_hps_writes_them():
-    message = bytes.fromhex("48435452 08000000 0700000000000000 0000803f 00000040")
-    assert messages.encode_hps(np.array([7]), np.array([[1, 2]]), "int64") == message
-    assert [own.tolist() for own in messages.decode_hps(message, "int64", 2)] == [[7], [[1, 2]]]
-
-
 JSON = st.recursive(
     st.sampled_from(
         [None, True, -1, 0, 3, 2**70, 1.5, "", "t", "rows", "ids", "int8", "int", "dot", "../x"]
@@ -358,17 +305,6 @@ def test_a_rollback_reaches_a_snapshot_from_between_two_publishes(pair, brokers,
     with et.open(tmp_path / "late") as replica, Subscriber(replica, brokers) as subscriber:
         catch_up(subscriber, source)
         assert replica.read_file("weights") == b"A"
-
-
-def test_retention_of_an_hps_topic_is_noticed_before_any_message_was_read(pair, kafka):
-    replica, topic = pair[2], "hps_et.m.t"
-    client.Producer({"bootstrap.servers": kafka.brokers}).list_topics(topic, 30)
-    with Subscriber(replica, kafka.brokers, hps="m") as subscriber:
-        until(lambda: subscriber.poll(0.1) * 0 or replica.version > 1)
-    message = messages.encode_hps(np.arange(6000), np.ones((6000, 8), np.float32), "int64")
-    send(kafka.brokers, topic, *[message] * 60)
-    with Subscriber(replica, kafka.brokers, hps="m") as subscriber, pytest.raises(et.ResyncError):
-        until(lambda: subscriber.poll(0.1) * 0)
 
 
 def test_a_begin_that_is_refused_drops_no_table(pair, brokers):
