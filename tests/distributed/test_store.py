@@ -3,6 +3,7 @@ import shutil
 import signal
 from concurrent.futures.process import BrokenProcessPool
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -201,3 +202,17 @@ def test_a_backup_beside_newer_shards_replaces_nothing(path, tmp_path):
             attempt()
     (path / "MANIFEST").unlink()
     assert_holds(et.open(path)["t"], KEYS, 1)
+
+
+def policies(_rank, _size, path):
+    before = set(Path("/proc/self/task").iterdir())
+    with distributed.open(path):
+        new = set(Path("/proc/self/task").iterdir()) - before
+        return os.sched_getscheduler(0), {os.sched_getscheduler(int(own.name)) for own in new}
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has this policy")
+def test_only_the_threads_of_gloo_are_unhurried(path):
+    for own, others in on_ranks(2, policies, path):
+        assert own == os.SCHED_OTHER
+        assert os.SCHED_BATCH in others

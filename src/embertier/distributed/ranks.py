@@ -6,6 +6,7 @@ Messages go through gloo. Rows go through NCCL if they are on GPUs and the user'
 import math
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,9 +25,9 @@ from embertier.errors import BadValueError, Error, StateError
 from embertier.kernels.layout import Array
 
 T = TypeVar("T")
-# Most messages fit in a frame, whose size is known, and so take one collective and not two.
+# Most messages fit in a frame, whose size is known, and so take one send and not two.
 _FRAME = np.dtype(
-    [("verb", "S16"), ("size", "<i8"), ("rows", "<i8"), ("more", "<i8", 2), ("start", "u1", 976)]
+    [("verb", "S16"), ("size", "<i8"), ("rows", "<i8"), ("has_rows", "<i8"), ("start", "u1", 984)]
 )
 _START = _FRAME["start"].itemsize
 
@@ -47,23 +48,40 @@ def join_launched(timeout: timedelta) -> None:
         raise StateError(f"the ranks cannot reach each other: {error}") from None
 
 
+@contextmanager
+def _unhurried_threads() -> Iterator[None]:
+    """Threads that start in here do not take the core from a thread that wakes them.
+
+    Where every core is busy, gloo's exchanges otherwise take two to four times as long.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):  # a sandbox may forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def _tensor(values: Array) -> torch.Tensor:
     return torch.from_numpy(values.view(np.uint8))
 
 
-def _packed(verb: str, mail: Mail, kept: int = -1) -> tuple[Array, Array]:
-    """Frames, and the messages that are too long for theirs. That for rank `kept` is left out."""
-    frames, rests = np.zeros(len(mail.messages), _FRAME), [np.empty(0, np.uint8)]
+def _packed(verb: str, mail: Mail, kept: int = -1) -> tuple[Array, dict[int, Array]]:
+    """Frames, and by rank the messages that are too long for theirs. Rank `kept` gets none."""
+    frames, rests = np.zeros(len(mail.messages), _FRAME), {}
     for rank, message in enumerate(mail.messages):
         pieces = messages.encode(None if rank == kept else message)
         if (size := sum(map(len, pieces))) > _START:
-            frames["size"][rank] = size
-            rests += pieces
+            frames["size"][rank], rests[rank] = size, np.concatenate(pieces)
         else:
             np.concatenate(pieces, out=frames["start"][rank, :size])
     frames["verb"], frames["rows"] = verb, mail.sizes or 0
-    frames["more"] = frames["size"].any(), mail.rows is not None
-    return frames, np.concatenate(rests)
+    frames["has_rows"] = mail.rows is not None
+    return frames, rests
 
 
 class Ranks:
@@ -86,7 +104,7 @@ class Ranks:
 
     def group(self, backend: str, size: int | None = None) -> Any:
         """A new group of the first so many ranks, which ends with the store."""
-        with self.guarded():
+        with self.guarded(), _unhurried_threads():
             local = self._parent is not None and len(self._members) < dist.get_world_size()
             members = self._members[:size]
             own = dist.new_group(members, self.timeout, backend, use_local_synchronization=local)
@@ -135,32 +153,33 @@ class Ranks:
     def start(self, verb: str, mail: Mail) -> tuple[list[str], Callable[[], Mail]]:
         """Gives the verbs of the ranks that have one, and what waits for the rest of the mail."""
         frames, rests = _packed(verb, mail, self.rank)
-        got, works = np.empty_like(frames), []
+        got, rows = frames.copy(), None
+        parts = list(got["start"])
         self.sent_bytes += _FRAME.itemsize + frames["size"] + frames["rows"]
-
-        def swap(given: torch.Tensor, field: str, group: Any) -> torch.Tensor:
-            out = given.new_empty(int(got[field].sum()))
-            sizes = got[field].tolist(), frames[field].tolist()
-            works.append(dist.all_to_all_single(out, given, *sizes, group, async_op=True))
-            return out
-
+        # Messages go pair by pair, since a collective would first wake a thread of gloo's.
         with self.guarded():
-            dist.all_to_all_single(_tensor(got), _tensor(frames), group=self._host)
-            (longer, with_rows), rest, rows = got["more"].max(0), _tensor(rests), None
-            rest = swap(rest, "size", self._host) if longer else rest
-            if with_rows:
-                rows = torch.empty(0, dtype=torch.uint8) if mail.rows is None else mail.rows
-                rows = swap(rows.to(self.device), "rows", self._rows or self._host)
-
-        own = np.concatenate(messages.encode(mail.messages[self.rank]))
+            host, others = self._host, [r for r in range(self.size) if r != self.rank]
+            arrivals = [host.recv([_tensor(got[r : r + 1])], r, 0) for r in others]
+            works = [host.send([_tensor(frames[r : r + 1])], r, 0) for r in others]
+            works += [host.send([_tensor(own)], r, 1) for r, own in rests.items()]
+            for rank, arrival in zip(others, arrivals, strict=True):
+                arrival.wait()
+                if size := got["size"][rank]:
+                    parts[rank] = np.empty(size, np.uint8)
+                    works.append(host.recv([_tensor(parts[rank])], rank, 1))
+            if got["has_rows"].any():
+                given = torch.empty(0, dtype=torch.uint8) if mail.rows is None else mail.rows
+                given = given.to(self.device)
+                rows = given.new_empty(int(got["rows"].sum()))
+                sizes = got["rows"].tolist(), frames["rows"].tolist()
+                group = self._rows or host
+                works.append(dist.all_to_all_single(rows, given, *sizes, group, async_op=True))
+        parts[self.rank] = np.concatenate(messages.encode(mail.messages[self.rank]))
 
         def finish() -> Mail:
             with self.guarded():
-                for work in works:
-                    work.wait()
-            pairs = zip(got["start"], np.split(rest.numpy(), np.cumsum(got["size"])), strict=False)
-            parts = [long if len(long) else short for short, long in pairs]
-            parts[self.rank] = own
+                while works:  # a second wait would be for another message
+                    works.pop().wait()
             return Mail(list(map(messages.decode, parts)), rows, got["rows"].tolist())
 
         return [verb.decode() for verb in got["verb"].tolist() if verb], finish
@@ -182,10 +201,10 @@ class Ranks:
 
     def send(self, rank: int, verb: str, mail: Mail) -> None:
         """To one rank, with one message, and no other rank takes part."""
-        frames, rest = _packed(verb, mail)
-        self.sent_bytes[rank] += _FRAME.itemsize + len(rest) + sum(mail.sizes)
+        frames, rests = _packed(verb, mail)
+        self.sent_bytes[rank] += _FRAME.itemsize + frames["size"][0] + sum(mail.sizes)
         with self.guarded():
-            for part in (_tensor(frames), _tensor(rest), mail.rows):
+            for part in (*map(_tensor, (frames, *rests.values())), mail.rows):
                 if part is not None and len(part):
                     dist.send(part.cpu(), self._members[rank], self._direct)
 

@@ -232,26 +232,3 @@ def give_scores(candidates: Array, entries: Array, k: int, places: Array, hits: 
             scores[places[q], size] = bits_float(_ordered(entries[q, size] >> 31))
             size += 1
         counts[places[q]] = size
-
-
-@kernel
-def merge_best(given: Any, places: Array, hits: Any) -> None:
-    """Merge more hits into those of the queries at `places`, and keep the best.
-
-    Both are (keys, scores, counts), best first. Of equal scores, the lower key goes first.
-    """
-    for q in range(len(places)):
-        keys, scores = hits[0][places[q]], hits[1][places[q]]
-        new_keys, new_scores = given[0][q], given[1][q]
-        old, new = hits[2][places[q]] - 1, given[2][q] - 1
-        hits[2][places[q]] = min(old + new + 2, len(keys))
-        # From the worst on, so that it works in place; with no branch, which would be a coin toss.
-        while old >= 0 and new >= 0:
-            key, score, new_key, new_score = keys[old], scores[old], new_keys[new], new_scores[new]
-            is_old = (score < new_score) | (score == new_score) & (key > new_key)
-            if old + new + 1 < len(keys):
-                keys[old + new + 1] = new_key ^ (key ^ new_key) & -np.int64(is_old)
-                scores[old + new + 1] = min(score, new_score)
-            old, new = old - is_old, new - 1 + is_old
-        for i in range(min(new + 1, len(keys))):
-            keys[i], scores[i] = new_keys[i], new_scores[i]
