@@ -11,10 +11,16 @@ one later row each time it uses a row.
 import numpy as np
 
 from embertier.kernels.cpu.jit import inline
-from embertier.kernels.cpu.machine import at, choose, keep_loops_rolled, prefetch_far
+from embertier.kernels.cpu.machine import (
+    HAS_DEEP_QUEUE,
+    at,
+    choose,
+    keep_loops_rolled,
+    prefetch_far,
+)
 from embertier.kernels.layout import ABSENT
 
-AHEAD = 16  # rows in a burst, and the least between that and their use
+AHEAD = 32 if HAS_DEEP_QUEUE else 16  # rows in a burst, and the least between that and their use
 _MOST_BYTES = 512  # the hardware follows a longer row by itself
 
 
@@ -33,13 +39,18 @@ def ask_for_starts(addresses: int, start: int, stop: int) -> None:
 
 
 @inline
-def ask_for_rest(addresses: int, i: int, width: int) -> None:
+def ask_past_start(row: int, width: int) -> None:
     keep_loops_rolled()
-    row, last = _row(addresses, i), min(width, _MOST_BYTES) - 4
+    last = min(width, _MOST_BYTES) - 4
     if last > 68:
         for offset in range(64, last - 4, 64):
             prefetch_far(row + offset)
     prefetch_far(row + last)
+
+
+@inline
+def ask_for_rest(addresses: int, i: int, width: int) -> None:
+    ask_past_start(_row(addresses, i), width)
 
 
 @inline

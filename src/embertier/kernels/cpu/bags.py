@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.ahead import AHEAD, ask_for_starts
+from embertier.kernels.cpu.ahead import AHEAD, ask_for_starts, ask_past_start
 from embertier.kernels.cpu.crew import share
 from embertier.kernels.cpu.decode import form_of, is_streamed, plain_form, pool_bag
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype
@@ -125,8 +125,8 @@ def sum_terms(ends: Array, terms: Array, scales: Array, out: Array) -> None:
 
 @inline
 def _prefetch(row: int, dim: int) -> None:
-    for offset in range(0, min(4 * dim, 512), 64):
-        prefetch_far(row + offset)
+    prefetch_far(row)
+    ask_past_start(row, 4 * dim)
 
 
 @inline

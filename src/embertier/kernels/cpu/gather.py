@@ -20,9 +20,9 @@ from embertier.kernels.cpu.decode import decode_row, form_of, is_streamed, pool_
 from embertier.kernels.cpu.index import (
     BUCKETS_AHEAD,
     CACHE,
+    aim,
     count_of,
     find_from,
-    home,
     is_crowded,
     prefetch_bucket,
     slot_of,
@@ -48,15 +48,6 @@ from embertier.kernels.layout import (
     WAYS,
     Array,
 )
-
-
-@outline
-def _aim(state: int, column: int, keys: int, sources: int, start: int, stop: int) -> None:
-    """Set each source to its key's home bucket, in a loop that the compiler vectorises."""
-    cache = record(state, CACHE)
-    index, buckets = cache.index, cache.buckets
-    for i in range(start, stop):
-        at(sources, np.int64)[i] = home(index, buckets, column, at(keys, np.int64)[i])
 
 
 @inline
@@ -120,7 +111,7 @@ def lookup(dtype: int) -> Callable[..., int]:
         probe = state, address_of(keys), address_of(sources), stop
         rows, begin = at(address_of(sources), np.int64), 0
         for job in jobs:
-            _aim(state, job[4], probe[1], probe[2], max(begin, start), min(begin + job[5], stop))
+            aim(state, job[4], probe[1], probe[2], max(begin, start), min(begin + job[5], stop))
             begin += job[5]
         _start_stages(state, probe[2], start, stop)
         lacking = begin = 0
@@ -195,7 +186,7 @@ def pool(dtype: int) -> Callable[..., int]:
         ready, stop = offsets[first], offsets[last]
         probe = state, address_of(keys), address_of(sources), stop
         if state:
-            _aim(state, job[4], probe[1], probe[2], ready, stop)
+            aim(state, job[4], probe[1], probe[2], ready, stop)
             _start_stages(state, probe[2], ready, stop)
         lacking = 0
         for bag in range(first, last):

@@ -181,6 +181,24 @@ def find(cache: Any, column: int, keys: Array, i: int) -> int:
     return find_from(index, buckets, home(index, buckets, column, keys[i]), column, keys[i])
 
 
+@outline
+def aim(state: int, column: int, keys: int, homes: int, start: int, stop: int) -> None:
+    """Give some keys, which lie side by side, their home buckets, in a vectorised loop."""
+    cache = record(state, CACHE)
+    index, buckets = cache.index, cache.buckets
+    for i in range(start, stop):
+        at(homes, np.int64)[i] = home(index, buckets, column, at(keys, np.int64)[i])
+
+
+@inline
+def find_aimed(cache: Any, column: int, keys: Array, homes: Array, i: int) -> int:
+    """A quicker `find`, after `aim`. The loop may overwrite each home once it is used."""
+    if not i & AHEAD - 1:
+        for later in range(i and i + BUCKETS_AHEAD, min(i + BUCKETS_AHEAD + AHEAD, len(keys))):
+            prefetch_bucket(homes[later], is_crowded(cache))
+    return find_from(cache.index, cache.buckets, homes[i], column, keys[i])
+
+
 @inline
 def _claim(cache: Any, column: int, key: int) -> int:
     """The first way on a key's path that is empty or waits to be rehashed."""

@@ -27,6 +27,10 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
+# Zen 5 can wait for over a hundred lines of its first-level cache, and others for about twenty.
+HAS_DEEP_QUEUE = has_feature("sse4a") and has_feature("avx512vp2intersect")
+
+
 def instruction(returns: Any, *takes: Any) -> Callable[[Lowering], Any]:
     """Make an intrinsic of a fixed signature from `emit(builder, *arguments)`."""
 
@@ -186,8 +190,8 @@ def prefetch(builder: Any, address: Any) -> None:
 
 @instruction(types.void, _INT)
 def prefetch_far(builder: Any, address: Any) -> None:
-    """Start loading a line into the second-level cache, which can wait for more lines at once."""
-    _prefetch(builder, address, 2)
+    """Start loading one of many lines, into the nearest cache that can wait for them all."""
+    _prefetch(builder, address, 3 if HAS_DEEP_QUEUE else 2)
 
 
 @instruction(types.void, _INT, _INT, _INT)

@@ -17,11 +17,13 @@ from embertier.kernels.cpu.ahead import AHEAD, keep_ahead
 from embertier.kernels.cpu.hashing import cache_hash, rank_of
 from embertier.kernels.cpu.index import (
     CACHE,
+    aim,
     column_at,
     column_of,
     count_of,
     entry_at,
     find,
+    find_aimed,
     insert,
     remove,
     slot_of,
@@ -222,8 +224,9 @@ def use(state: int, column: int, keys: Array, flags: int, places: Array) -> int:
     Without flags, many threads may run this at once.
     """
     cache, lacking = record(state, CACHE), 0
+    aim(state, column, address_of(keys), address_of(places), 0, len(keys))
     for i in range(len(keys)):
-        entry = find(cache, column, keys, i)
+        entry = find_aimed(cache, column, keys, places, i)
         word = at(entry, np.int64)[WAYS] if entry else GONE
         if word & GONE:
             places[i] = ABSENT if entry else MISS

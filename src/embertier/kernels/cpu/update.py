@@ -2,10 +2,12 @@
 
 from embertier.kernels.cpu.index import (
     CACHE,
+    aim,
     column_at,
     column_of,
     entry_at,
     find,
+    find_aimed,
     insert,
     set_word,
     slot_of,
@@ -52,8 +54,9 @@ def claim(state: int, column: int, keys: Array, places: Array, fresh: Array) -> 
     Lists the keys that were clean in `fresh`, and returns their number.
     """
     cache, size = record(state, CACHE), 0
+    aim(state, column, address_of(keys), address_of(places), 0, len(keys))
     for i in range(len(keys)):
-        entry = find(cache, column, keys, i)
+        entry = find_aimed(cache, column, keys, places, i)
         word = word_of(entry) if entry else GONE
         places[i] = 0
         if not word & GONE:
