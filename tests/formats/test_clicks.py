@@ -62,6 +62,7 @@ def quoted(text):
         lambda text: "sep=;\n" + text.replace(",", ";").replace(".", ","),
         lambda text: "Clicks in May,,,,\n\nExported, by hand\n" + text.replace("\n", "\n,,,,\n\n"),
         lambda text: text.replace(",", " , "),
+        lambda text: text + "(4 rows)\n",
         lambda text: text.replace("\n", ",\n"),
         lambda text: text.replace("c,\n", "c\n"),
         lambda text: text.replace("-3,", text.split("\n")[0] + "\n-3,"),

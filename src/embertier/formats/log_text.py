@@ -20,7 +20,7 @@ from embertier.kernels.layout import Array
 MAX_COLUMNS = 4000
 TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _SEPARATORS, _RARE_SEPARATORS = "\t\x01;,", "| "  # in order of preference
-_MAX_TITLES = 20
+_MAX_TITLES, _PSQL_FOOTER = 20, r"^\(\d+ rows?\)$"
 _CHUNK_LETTERS, _BLOCK_CELLS = 2 << 20, 1 << 18
 
 
@@ -48,6 +48,10 @@ def _separator(lines: list[str], known: Collection[str]) -> str:
 
 def _row_of(lines: Array, width: int, cell: int) -> str:
     return f"row {lines[cell // width]}"
+
+
+def _only(kept: Any, columns: list[Any], lines: Array) -> tuple[list[Any], Array]:
+    return [column.filter(kept) for column in columns], lines[np.asarray(kept)]
 
 
 def _are_row_names(firsts: list[str], line: str) -> bool:
@@ -155,5 +159,9 @@ class TextLog:
         names = [own for own in zip(columns, self._header_cells or (), strict=False) if own[1]]
         if (names := names[1:] or names) and pc.index(*names[0]).as_py() >= 0:
             kept = reduce(pc.or_, starmap(pc.not_equal, names))
-            return [column.filter(kept) for column in columns], lines[np.asarray(kept)]
+            columns, lines = _only(kept, columns, lines)
+        if width > 1 and pc.any(pc.starts_with(columns[0], "(")).as_py():
+            kept = pc.invert(pc.match_substring_regex(columns[0], _PSQL_FOOTER))
+            kept = reduce(pc.or_, (pc.not_equal(own, "") for own in columns[1:]), kept)
+            columns, lines = _only(kept, columns, lines)
         return columns, lines
