@@ -1,12 +1,9 @@
-import math
-
 import numpy as np
 import pytest
 
 import embertier as et
 from benchmarks.launching import on_ranks
 from embertier import distributed
-from embertier.distributed.index import share_of
 from tests.searching import assert_exact
 
 KEYS = np.arange(-1500, 1500)
@@ -99,18 +96,6 @@ def test_all_the_best_may_lie_on_one_shard(path):
     on_ranks(2, lopsided, path)
 
 
-@pytest.mark.parametrize("recall", [0.6, 0.9, 0.99, 0.999])
-@pytest.mark.parametrize("shards", [1, 2, 3, 16])
-def test_a_shards_share_is_the_least_that_cuts_off_a_tenth_of_the_allowed_misses(recall, shards):
-    for k in (1, 2, 10, 100, 1000):
-        share, p = share_of(k, recall, shards), 1 / shards
-        chances = [math.comb(k, n) * p**n * (1 - p) ** (k - n) for n in range(k + 1)]
-        lost = [shards * np.maximum(np.arange(k + 1) - n, 0) @ chances for n in (share, share - 1)]
-        assert lost[0] <= 0.1 * (1 - recall) * k
-        assert lost[1] > 0.1 * (1 - recall) * k or share == math.ceil(k / shards)
-        assert share * shards >= k
-
-
 def recalls(_rank, _size, path):
     random = np.random.default_rng(0)
     topics = random.normal(size=(100, 16))
@@ -118,6 +103,8 @@ def recalls(_rank, _size, path):
     with distributed.open(path) as store:
         store.create_table("t", 16).upsert(np.arange(len(rows)), rows)
         index = store.create_index("t")
+        with pytest.raises(et.BadValueError, match="k must"):
+            index.calibrate(queries, 10**12)
         index.calibrate(queries[200:], 100)
         best = np.argsort(-queries[:200] @ rows.T)
         for k, recall in ((1, 0.9), (10, 0.9), (100, 0.8), (100, 0.98)):

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import time
 from concurrent.futures.process import BrokenProcessPool
 from itertools import count
 from pathlib import Path
@@ -216,3 +217,27 @@ def test_only_the_threads_of_gloo_are_unhurried(path):
     for own, others in on_ranks(2, policies, path):
         assert own == os.SCHED_OTHER
         assert os.SCHED_BATCH in others
+
+
+def wait_for(file):
+    while not file.exists():
+        time.sleep(0.01)
+
+
+def outlive(rank, _size, path):
+    """Rank 1 waits for rank 0, which finds rank 2 gone and keeps the store open."""
+    store = distributed.open(path / "store", servers=2, timeout=30)
+    store._ranks.gather(0)
+    if rank == 2:
+        store._ranks.close()
+        return (path / "gone").touch()
+    wait_for(path / "gone")
+    time.sleep(0.3 * (rank == 0))
+    with pytest.raises(et.Error, match="has lost another") as caught:
+        store.follow() if rank else store.create_table("u", 1)
+    (path / "woken").touch() if rank else wait_for(path / "woken")
+    return str(caught.value)
+
+
+def test_a_rank_that_has_lost_another_wakes_those_that_wait_for_it(tmp_path):
+    assert "Timed out" not in on_ranks(3, outlive, tmp_path)[1]

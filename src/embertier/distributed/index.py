@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -31,22 +31,9 @@ from embertier.search.filters import Bound, Value
 from embertier.search.query import Found
 from embertier.search.searching import Request
 from embertier.store.manifest import BY_ROW
+from embertier.store.options import whole_number
 
-_SAMPLE_BATCHES = 16
-_CUT_OFF = 0.1  # of the misses that a recall allows, those that may lie past the shards' shares
-_SELDOM = 1e-7  # the same of all hits, in an exact search, which then asks again
-
-
-@lru_cache
-def share_of(k: int, recall: float, shards: int) -> int:
-    """How many hits to ask of each shard, if a hash has spread the best k over them."""
-    if shards == 1:
-        return k
-    n = np.arange(1, k + 1)
-    chances = np.exp(np.log((k - n + 1) / n / (shards - 1)).cumsum() + k * np.log(1 - 1 / shards))
-    lost = shards * chances[::-1].cumsum().cumsum()  # on average, with shares of k - 1 down to 0
-    allowed = k * max(_CUT_OFF * (1 - recall), _SELDOM)
-    return max(int(np.sum(lost > allowed)), math.ceil(k / shards))
+_SAMPLE_BATCHES, _DEVIATIONS = 16, 4
 
 
 def _packed(request: Request, picks: Array, k: int) -> list[Any]:
@@ -204,7 +191,8 @@ class ShardedIndex(Index):
     @collective
     def calibrate(self, queries: Any, k: int = 1000) -> None:
         sample = requests.as_vectors(queries, self.table.dim)
-        self._act("calibrate", [self._share_of(int(k), 1)], {KEY: sample.reshape(-1)})
+        k = whole_number(k, "k", 1, requests.MAX_HITS)
+        self._act("calibrate", [self._share_of(k)], {KEY: sample.reshape(-1)})
 
     def stats(self) -> dict[str, Any]:
         parts = self._act("stats", [], None)
@@ -223,9 +211,12 @@ class ShardedIndex(Index):
             else [home if home >= 0 else layout.replica]
         )
 
-    def _share_of(self, k: int, recall: float) -> int:
-        by_range = self.table.name in self._store._searcher.ranges
-        return k if by_range else share_of(k, recall, len(self._shards()))
+    def _share_of(self, k: int) -> int:
+        """By hash, a shard very seldom has more than so many of the best k."""
+        if self.table.name in self._store._searcher.ranges:
+            return k
+        share = 1 / len(self._shards())
+        return min(math.ceil(k * share + _DEVIATIONS * math.sqrt(k * share * (1 - share))), k)
 
     def _similar(self, request: Request, keys: Any, flat: Array, strings: Any) -> Hits:
         request.vectors, found = self.table.find(flat)
@@ -240,8 +231,7 @@ class ShardedIndex(Index):
         store, name, size, k = self._store, self.table.name, len(request.vectors), request.k
         shards = self._shards()
         attributes = store._searcher.attributes(name)
-        if (share := self._share_of(k, request.recall)) < k:
-            request = replace(request, recall=1 - (1 - _CUT_OFF) * (1 - request.recall))
+        share = self._share_of(k)
         asked = np.ones((len(shards), size), bool)
         if ranges := store._searcher.ranges.get(name):
             asked = (
@@ -252,7 +242,7 @@ class ShardedIndex(Index):
         found, lasts = self._round(request, shards, asked, share)
         # A shard whose last hit is among the best may have more, and then all are asked in full.
         unsure = (lasts > -np.inf).any(0) & (lasts.max(0) >= found.scores[:, -1]) & (share < k)
-        unsure &= (request.recall == 1) | (found.counts < k)  # else the recall allows for it
+        unsure &= (request.recall == 1) | (found.counts < k)  # else it is as rare as `share` says
         if unsure.any() or not store._calls.is_alone:  # others may need this round
             places = np.flatnonzero(unsure)
             rest = replace(request, k=k if len(places) else 1)

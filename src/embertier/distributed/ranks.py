@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -30,6 +30,7 @@ _FRAME = np.dtype(
     [("verb", "S16"), ("size", "<i8"), ("rows", "<i8"), ("has_rows", "<i8"), ("start", "u1", 984)]
 )
 _START = _FRAME["start"].itemsize
+_FRAMES, _RESTS, _NEVER = range(3)  # tags
 
 
 def join_launched(timeout: timedelta) -> None:
@@ -54,16 +55,12 @@ def _unhurried_threads() -> Iterator[None]:
 
     Where every core is busy, gloo's exchanges otherwise take two to four times as long.
     """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+    with ExitStack() as held:
+        with suppress(OSError):  # a sandbox may forbid it
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                held.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-        return
-    with suppress(OSError):  # a sandbox may forbid it
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _tensor(values: Array) -> torch.Tensor:
@@ -90,7 +87,10 @@ class Ranks:
     def __init__(self, group: Any, timeout: timedelta, device: torch.device | None) -> None:
         self._parent, self.timeout = group, timeout
         self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
+        if self._members != sorted(self._members):
+            raise BadValueError("the group must have its ranks in order; leave out sort_ranks")
         self.rank, self.size = dist.get_rank(group), len(self._members)
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
         self.lost = ""  # why, once an exchange has failed
         self._waiting_since = math.inf
         self.sent_bytes = np.zeros(self.size, np.int64)
@@ -146,6 +146,20 @@ class Ranks:
         finally:
             self._waiting_since = math.inf
 
+    @contextmanager
+    def _exchanging(self) -> Iterator[Any]:
+        """Gives the group for messages. An exchange that breaks off ends it, on all ranks."""
+        host: Any = None
+        try:
+            with self.guarded():
+                yield (host := self._host)
+        except BaseException as error:
+            self.lost = self.lost or f"an exchange broke off, so start all ranks again ({error!r})"
+            for rank in self._others if host else ():
+                with suppress(RuntimeError):  # after a timeout, gloo hangs up
+                    host.recv([torch.empty(1)], rank, _NEVER).wait(timedelta(milliseconds=1))
+            raise
+
     def waited_seconds(self) -> float:
         """For the exchange under way; for ever if a rank is lost."""
         return math.inf if self.lost else max(time.monotonic() - self._waiting_since, 0)
@@ -155,18 +169,18 @@ class Ranks:
         frames, rests = _packed(verb, mail, self.rank)
         got, rows = frames.copy(), None
         parts = list(got["start"])
+        parts[self.rank] = np.concatenate(messages.encode(mail.messages[self.rank]))
         self.sent_bytes += _FRAME.itemsize + frames["size"] + frames["rows"]
         # Messages go pair by pair, since a collective would first wake a thread of gloo's.
-        with self.guarded():
-            host, others = self._host, [r for r in range(self.size) if r != self.rank]
-            arrivals = [host.recv([_tensor(got[r : r + 1])], r, 0) for r in others]
-            works = [host.send([_tensor(frames[r : r + 1])], r, 0) for r in others]
-            works += [host.send([_tensor(own)], r, 1) for r, own in rests.items()]
-            for rank, arrival in zip(others, arrivals, strict=True):
+        with self._exchanging() as host:
+            arrivals = [host.recv([_tensor(got[r : r + 1])], r, _FRAMES) for r in self._others]
+            works = [host.send([_tensor(frames[r : r + 1])], r, _FRAMES) for r in self._others]
+            works += [host.send([_tensor(own)], r, _RESTS) for r, own in rests.items()]
+            for rank, arrival in zip(self._others, arrivals, strict=True):
                 arrival.wait()
                 if size := got["size"][rank]:
                     parts[rank] = np.empty(size, np.uint8)
-                    works.append(host.recv([_tensor(parts[rank])], rank, 1))
+                    works.append(host.recv([_tensor(parts[rank])], rank, _RESTS))
             if got["has_rows"].any():
                 given = torch.empty(0, dtype=torch.uint8) if mail.rows is None else mail.rows
                 given = given.to(self.device)
@@ -174,10 +188,9 @@ class Ranks:
                 sizes = got["rows"].tolist(), frames["rows"].tolist()
                 group = self._rows or host
                 works.append(dist.all_to_all_single(rows, given, *sizes, group, async_op=True))
-        parts[self.rank] = np.concatenate(messages.encode(mail.messages[self.rank]))
 
         def finish() -> Mail:
-            with self.guarded():
+            with self._exchanging():
                 while works:  # a second wait would be for another message
                     works.pop().wait()
             return Mail(list(map(messages.decode, parts)), rows, got["rows"].tolist())

@@ -32,8 +32,8 @@ def _take(one: Any, i: int, other: Any, j: int, is_best: bool, out: Any, place: 
 def merge_best(given: Any, places: Array, hits: Any, spare: Any) -> None:
     """Merge more hits into those of the queries at `places`, and keep the best.
 
-    All are (keys, scores, counts), best first, and `spare` is room for one query's. Of equal
-    scores, the lower key goes first.
+    All are contiguous (int64 keys, float32 scores, counts), best first, and `spare` is room for one
+    query's. Of equal scores, the lower key goes first.
     """
     old = _row(spare, 0)
     for q in range(len(places)):

@@ -192,7 +192,7 @@ def aim(state: int, column: int, keys: int, homes: int, start: int, stop: int) -
 
 @inline
 def find_aimed(cache: Any, column: int, keys: Array, homes: Array, i: int) -> int:
-    """A quicker `find`, after `aim`. The loop may overwrite each home once it is used."""
+    """A quicker `find`, after `aim` on contiguous arrays. A home may be overwritten once used."""
     if not i & AHEAD - 1:
         for later in range(i and i + BUCKETS_AHEAD, min(i + BUCKETS_AHEAD + AHEAD, len(keys))):
             prefetch_bucket(homes[later], is_crowded(cache))
