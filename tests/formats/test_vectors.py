@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -141,6 +142,10 @@ BINARY = {
     ),
     "tensor.pt": (lambda f: torch.save(torch.nn.Parameter(TENSOR.half()), f), NUMBERS),
     "vocabulary.pt": (lambda f: torch.save(({"b": 1, "a": 0, "c": 2}, TENSOR), f), list("abc")),
+    "tuple.pt": (lambda f: torch.save({"ids": tuple("abc"), "e": TENSOR}, f), list("abc")),
+    "by-row.pt": (lambda f: torch.save(({1: "b", 0: "a", 2: "c"}, TENSOR), f), list("abc")),
+    "column.npz": (lambda f: np.savez(f, e=ROWS, ids=np.array(KEYS)[:, None]), KEYS),
+    "decimal.parquet": (parquet(id=list(map(Decimal, KEYS)), e=ROWS.tolist()), KEYS),
     "checkpoint.pth": (
         lambda f: torch.save({"model": {"bags.t.weight": TENSOR, "bags.u.weight": -TENSOR}}, f),
         NUMBERS,
@@ -233,6 +238,11 @@ def test_ids_are_read_as_an_existing_tables_type(store, tmp_path):
     assert_is(load(store, tmp_path / "a.npz", "u"), KEYS)
 
 
+def flipped(file):
+    pq.write_table(pa.table({"e": ROWS.tolist()}), file, compression=None, write_page_checksum=True)
+    file.write_bytes(file.read_bytes().replace(ROWS[0].astype("f8").tobytes(), bytes(24)))
+
+
 def text(content):
     return lambda file: file.write_bytes(
         content if isinstance(content, bytes) else content.encode()
@@ -284,12 +294,26 @@ BAD = {
     "long.txt": (text("a 1.5 2.5\nb 1.5 2.5 3.5\nc 1.5 2.5\n"), "line 2: expected 2 values"),
     "cut.vec": (text("4 3\n" + SPACED), "announces 4 rows"),
     "cut.npy": (cut(lambda f: np.save(f, ROWS)), "cut short"),
-    "cut.npz": (cut(lambda f: np.savez(f, ROWS)), "zip"),
+    "cut.npz": (cut(lambda f: np.savez(f, ROWS)), "cut short"),
     "cut.fvecs": (text(b"\2\0\0\0" + bytes(9)), "cut short"),
     "cut.pt": (cut(lambda f: torch.save(TENSOR, f)), "cut short"),
     "cut.parquet": (cut(parquet(e=ROWS.tolist())), "Parquet"),
     "cut.safetensors": (cut(lambda f: safetensors.numpy.save_file({"w": ROWS}, f)), "cut short"),
     "flat.npy": (lambda f: np.save(f, ROWS[0]), r"matrix .* \(3,\)"),
+    "bool.npy": (lambda f: np.save(f, ROWS > 0), "of bool"),
+    "deep.npz": (lambda f: np.savez(f, t=ROWS[:, None], u=ROWS), r"'t' is \(3, 1, 3\)"),
+    "float8.safetensors": (
+        lambda f: safetensors.torch.save_file({"t": TENSOR.to(torch.float8_e5m2), "u": TENSOR}, f),
+        "'t' .* F8_E5M2",
+    ),
+    "meta.pt": (lambda f: torch.save({"t": TENSOR.to("meta"), "u": TENSOR}, f), "no data"),
+    "padded.pt": (lambda f: torch.save({"v": {"a": 1, "b": 2}, "e": TENSOR}, f), "'v' may hold"),
+    "float-ids.npz": (lambda f: np.savez(f, item_ids=ROWS[0], e=ROWS), "'item_ids' may hold"),
+    "regrouped": (
+        lambda f: pq.write_to_dataset(pa.table({"e": ROWS.tolist(), "d": [0, 1, 0]}), f, ["d"]),
+        "regrouped into folders such as d=0",
+    ),
+    "flipped.parquet": (flipped, "checksum"),
     "wide.npy": (lambda f: np.save(f, np.zeros((1, 4097))), "4096"),
     "two.npz": (lambda f: np.savez(f, a=ROWS, b=ROWS), "--tensor"),
     "keys.npz": (lambda f: np.savez(f, key=[1, 2], row=ROWS), "3 rows, but 2 keys"),
@@ -334,6 +358,17 @@ def test_a_pandas_index_is_the_key(store, tmp_path, suffix, index, name):
     getattr(frame, f"to_{suffix}")(tmp_path / f"a.{suffix}")
     unmarked = suffix == "csv" and name and index != list("abc")
     assert_is(load(store, tmp_path / f"a.{suffix}", key_column=name if unmarked else None), index)
+
+
+@pytest.mark.parametrize(("keys", "name"), [(range(12), None), (range(100, 112), "item_id")])
+def test_parts_go_by_number_and_keep_their_pandas_index(store, tmp_path, keys, name):
+    pandas, rows = pytest.importorskip("pandas"), rows_for(np.arange(12), 3)
+    frame = pandas.DataFrame({"e": list(rows)}, pandas.Index(keys, name=name))
+    (folder := tmp_path / "parts").mkdir()
+    frame[:0].to_parquet(folder / "empty.parquet")
+    for i in range(12):
+        frame[i : i + 1].to_parquet(folder / f"part-{i}.parquet")
+    assert_is(load(store, folder), keys, rows)
 
 
 def test_real_files(store, data):

@@ -1,6 +1,5 @@
 """Files of rows and columns, as text or Parquet, read in blocks of a fixed size."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,10 +20,6 @@ _PARQUET_CELLS = 1 << 18
 
 def files_in(paths: Sequence[Path]) -> list[Path]:
     """A folder stands for its files, with day_2 before day_10. Spark's markers are left out."""
-
-    def in_order(path: Path) -> list[Any]:
-        return [int(p) if p.isdecimal() else p for p in re.split(r"([0-9]+)", str(path))]
-
     files = []
     for path in paths:
         if not path.exists():
@@ -37,7 +32,7 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
         if not inside and not path.is_file():
             why = "has no files" if path.is_dir() else "is no regular file, and is read twice"
             raise BadValueError(f"{path} {why}")
-        files += sorted(inside, key=in_order) or [path]
+        files += sorted(inside, key=parquet.in_order) or [path]
     return files
 
 

@@ -58,10 +58,12 @@ def _member(file: IO[bytes], held: ExitStack) -> Tensor:
             unpacked.append(np.memmap(copy, dtype, "r", shape=shape, order="F"))
         return unpacked[0][start:stop]
 
-    return Tensor(shape, dtype.kind, take)
+    return Tensor(shape, dtype.kind, take, str(dtype))
 
 
 def read_npz(path: Path, reading: Reading) -> Iterator[Batch]:
+    if not zipfile.is_zipfile(path):
+        raise BadValueError("it is cut short or is no .npz file")
     with ExitStack() as held:
         archive = held.enter_context(zipfile.ZipFile(path))
         members = {

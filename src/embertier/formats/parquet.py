@@ -1,5 +1,7 @@
 """Parquet: one file, or a folder of parts as Spark writes it."""
 
+import itertools
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -18,10 +20,15 @@ from embertier.kernels.layout import Array
 from embertier.search.attributes import LISTS, TEXTS
 
 
+def in_order(path: Path) -> list[Any]:
+    """Sorts part-2 before part-10."""
+    return [int(p) if p.isdecimal() else p for p in re.split(r"([0-9]+)", str(path))]
+
+
 def parts(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    return sorted(part for part in path.rglob("*.parquet") if part.name[0] not in "._")
+    return sorted((own for own in path.rglob("*.parquet") if own.name[0] not in "._"), key=in_order)
 
 
 def _kind(kind: Any) -> Kind:
@@ -31,7 +38,9 @@ def _kind(kind: Any) -> Kind:
         return Kind.LIST if _kind(kind.value_type) in (Kind.WHOLE, Kind.NUMBER) else Kind.OTHER
     if kind in TEXTS:
         return Kind.TEXT
-    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+    if pa.types.is_decimal(kind):
+        return Kind.NUMBER if kind.scale else Kind.WHOLE
+    if pa.types.is_floating(kind):
         return Kind.NUMBER
     return Kind.WHOLE if pa.types.is_integer(kind) else Kind.OTHER
 
@@ -45,6 +54,8 @@ def _values(column: Any, place: cells.Place, per_row: int = 1) -> Array:
         raise BadValueError(f"{place(pc.index(column.is_null(), True).as_py() // per_row)} is null")
     if isinstance(column, pa.DictionaryArray):
         column = column.dictionary_decode()
+    if pa.types.is_decimal(column.type) and not column.type.scale:  # as warehouses keep integers
+        column = column.cast(pa.int64())
     values: Array = column.to_numpy(zero_copy_only=False)
     return values.astype(np.float64) if pa.types.is_decimal(column.type) else values
 
@@ -52,39 +63,64 @@ def _values(column: Any, place: cells.Place, per_row: int = 1) -> Array:
 def blocks(files: list[Path], names: list[str] | None, size: int) -> Iterator[Any]:
     """Without these options, a whole row group would be held in memory."""
     for part in files:
-        with pq.ParquetFile(part, buffer_size=1 << 16, pre_buffer=False) as file:
+        with pq.ParquetFile(
+            part, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+        ) as file:
             yield from filter(len, file.iter_batches(size, columns=names, use_threads=False))
 
 
-def _pandas_index(schema: Any, rows: int) -> tuple[list[str], range | None]:
-    """The names of a DataFrame's index. One that counts evenly is no column, but only a range."""
-    levels = (schema.pandas_metadata or {}).get("index_columns", [])
-    if len(levels) != 1 or isinstance(levels[0], str):
-        return levels, None
-    span, name = range(*(levels[0][part] for part in ("start", "stop", "step"))), levels[0]["name"]
-    if len(span) != rows or (span == range(rows) and name is None):
-        return [], None
-    return ["__index_level_0__" if name is None else str(name)], span
+def _pandas_index(schemas: list[Any], sizes: list[int]) -> tuple[list[str], list[range]]:
+    """The names of a DataFrame's index. One that counts evenly is no column, but only ranges."""
+    levels = [(own.pandas_metadata or {}).get("index_columns", []) for own in schemas]
+    if any(len(own) != 1 or isinstance(own[0], str) for own in levels):
+        return [name for name in levels[0] if isinstance(name, str)], []
+    spans = [range(own["start"], own["stop"], own["step"]) for (own,) in levels]
+    if list(map(len, spans)) != sizes:  # then each part may tell the whole frame's
+        spans = spans[:1] if len(spans[0]) == sum(sizes) else []
+    name = levels[0][0]["name"]
+    if not spans or (name is None and all(own == range(len(own)) for own in spans)):
+        return [], []
+    return ["__index_level_0__" if name is None else str(name)], spans
+
+
+def _described(path: Path) -> tuple[list[Path], list[Any], list[int]]:
+    """The parts that have rows, with their schemas and sizes."""
+    found = []
+    for part in parts(path):
+        try:
+            found.append((part, pq.read_schema(part), pq.read_metadata(part).num_rows))
+        except pa.ArrowInvalid as error:
+            raise BadValueError(
+                f"{part.name} is cut short or is no Parquet file ({error})"
+            ) from None
+    found = [own for own in found if own[2]] or found
+    for part, schema, _ in found:
+        if odd := sorted(set(schema.names) ^ set(found[0][1].names)):
+            raise BadValueError(
+                f"its parts have different columns: only one of {found[0][0].name} and "
+                f"{part.name} has {columns.listed(odd)}"
+            )
+    files, schemas, sizes = zip(*found, strict=True)
+    return list(files), list(schemas), list(sizes)
 
 
 def read(path: Path, reading: Reading) -> Iterator[Batch]:
-    files = parts(path)
-    schemas = [pq.read_schema(part) for part in files]
-    schema = schemas[0]
-    if any(other.names != schema.names for other in schemas):
-        raise BadValueError("its parts have different columns")
-    total = reading.total = sum(pq.read_metadata(part).num_rows for part in files)
+    files, schemas, sizes = _described(path)
+    schema, reading.total = schemas[0], sum(sizes)
     kinds = list(map(_kind, schema.types))
-    indexed, span = _pandas_index(schema, total)
-    spanned = [] if span is None else indexed
+    indexed, spans = _pandas_index(schemas, sizes)
+    spanned = indexed if spans else []
     key, values = columns.choose(
         [*schema.names, *spanned], kinds + [Kind.WHOLE] * len(spanned), reading, indexed
     )
-    values = [i for i in values if i < len(kinds)]
-    if key == len(kinds):
-        key = None
-    else:
-        span = None
+    values, is_spanned = [i for i in values if i < len(kinds)], key == len(kinds)
+    key, counted = None if is_spanned else key, itertools.chain(*spans)
+    split = [own for own in files[0].relative_to(path).parent.parts if "=" in own]
+    if split and key is None and (is_spanned or reading.key_column is None):
+        raise BadValueError(
+            f"its rows were regrouped into folders such as {split[0]}, so their order gives no "
+            f"keys; save the keys as a column in the files, or pass --key-column {columns.NO_KEY}"
+        )
     names = [schema.names[i] for i in values]
     as_lists, dim, before = kinds[values[0]] == Kind.LIST, len(values), 0
     for block in blocks(files, names, 1) if as_lists else ():
@@ -98,8 +134,8 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
             rows = _values(items, places[names[0]], dim).reshape(-1, dim)
         else:
             rows = np.stack([_values(block[name], places[name]) for name in names], axis=1)
-        if span is not None:
-            yield Batch(span.start + span.step * np.arange(before, before + len(rows)), rows)
+        if is_spanned:
+            yield Batch(np.fromiter(counted, np.int64, len(rows)), rows)
         else:
             yield Batch(
                 None if key is None else _values(block[wanted[-1]], places[wanted[-1]]), rows

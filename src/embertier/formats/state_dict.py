@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,40 +27,53 @@ def _torch() -> Any:
 
 
 def _tensor(values: Any) -> Tensor:
-    floating = values.is_floating_point()
+    floating, described = values.is_floating_point(), str(values.dtype)
+    if values.is_meta or values.layout != _torch().strided:
+        return Tensor.unreadable(values.shape, "no data" if values.is_meta else str(values.layout))
+    if not floating and not described.startswith(("torch.int", "torch.uint")):
+        return Tensor.unreadable(values.shape, described)
 
     def take(start: int, stop: int) -> Array:
         piece = values[start:stop].detach()
         array: Array = (piece.float() if floating and piece.itemsize < 4 else piece).numpy()
         return array
 
-    return Tensor(tuple(values.shape), "f" if floating else "i" if _whole(values) else "b", take)
-
-
-def _whole(values: Any) -> bool:
-    return str(values.dtype).startswith(("torch.int", "torch.uint"))
+    return Tensor(tuple(values.shape), "f" if floating else "i", take, described)
 
 
 def _walk(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
     """Checkpoints nest their state dicts, so a tensor's name is its dotted path."""
     if _torch().is_tensor(content):
         yield ".".join(path) or "row", _tensor(content)
-    elif isinstance(content, list) and set(map(type, content)) in ({str}, {int}):
+    elif (isinstance(content, list) and _all_are(int, content)) or (
+        isinstance(content, list | tuple) and _all_are(str, content)
+    ):
         yield ".".join(path), _ids(content)
-    elif isinstance(content, Mapping) and _is_vocabulary(content):
+    elif isinstance(content, Mapping) and _are_row_numbers(content.values()):
         yield ".".join(path), _ids(sorted(content, key=content.__getitem__))
+    elif (
+        isinstance(content, Mapping)
+        and _are_row_numbers(content)
+        and _all_are(str, content.values())
+    ):
+        yield ".".join(path), _ids([content[row] for row in sorted(content)])
     elif isinstance(content, Mapping | list | tuple) and len(path) < _MAX_DEPTH:
         for name, inner in content.items() if isinstance(content, Mapping) else enumerate(content):
             yield from _walk(inner, (*path, str(name)))
 
 
-def _is_vocabulary(content: Mapping[Any, Any]) -> bool:
-    """Whether it maps ids to row numbers."""
-    numbers = list(content.values())
-    return set(map(type, numbers)) == {int} and sorted(numbers) == list(range(len(numbers)))
+def _all_are(kind: type, items: Iterable[Any]) -> bool:
+    return set(map(type, items)) == {kind}
 
 
-def _ids(items: list[Any]) -> Tensor:
+def _are_row_numbers(numbers: Collection[Any]) -> bool:
+    """A vocabulary may leave out the first few rows, as for padding."""
+    if not _all_are(int, numbers) or not 0 <= (first := min(numbers)) < len(numbers):
+        return False
+    return sorted(numbers) == list(range(first, first + len(numbers)))
+
+
+def _ids(items: Sequence[Any]) -> Tensor:
     kind = "U" if isinstance(items[0], str) else "i"
     return Tensor((len(items),), kind, lambda start, stop: np.array(items[start:stop], object))
 
@@ -76,7 +89,8 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
     except pickle.UnpicklingError as error:
         kinds = ", ".join(re.findall(r"GLOBAL (\S+)", str(error))) or "Python objects"
         raise BadValueError(
-            f"it holds {kinds}, which only unpickling could load; save just the state_dict()"
+            f"it holds {kinds}, which only unpickling could load; save just the state_dict(), "
+            "with ids as tensors or lists and the default pickle_protocol"
         ) from None
     return tensors.read(dict(_walk(content)), reading)
 

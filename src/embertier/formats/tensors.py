@@ -1,8 +1,8 @@
 """What files of named arrays have in common: finding the rows and the keys among them."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from embertier.kernels.layout import Array
 
 # In formats that hold only numbers, string i is the UTF-8 TEXT[OFFSETS[i]:OFFSETS[i + 1]].
 TEXT, OFFSETS = "key.utf8", "key.offsets"
+_SPECIAL_ROWS = 8  # as for padding, which a list of keys may leave out
 
 
 @dataclass
@@ -20,10 +21,27 @@ class Tensor:
     shape: tuple[int, ...]
     kind: str  # as NumPy's dtype.kind
     take: Callable[[int, int], Array]  # rows start to stop; asked for in order
+    described: str = "numbers"  # its type, for a message
 
     @classmethod
     def of(cls, array: Array) -> "Tensor":
-        return cls(array.shape, array.dtype.kind, lambda start, stop: array[start:stop])
+        return cls(array.shape, array.dtype.kind, lambda a, b: array[a:b], str(array.dtype))
+
+    @classmethod
+    def unreadable(cls, shape: Sequence[int], described: str) -> "Tensor":
+        """It is listed so that no other is taken in its place."""
+
+        def refuse(_start: int, _stop: int) -> Array:
+            raise BadValueError(f"an array of {described} cannot be read")
+
+        return cls(tuple(shape), "?", refuse, described)
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) == 2 and self.kind in "fiu"
+
+    def flat(self) -> "Tensor":
+        return replace(self, shape=self.shape[:1], take=lambda a, b: self.take(a, b).reshape(-1))
 
 
 def _strings(text: Tensor, offsets: Tensor) -> Tensor:
@@ -35,20 +53,26 @@ def _strings(text: Tensor, offsets: Tensor) -> Tensor:
     return Tensor((offsets.shape[0] - 1,), "U", take)
 
 
+def _no_matrix(tensors: Mapping[str, Tensor], names: Sequence[str]) -> BadValueError:
+    held = ", ".join(f"{n!r} is {tensors[n].shape} of {tensors[n].described}" for n in names[:8])
+    return BadValueError(
+        f"expected a matrix [rows, dim] of plain numbers, but {held or 'it holds no array'}"
+    )
+
+
 def _rows_name(tensors: Mapping[str, Tensor], reading: Reading) -> str:
-    names = [name for name, own in tensors.items() if len(own.shape) == 2 and own.kind in "fiu"]
+    names = [name for name, own in tensors.items() if own.is_matrix]
     if reading.tensor is not None:
+        if reading.tensor in tensors and reading.tensor not in names:
+            raise _no_matrix(tensors, [reading.tensor])
         if reading.tensor not in names:
             known = columns.listed(names) or "none"
             raise BadValueError(f"it has no matrix {reading.tensor!r}; its matrices: {known}")
         return reading.tensor
-    if not names:
-        shapes = (
-            ", ".join(f"{own.shape}" for own in list(tensors.values())[:8])
-            or "none that can be read"
-        )
-        raise BadValueError(f"expected a matrix of numbers [rows, dim], but it holds {shapes}")
-    named = [name for name in names if reading.table in name.split(".")]
+    meant = [n for n, own in tensors.items() if reading.table in n.split(".") and own.shape[1:]]
+    named = [name for name in meant if name in names]
+    if not (named if meant else names):
+        raise _no_matrix(tensors, meant or list(tensors))
     for candidates in (names, named):
         if len(candidates) == 1:
             return candidates[0]
@@ -73,9 +97,16 @@ def _keys_name(tensors: Mapping[str, Tensor], matrix: str, reading: Reading) -> 
     ):
         if len(candidates) == 1:
             return candidates[0]
-    if fitting:
+    near = [
+        name
+        for name in flat
+        if abs(tensors[name].shape[0] - size) <= min(_SPECIAL_ROWS, size // 2)
+        and (columns.names_a_key(name, reading) or tensors[name].kind in "USO")
+        and (alone or name.startswith(owner))
+    ]
+    if doubtful := fitting or near:
         raise BadValueError(
-            f"{columns.listed(fitting)} may hold the keys of {matrix!r}; name an array with "
+            f"{columns.listed(doubtful)} may hold the keys of {matrix!r}; name an array with "
             f"--key-column, or pass --key-column {columns.NO_KEY} for the row numbers"
         )
     reading.ignored = [name for name in flat if columns.names_a_key(name, reading)]
@@ -86,9 +117,18 @@ def read(tensors: Mapping[str, Tensor], reading: Reading) -> Iterator[Batch]:
     tensors = dict(tensors)
     if TEXT in tensors and OFFSETS in tensors:
         tensors["key"] = _strings(tensors.pop(TEXT), tensors.pop(OFFSETS))
+    for label, own in tensors.items():
+        if (
+            own.shape[1:] == (1,)
+            and label != reading.tensor
+            and columns.names_a_key(label, reading)
+        ):
+            tensors[label] = own.flat()
     rows = tensors[matrix := _rows_name(tensors, reading)]
     size = reading.total = rows.shape[0]
     name = _keys_name(tensors, matrix, reading)
+    if reading.tensor is None and sum(len(own.shape) > 1 for own in tensors.values()) > 1:
+        reading.notes.append(f"The rows are from the matrix {matrix!r}.")
     if name is not None:
         reading.take_keys_from("array", name)
         if tensors[name].shape != (size,):
