@@ -229,10 +229,12 @@ def outlive(rank, _size, path):
     store = distributed.open(path / "store", servers=2, timeout=30)
     store._ranks.gather(0)
     if rank == 2:
+        time.sleep(0.5)
         store._ranks.close()
         return (path / "gone").touch()
-    wait_for(path / "gone")
-    time.sleep(0.3 * (rank == 0))
+    if rank == 0:
+        wait_for(path / "gone")
+        time.sleep(0.3)
     with pytest.raises(et.Error, match="has lost another") as caught:
         store.follow() if rank else store.create_table("u", 1)
     (path / "woken").touch() if rank else wait_for(path / "woken")
