@@ -223,10 +223,11 @@ def test_text_as_people_save_it(store, tmp_path, case):
 
 
 def test_a_string_late_in_the_file_makes_all_keys_strings(store, tmp_path):
-    lines = [f"{key},0.5" for key in [*range(200_000), "last"]]
-    (tmp_path / "a.csv.gz").write_bytes(gzip.compress("\n".join(["id,v", *lines]).encode()))
-    table = load(store, tmp_path / "a.csv.gz")
+    lines = ["id,v0,v1,rating", *(f"{key},0.5,0.5,4.5" for key in [*range(200_000), "last"])]
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    table = load(store, tmp_path / "a.csv.gz", notes=(notes := []))
     assert (len(table), table.ids(["0", "last"])) == (200_001, ["0", "last"])
+    assert notes == ["The rows include 'rating', though the other values are numbered."]
 
 
 def test_ids_are_read_as_an_existing_tables_type(store, tmp_path):

@@ -99,12 +99,18 @@ def _likely_key(names: Sequence[str], kinds: Sequence[Kind], indexed: Sequence[s
     return index[0] if index else None
 
 
-def _in_order(names: Sequence[str], kinds: Sequence[Kind], values: list[int]) -> list[int]:
+def _in_order(
+    names: Sequence[str], kinds: Sequence[Kind], values: list[int], reading: Reading
+) -> list[int]:
     """Where most names are numbered alike, as v0, v1..., the other whole numbers are no values."""
     usual = statistics.mode(stem(names[i]) for i in values)
     family = [i for i in values if stem(names[i]) == usual != _plain(names[i])]
-    strays = set(values) - set(family)
-    if len(family) <= len(strays) or any(kinds[i] != Kind.WHOLE for i in strays):
+    strays = sorted(set(values) - set(family))
+    if len(family) <= len(strays):
+        return values
+    if any(kinds[i] != Kind.WHOLE for i in strays):
+        odd = listed([names[i] for i in strays])
+        reading.notes.append(f"The rows include {odd}, though the other values are numbered.")
         return values
     return sorted(family, key=lambda i: int(_plain(names[i]).removeprefix(usual)))
 
@@ -135,7 +141,7 @@ def choose(
     values = values or [i for i in numbers if not names_a_key(names[i], reading)]
     if not values:
         raise BadValueError(f"it has no column of values; its columns are {listed(names)}")
-    values = _in_order(names, kinds, values)
+    values = _in_order(names, kinds, values, reading)
     if key is not None:
         reading.take_keys_from("column", names[key])
     reading.ignored = [names[i] for i in sorted(set(rest) - set(values)) if names[i].strip()]

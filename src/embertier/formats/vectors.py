@@ -171,6 +171,7 @@ def import_file(
     except NotIntegers:
         store.rollback()
         reading.key_type = "str"
+        reading.notes.clear()
         return import_file(store, path, reading, dtype, advance)
     if replaced := held + count - len(store[reading.table]):
         reading.notes.append(f"{replaced:,} rows replaced earlier ones with the same keys.")
