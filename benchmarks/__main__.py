@@ -28,6 +28,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(unknown)}")
+    if not Path(arguments.folder).is_dir():
+        parser.error(f"there is no folder {arguments.folder}")
     torch.set_num_threads(1)
     workload = Workload()
     with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.folder) as scratch:
