@@ -103,7 +103,7 @@ def recalls(_rank, _size, path):
     with distributed.open(path) as store:
         store.create_table("t", 16).upsert(np.arange(len(rows)), rows)
         index = store.create_index("t")
-        with pytest.raises(et.BadValueError, match="k must"):
+        with pytest.raises(ValueError, match="k must"):
             index.calibrate(queries, 10**12)
         index.calibrate(queries[200:], 100)
         best = np.argsort(-queries[:200] @ rows.T)
