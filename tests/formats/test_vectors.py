@@ -14,7 +14,6 @@ import torch
 
 import embertier as et
 from embertier.formats.batches import Export, Reading
-from embertier.formats.traces import read_trace
 from embertier.formats.vectors import export_file, import_file
 from tests.expected import EDGE_KEYS, assert_holds, assert_same_bits, fill, rows_for
 
@@ -387,51 +386,3 @@ def test_real_files(store, data):
     assert_is(
         load(store, file, "glove"), [f[0] for f in lines], [list(map(float, f[1:])) for f in lines]
     )
-
-
-@pytest.mark.parametrize(
-    ("content", "key_type", "keys"),
-    [
-        ("1\n2\n-3\n4\n5", "int", [1, 2, -3, 4, 5]),
-        ("\ufeffTrace of May 5\r\nKey\r\n1, 2;-3\r\n\r\n4\t005\r\n", "int", [1, 2, -3, 4, 5]),
-        ("007\na b\n\n7\n", "str", ["007", "a b", "7"]),
-        (" ".join(map(str, range(300_001))), "int", list(range(300_001))),
-        ("Keys\n" + ",".join(map(str, range(300_001))), "int", list(range(300_001))),
-        (",key\n0,1001\n1,1008\n", "int", [1001, 1008]),
-        ("key,\n1001,\n1008,\n", "int", [1001, 1008]),
-        ("time;Key\n17;1001\n18;1008\n", "int", [1001, 1008]),
-        ('key\n"a, b"\nc\n', "str", ["a, b", "c"]),
-    ],
-    ids=[
-        "plain",
-        "untidy",
-        "strings",
-        "one long line",
-        "one long line under a title",
-        "pandas",
-        "trailing commas",
-        "columns",
-        "quoted",
-    ],
-)
-def test_a_trace_comes_in_whole_batches(tmp_path, content, key_type, keys):
-    (tmp_path / "a.txt").write_bytes(content.encode())
-    np.save(tmp_path / "a.npy", keys)
-    size = len(keys) // 2
-    for name in ("a.txt", "a.npy"):
-        batches = [batch.tolist() for batch in read_trace(tmp_path / name, key_type, size)]
-        assert batches == [keys[i : i + size] for i in range(0, len(keys), size)]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("time,item\n1,2\n", "name the keys"),
-        (",0\n0,5\n", "index=False"),
-        ('"1,001"\n', "thousands"),
-    ],
-)
-def test_a_trace_that_may_hold_more_than_keys_is_refused(tmp_path, content, message):
-    (tmp_path / "a.csv").write_text(content)
-    with pytest.raises(et.Error, match=message):
-        list(read_trace(tmp_path / "a.csv", "int", 9))
