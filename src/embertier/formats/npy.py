@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -21,13 +21,28 @@ from embertier.kernels.layout import Array
 _PICKLED = "it holds Python objects, which only unpickling could load; for strings use .astype(str)"
 
 
-def mapped(path: Path) -> Array:
+@contextmanager
+def _reading_header() -> Iterator[None]:
+    """A header is Python's syntax, and NumPy passes on whatever Python's parser raises."""
     try:
-        array: Array = header.open_memmap(path, "r")
-    except ValueError as error:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
         if "Python objects" in str(error):
             raise BadValueError(_PICKLED) from None
         raise BadValueError(f"it is cut short or is no .npy file ({error})") from None
+
+
+def mapped(path: Path) -> Array:
+    with _reading_header():
+        array = header.open_memmap(path, "r")
+    with path.open("rb") as file:
+        file.seek(array.offset + array.nbytes)
+        if file.read(len(header.MAGIC_PREFIX)) == header.MAGIC_PREFIX:
+            raise BadValueError(
+                "np.save wrote several arrays to it; join them, or name them with np.savez"
+            )
     return array
 
 
@@ -39,10 +54,11 @@ def read_npy(path: Path, reading: Reading) -> Iterator[Batch]:
 
 
 def _member(file: IO[bytes], held: ExitStack) -> Tensor:
-    old = header.read_magic(file) == (1, 0)
-    shape, by_column, dtype = (
-        header.read_array_header_1_0(file) if old else header.read_array_header_2_0(file)
-    )
+    with _reading_header():
+        old = header.read_magic(file) == (1, 0)
+        shape, by_column, dtype = (
+            header.read_array_header_1_0(file) if old else header.read_array_header_2_0(file)
+        )
     unpacked: list[Array] = []
 
     def take(start: int, stop: int) -> Array:

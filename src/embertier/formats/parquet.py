@@ -1,8 +1,8 @@
-"""Parquet: one file, or a folder of parts as Spark writes it."""
+"""Vectors in Parquet or Arrow: one file, or a folder of Parquet parts as Spark writes it."""
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,12 @@ import pyarrow.parquet as pq
 from embertier.errors import BadValueError
 from embertier.formats import cells, columns
 from embertier.formats.batches import Batch, Export, Reading, batch_rows
+from embertier.formats.columnar import blocks, describe
 from embertier.formats.columns import Kind
 from embertier.kernels.layout import Array
 from embertier.search.attributes import LISTS, TEXTS
+
+_SPARK_VECTOR = ["type", "size", "indices", "values"]
 
 
 def in_order(path: Path) -> list[Any]:
@@ -34,6 +37,10 @@ def parts(path: Path) -> list[Path]:
 def _kind(kind: Any) -> Kind:
     if isinstance(kind, pa.DictionaryType):
         return _kind(kind.value_type)
+    if isinstance(kind, pa.FixedShapeTensorType) and len(kind.shape) == 1:
+        return _kind(kind.storage_type)
+    if pa.types.is_struct(kind) and [field.name for field in kind] == _SPARK_VECTOR:
+        return Kind.LIST
     if isinstance(kind, LISTS):
         return Kind.LIST if _kind(kind.value_type) in (Kind.WHOLE, Kind.NUMBER) else Kind.OTHER
     if kind in TEXTS:
@@ -60,13 +67,36 @@ def _values(column: Any, place: cells.Place, per_row: int = 1) -> Array:
     return values.astype(np.float64) if pa.types.is_decimal(column.type) else values
 
 
-def blocks(files: list[Path], names: list[str] | None, size: int) -> Iterator[Any]:
-    """Without these options, a whole row group would be held in memory."""
-    for part in files:
-        with pq.ParquetFile(
-            part, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
-        ) as file:
-            yield from filter(len, file.iter_batches(size, columns=names, use_threads=False))
+def _spark_rows(vectors: Any, dim: int, place: cells.Place) -> Array:
+    """Spark ML keeps each vector dense (type 1) or sparse, whichever is smaller."""
+    kinds, sizes, indices, values = vectors.flatten()
+    is_dense = _values(kinds, place) == 1
+    counts = pc.list_value_length(values).fill_null(0).to_numpy()
+    dims = np.where(is_dense, counts, sizes.fill_null(0))
+    if len(wrong := np.flatnonzero(dims != dim)):
+        raise BadValueError(f"{place(int(wrong[0]))}: expected {dim} values, not {dims[wrong[0]]}")
+    row_of = np.repeat(np.arange(len(vectors)), counts)
+    column_of = np.arange(len(row_of)) - (np.cumsum(counts) - counts)[row_of]
+    listed = indices.filter(~is_dense).flatten().to_numpy()
+    if len(listed) != counts[~is_dense].sum() or ((listed < 0) | (listed >= dim)).any():
+        raise BadValueError(f"{place(0)} or a later one: a sparse vector's indices do not fit it")
+    column_of[~is_dense[row_of]] = listed
+    rows = np.zeros((len(vectors), dim))
+    rows[row_of, column_of] = _values(values.flatten(), lambda i: place(int(row_of[i])))
+    return rows
+
+
+def _dim(cell: Any) -> int:
+    if isinstance(cell, dict):
+        return len(cell["values"] or ()) if cell["type"] == 1 else cell["size"] or 0
+    return len(cell or ())
+
+
+def _rows(column: Any, dim: int, place: cells.Place) -> Array:
+    column = getattr(column, "storage", column)
+    if pa.types.is_struct(column.type):
+        return _spark_rows(column, dim, place)
+    return _values(cells.flatten(column, dim, place), place, dim).reshape(-1, dim)
 
 
 def _pandas_index(schemas: list[Any], sizes: list[int]) -> tuple[list[str], list[range]]:
@@ -85,14 +115,7 @@ def _pandas_index(schemas: list[Any], sizes: list[int]) -> tuple[list[str], list
 
 def _described(path: Path) -> tuple[list[Path], list[Any], list[int]]:
     """The parts that have rows, with their schemas and sizes."""
-    found = []
-    for part in parts(path):
-        try:
-            found.append((part, pq.read_schema(part), pq.read_metadata(part).num_rows))
-        except pa.ArrowInvalid as error:
-            raise BadValueError(
-                f"{part.name} is cut short or is no Parquet file ({error})"
-            ) from None
+    found = [(part, *describe(part)) for part in parts(path)]
     found = [own for own in found if own[2]] or found
     for part, schema, _ in found:
         if odd := sorted(set(schema.names) ^ set(found[0][1].names)):
@@ -124,14 +147,13 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
     names = [schema.names[i] for i in values]
     as_lists, dim, before = kinds[values[0]] == Kind.LIST, len(values), 0
     for block in blocks(files, names, 1) if as_lists else ():
-        dim = len(block[0][0].as_py() or ())
+        dim = _dim(block[0][0].as_py())
         break
     wanted = names if key is None else [*names, schema.names[key]]
     for block in blocks(files, wanted, batch_rows(dim)):
         places = {name: partial(_place, before, name) for name in wanted}
         if as_lists:
-            items = cells.flatten(block[names[0]], dim, places[names[0]])
-            rows = _values(items, places[names[0]], dim).reshape(-1, dim)
+            rows = _rows(block[names[0]], dim, places[names[0]])
         else:
             rows = np.stack([_values(block[name], places[name]) for name in names], axis=1)
         if is_spanned:
@@ -143,10 +165,18 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
         before += len(rows)
 
 
-def write(path: Path, table: Export) -> None:
+def _write(table: Export, open_file: Callable[[Any], Any]) -> None:
     key_type = pa.string() if table.strings else pa.int64()
     schema = pa.schema({"key": key_type, "row": pa.list_(pa.float32(), table.dim)})
-    with pq.ParquetWriter(path, schema, use_dictionary=False) as file:
+    with open_file(schema) as file:
         for keys, rows in table.batches():
             lists = pa.FixedSizeListArray.from_arrays(rows.ravel(), table.dim)
             file.write_batch(pa.record_batch([keys, lists], schema=schema))
+
+
+def write(path: Path, table: Export) -> None:
+    _write(table, partial(pq.ParquetWriter, path, use_dictionary=False))
+
+
+def write_arrow(path: Path, table: Export) -> None:
+    _write(table, partial(pa.ipc.new_file, str(path)))

@@ -16,6 +16,8 @@ from embertier.formats.tensors import Tensor
 from embertier.kernels.layout import Array
 
 _MAX_DEPTH = 8
+# A zip archive; and before torch 1.6, a pickled number.
+MAGICS = b"PK\x03\x04", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
 
 def _torch() -> Any:
@@ -78,20 +80,29 @@ def _ids(items: Sequence[Any]) -> Tensor:
     return Tensor((len(items),), kind, lambda start, stop: np.array(items[start:stop], object))
 
 
+def _is_script(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
 def read(path: Path, reading: Reading) -> Iterator[Batch]:
-    if not zipfile.is_zipfile(path):
-        raise BadValueError(
-            "it is cut short, or is not what torch.save has written since 1.6; "
-            "if it is binary word2vec, save it as text"
-        )
+    with path.open("rb") as file:
+        is_old = file.read(8) == MAGICS[1]
+    if not is_old and not zipfile.is_zipfile(path):
+        raise BadValueError("it is cut short, or is not what torch.save writes")
+    if not is_old and _is_script(path):
+        raise BadValueError("it is a TorchScript module; save its state_dict() with torch.save")
+    torch = _torch()
     try:
-        content = _torch().load(path, "cpu", weights_only=True, mmap=True)
+        content = torch.load(path, "cpu", weights_only=True, mmap=not is_old)
     except pickle.UnpicklingError as error:
         kinds = ", ".join(re.findall(r"GLOBAL (\S+)", str(error))) or "Python objects"
         raise BadValueError(
             f"it holds {kinds}, which only unpickling could load; save just the state_dict(), "
             "with ids as tensors or lists and the default pickle_protocol"
         ) from None
+    except Exception as error:  # torch passes on whatever a damaged file makes its parser raise
+        raise BadValueError(f"it is cut short or damaged ({error!r:.200})") from None
     return tensors.read(dict(_walk(content)), reading)
 
 
