@@ -19,6 +19,7 @@ from embertier.kernels.layout import (
     ABSENT,
     BUCKET_BYTES,
     DIRTY,
+    FLOAT32,
     MISS,
     PINNED,
     SLOT_MASK,
@@ -26,6 +27,7 @@ from embertier.kernels.layout import (
     WAYS,
     Array,
 )
+from embertier.store import pieces
 from embertier.store.column import GPU, Change, Column
 from embertier.store.device import Device
 from embertier.store.host import HostTiers
@@ -43,6 +45,7 @@ from embertier.kernels.gpu.probe import probe
 
 Tensor = torch.Tensor
 _FLUSH_BYTES = 16 << 20
+_STAGED_BYTES = 64 << 20  # of missed rows, that a pool brings over at once
 _SMALL_INDEX = 1 << 20  # entries whose hit counts are cheap to fetch before every admission
 
 
@@ -143,12 +146,41 @@ class GpuTier:
             )
             missed[1] = bad if weights is None else bad | ~weights.isfinite().all()
             count, refused = self.device.get(missed).tolist()
-            if not refused:
+            if not refused and count * column.width > _STAGED_BYTES:
+                self._pool_in_pieces(column, keys, slots == MISS, (offsets, weights, mean), out)
+            elif not refused:
                 rows = self._stage(column, keys, slots, count)
                 staged = rows.on_device if rows else self._arena
                 gather.pool(column.job[0], self._arena, staged, slots, offsets, weights, mean, out)
                 self._admit(column, rows)
             return not refused
+
+    def _pool_in_pieces(
+        self, column: Column, keys: Tensor, uncached: Tensor, bags: Any, out: Tensor
+    ) -> None:
+        """As the host does. `bags` is (offsets, weights, mean)."""
+        device, dim = self.device, column.dim
+        offsets, weights = (None if given is None else device.get(given) for given in bags[:2])
+        assert offsets is not None
+        most = _STAGED_BYTES // max(column.width, 4 * dim) + 1
+        sums, rows = out.zero_().view(-1, dim), device.floats((1 + most) * dim).view(-1, dim)
+        decoded = (
+            self._arena,
+            rows.view(torch.int32),
+            device.put(-1 - np.arange(1 + most) * 4 * dim),
+        )
+        for piece in pieces.pool_pieces(offsets, weights, most):
+            part, totals = keys[piece.keys], sums[piece.bags]
+            slots = self._probe([column], [part])[0][0].masked_fill_(uncached[piece.keys], MISS)
+            missed = self._stage(column, part, slots, int((slots == MISS).sum()))
+            staged = missed.on_device if missed else self._arena
+            gather.gather(column.job[0], self._arena, staged, slots, rows[1:])
+            self._admit(column, missed)
+            rows[0] = totals[0]
+            cuts = device.put(piece.offsets), device.put(piece.weights)
+            gather.pool((FLOAT32, dim, 4 * dim, 0), *decoded, *cuts, False, totals)
+        if bags[2]:
+            sums /= device.put(pieces.mean_divisors(offsets))
 
     def read(self, column: Column, keys: Array, uses: Array, out: Tensor, flags: int) -> Array:
         """Decode distinct keys that are on the host, and say which have a row.

@@ -1,6 +1,7 @@
 """Reads on the host: from the RAM tier, and from the remote tier or disk for what it lacks."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,10 +10,11 @@ from embertier.kernels.cpu import gather
 from embertier.kernels.cpu.checks import to_cache_line
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import ABSENT, FLOAT32, GONE, MISS, PINNED, Array
+from embertier.store import pieces
 from embertier.store.column import RAM, Column
 from embertier.store.disk import Disk
 from embertier.store.locks import SharedLock
-from embertier.store.segment import found_addresses
+from embertier.store.segment import found_addresses, row_addresses
 from embertier.store.slots import SlotMap
 from embertier.store.workers import Workers
 
@@ -114,28 +116,65 @@ class HostTiers:
         mean: bool,
         out: Array,
     ) -> None:
-        sources = np.empty(len(keys), np.int64)
+        sources, most = np.empty(len(keys), np.int64), pieces.HELD_BYTES // column.width
         scales, kernel = _NO_WEIGHTS if weights is None else weights, gather.pool[column.dtype]
-
-        def run(state: int) -> int:
-            span = self.workers.crew(len(keys), _GRAIN_KEYS), 0, len(offsets) - 1
-            return kernel(*span, state, column.job[0], keys, sources, offsets, scales, mean, out)
-
-        with self.latch.shared():
-            lacking, changes = run(self.slots.state), self.changes
+        bags = column.job[0], keys, sources, offsets, scales, mean, out
+        spans = [(0, len(offsets) - 1)] if len(keys) <= most else pieces.bag_spans(offsets, most)
+        lacking, changes = 0, self.changes
+        for first, last in spans:  # others may have the latch in between
+            with self.latch.shared():
+                crew = self.workers.crew(len(keys), _GRAIN_KEYS)
+                lacking += kernel(crew, first, last, self.slots.state, *bags)
+        if lacking > most or not spans:
+            self._pool_in_pieces(column, keys, offsets, weights, mean, out)
+            return
         self.slots.hits += len(keys) - lacking
         if not lacking:
             column.hits[RAM] += len(keys)
             return
         misses = _Misses(column, keys, sources, self)
         self._count(column, sources, misses, None)
-        with self.latch.shared():
-            if self.changes != changes:  # the addresses of the hits are no longer safe
-                run(self.slots.state)
-                sources[misses.places] = misses.sources
-                evicted = _Misses(column, keys, sources, self)  # noqa: F841  (holds the rows)
-            run(0)
+        for first, last in spans:
+            with self.latch.shared():
+                crew = self.workers.crew(len(keys), _GRAIN_KEYS)
+                if self.changes != changes:  # the addresses of the hits are no longer safe
+                    kernel(crew, first, last, self.slots.state, *bags)
+                    sources[misses.places] = misses.sources
+                    span = slice(offsets[first], offsets[last])
+                    evicted = _Misses(column, keys[span], sources[span], self)  # noqa: F841  (holds the rows)
+                kernel(crew, first, last, 0, *bags)
         self._admit_misses(column, misses, misses.distinct.repeats)
+
+    def _pool_in_pieces(
+        self,
+        column: Column,
+        keys: Array,
+        offsets: Array,
+        weights: Array | None,
+        mean: bool,
+        out: Array,
+    ) -> None:
+        """Decode some rows at a time and add them to their bags, however long those are."""
+        dim, uncached = column.dim, np.empty(len(keys), bool)
+        most = pieces.HELD_BYTES // 4 // max(column.width, 4 * dim, 256) + 1
+        for start in range(0, len(keys), most):
+            with self.latch.shared():
+                words = self.slots.words(column.number, keys[start : start + most])
+            uncached[start : start + most] = words == 0
+        sums, rows = out.reshape(-1, dim), buffer((1 + most) * dim).reshape(-1, dim)
+        job, addresses = np.array([FLOAT32, dim, 4 * dim, 0, 0, 0]), row_addresses(rows)
+        sums[:] = 0
+        for piece in pieces.pool_pieces(offsets, weights, most):
+            part, totals = keys[piece.keys], sums[piece.bags]
+            sources, decoded = np.empty_like(part), rows[1 : 1 + len(part)].reshape(-1)
+            self._probe(column.job, part, sources, decoded)
+            sources[uncached[piece.keys]] = MISS  # what an earlier piece brought in is no hit
+            self._complete(column, column.job, part, sources, decoded)
+            rows[0] = totals[0]
+            bags = addresses, piece.offsets, piece.weights, False, totals.reshape(-1)
+            gather.pool[FLOAT32](0, 0, len(totals), 0, job, part, *bags)
+        if mean:
+            sums /= pieces.mean_divisors(offsets)
 
     def exist(self, column: Column, keys: Array) -> Array:
         """Which distinct keys have a row. This neither counts as a use nor admits."""
@@ -190,6 +229,14 @@ class HostTiers:
         out: Array,
         uses: Array | None = None,
     ) -> None:
+        """Fill in the rows that a probe missed."""
+        most = pieces.HELD_BYTES // column.width
+        if len(keys) > most and len(missed := np.flatnonzero(sources == MISS)) > most:
+            rows = out.reshape(len(keys), -1)
+            for start, stop in pairwise([0, *missed[most::most], len(keys)]):
+                part = keys[start:stop], sources[start:stop], rows[start:stop].reshape(-1)
+                self._complete(column, job, *part, None if uses is None else uses[start:stop])
+            return
         misses, kernel = _Misses(column, keys, sources, self), gather.decode[job.item(0)]
         size = len(misses.places)
         crew = self.workers.crew(size, _GRAIN_KEYS)
