@@ -11,8 +11,9 @@ import torch
 from embertier.api import values
 from embertier.api.store import Store
 from embertier.distributed import folders
+from embertier.distributed.launch import join_launched
 from embertier.distributed.layout import Layout, Sharding
-from embertier.distributed.ranks import Ranks, join_launched
+from embertier.distributed.ranks import Ranks
 from embertier.distributed.store import ShardedStore
 from embertier.distributed.wire import WIRES
 from embertier.errors import BadValueError

@@ -16,8 +16,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
-from torch.distributed.rendezvous import rendezvous
 
 from embertier.distributed import messages
 from embertier.distributed.messages import Mail
@@ -31,22 +29,6 @@ _FRAME = np.dtype(
 )
 _START = _FRAME["start"].itemsize
 _FRAMES, _RESTS, _NEVER = range(3)  # tags
-
-
-def join_launched(timeout: timedelta) -> None:
-    """Make the default group from what `torchrun` has set, unless there is one."""
-    if dist.is_initialized():
-        return
-    if "RANK" not in os.environ:
-        raise BadValueError("start the ranks with torchrun, or call init_process_group() first")
-    try:
-        store, rank, size = next(rendezvous("env://", timeout=timeout))
-        # The launcher's store outlives a restart, with the addresses of the ranks that died.
-        store = PrefixStore(f"embertier{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-    except (RuntimeError, ValueError) as error:
-        raise StateError(f"the ranks cannot reach each other: {error}") from None
 
 
 @contextmanager
