@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -38,6 +40,9 @@ def test_a_missing_key_gives_the_default_and_is_never_stored(store):
         lambda keys: pytest.importorskip("pandas").Series(keys, dtype="Int64"),
         pa.array,
         lambda keys: pa.chunked_array([keys[:3], keys[3:]]),
+        lambda keys: pytest.importorskip("polars").Series(keys),
+        lambda keys: pytest.importorskip("polars").Series(np.array(keys).view(np.uint64)),
+        lambda keys: SimpleNamespace(__arrow_c_array__=pa.array(keys).__arrow_c_array__),
         torch.tensor,
     ],
 )
@@ -95,12 +100,41 @@ def test_string_keys_keep_their_originals(path):
     assert table.find(pa.array(["007", "7"]))[1].tolist() == [True, False]
 
 
+def test_string_keys_may_be_utf8_bytes(store):
+    table = store.create_table("t", 1, key_type="str")
+    table.upsert(np.array([b"fig", "é".encode()]), [[1], [2]])
+    assert table.lookup(["é", "fig"]).tolist() == table.lookup([b"\xc3\xa9", b"fig"]).tolist()
+    assert (table.lookup("é").tolist(), table.ids([b"fig"])) == ([2], ["fig"])
+    for keys, message in ([b"\xe9"], "UTF-8"), ([b"a", "b"], "all be strings"):
+        with pytest.raises(et.Error, match=message):
+            table.lookup(keys)
+
+
+def test_a_polars_frame_gives_keys_rows_queries_and_attributes(store):
+    polars, rows = pytest.importorskip("polars"), np.eye(2, dtype=np.float32)
+    frame = polars.DataFrame({"key": ["a", "b"], "array": rows, "list": rows.tolist()})
+    table = store.create_table("t", 2, key_type="str")
+    for given in (frame["array"], frame["list"], polars.DataFrame(rows)):
+        table.upsert(frame["key"], given)
+        assert_same_bits(table.lookup(frame["key"].cast(polars.Categorical)), rows)
+    assert table.lookup(frame.select("key")).shape == (2, 1, 2)
+    assert table.pool(frame["key"], polars.Series([0, 2])).tolist() == [[1, 1]]
+    index = store.create_index("t", attributes=polars.DataFrame({"key": ["a", "b"], "n": [1, 2]}))
+    for queries in (frame["array"], frame["list"], polars.DataFrame(rows)):
+        assert index.search(queries, 1, where="n = 2").scores.tolist() == [[0], [1]]
+
+
 ROW = np.ones((1, 2))
 BAD_CALLS = {
     "float keys": (lambda t: t.lookup([1.0]), "integers"),
     "a float array": (lambda t: t.delete(np.ones(1)), "integers"),
     "bool keys": (lambda t: t.lookup([True]), "integers"),
     "a null key": (lambda t: t.lookup(pa.array([1, None])), "null"),
+    "a null in Polars": (
+        lambda t: t.lookup(pytest.importorskip("polars").Series([1, None])),
+        "null",
+    ),
+    "bytes": (lambda t: t.lookup([b"a"]), "key_type"),
     "None": (lambda t: t.lookup([1, None]), "integers"),
     "ragged keys": (lambda t: t.lookup([[1], [1, 2]]), "integers"),
     "a key of 65 bits": (lambda t: t.lookup([2**64]), "64 bits"),

@@ -7,19 +7,30 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from embertier.errors import BadTypeError, BadValueError
+from embertier.errors import BadTypeError, BadValueError, StateError
 from embertier.kernels.cpu.checks import are_offsets
 from embertier.kernels.layout import Array
 from embertier.store.ids import Strings
 
 MAX_KEYS = 2**31 - 1
-_ADVICE: dict[type, str] = {list: "; lists must be of one length", bytes: "; decode string keys"}
+_ARROW_EXPORTS = "__arrow_c_array__", "__arrow_c_stream__"
 _INT64 = np.dtype(np.int64)
 
 
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def on_host(tensor: Any) -> Any:
+    """Every tensor's values leave torch through here, where a tracer would lose sight of them."""
+    fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if sys.modules["torch"].jit.is_tracing() or (fx and fx.get_proxy_mode()):
+        raise StateError(
+            "a trace would keep these rows as constants, whatever keys come later; trace only the "
+            "dense part of the model, with the rows as its inputs, or use torch.compile"
+        )
+    return tensor.detach().cpu()
 
 
 def plain(array: Array, dtype: Any) -> Array:
@@ -33,12 +44,23 @@ def _is_plain(values: object) -> TypeGuard[Array]:
     return type(values) is np.ndarray and values.dtype is _INT64 and values.flags.carray
 
 
+def _has_nulls(values: Any) -> bool:
+    count = getattr(values, "null_count", 0)  # in Polars it is a method
+    return bool(
+        np.any(np.asarray(count()) if callable(count) else count) or np.ma.is_masked(values)
+    )
+
+
 def _as_array(keys: Any, what: str) -> Array:
     if is_tensor(keys):
         if keys.is_floating_point():
             raise BadTypeError(f"{what} must be integers, not {keys.dtype}")
-        keys = keys.detach().cpu()
-    if getattr(keys, "null_count", 0) or np.ma.is_masked(keys):
+        return np.asarray(on_host(keys))
+    if not hasattr(keys, "__array__") and any(hasattr(keys, name) for name in _ARROW_EXPORTS):
+        import pyarrow as pa
+
+        keys = pa.chunked_array(keys)
+    if _has_nulls(keys):
         raise BadValueError(f"{what} must not hold nulls")
     if hasattr(keys, "__array__"):
         return np.asarray(keys)
@@ -63,7 +85,7 @@ def _integers(array: Array, what: str) -> Array:
     for kind in set(map(type, flat)):
         if kind is bool or not issubclass(kind, Integral):
             example = next(value for value in flat if type(value) is kind)
-            why = _ADVICE.get(kind, "")
+            why = "; lists must be of one length" if kind is list else ""
             raise BadTypeError(
                 f"{what} must be integers, not {kind.__name__} ({example!r:.60}){why}"
             )
@@ -78,19 +100,22 @@ def _integers(array: Array, what: str) -> Array:
 
 def _is_text(array: Array) -> bool:
     if array.dtype == object and array.size:
-        return isinstance(array.flat[0], str)
-    return array.dtype.kind in "UT"
+        return isinstance(array.flat[0], str | bytes)
+    return array.dtype.kind in "UTS"
 
 
 def _strings(array: Array) -> Strings:
     values = array.reshape(-1).tolist()
     try:
+        if values and isinstance(values[0], bytes):  # as from HDF5, TensorFlow and Triton
+            values = list(map(bytes.decode, values))
         encoded = list(map(str.encode, values))
     except TypeError:
-        other = next(value for value in values if not isinstance(value, str))
+        kind = bytes if isinstance(values[0], bytes) else str
+        other = next(value for value in values if not isinstance(value, kind))
         raise BadTypeError(f"string keys must all be strings, and {other!r:.60} is not") from None
-    except UnicodeEncodeError as error:
-        raise BadValueError(f"the key {error.object!r:.60} is not valid Unicode") from None
+    except (UnicodeEncodeError, UnicodeDecodeError) as error:
+        raise BadValueError(f"the key {error.object!r:.60} is not valid Unicode or UTF-8") from None
     offsets = np.zeros(len(encoded) + 1, np.int64)
     np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)), out=offsets[1:])
     return Strings(np.frombuffer(bytearray().join(encoded), np.uint8), offsets)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from embertier.api.keys import is_tensor, plain
+from embertier.api.keys import is_tensor, on_host, plain
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.cpu.checks import first_not_finite
 from embertier.kernels.layout import DTYPES, MAX_DIM, Array
+from embertier.store.locations import check_local
 from embertier.store.options import whole_number
 
 MAX_NAME_LENGTH = 200
@@ -22,7 +23,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 def as_floats(values: Any, shape: tuple[int, ...], what: str) -> Array:
     """Finite float32 values of exactly this shape, flat."""
     if is_tensor(values):
-        values = values.detach().cpu()
+        values = on_host(values)
         values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
     if np.ma.is_masked(values):
         raise BadValueError(f"{what} must not hold nulls")
@@ -67,6 +68,7 @@ def as_path(path: object) -> Path:
         raise BadTypeError(f"a store's path must be a string or a Path, not {path!r}")
     if path == "" or "\0" in os.fsdecode(path):
         raise BadValueError(f"{path!r} is not a path")
+    check_local(path)
     return Path(path).expanduser()
 
 
