@@ -1,9 +1,14 @@
 """The command `embertier`."""
 
+import functools
 import gc
+import logging
+import os
 import signal
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -21,6 +26,24 @@ from embertier.cli import (
     upkeep,
 )
 from embertier.errors import Error
+from embertier.store.locations import check_local
+from embertier.store.options import default_threads
+from embertier.terminal import LogFormatter, printable
+
+
+def _refusing_urls(command: Callable[..., Any]) -> Callable[..., Any]:
+    """No path that a command is given may be a URL, which would become a folder such as `s3:`."""
+
+    @functools.wraps(command)
+    def checked(**arguments: Any) -> Any:
+        for given in arguments.values():
+            for value in given if isinstance(given, list) else [given]:
+                if isinstance(value, Path):
+                    check_local(value)
+        return command(**arguments)
+
+    return checked
+
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
@@ -40,6 +63,8 @@ for command in (
     *(upkeep.tag, upkeep.restore, upkeep.snapshot),
 ):
     app.command()(command)
+for registered in (*app.registered_commands, *train.app.registered_commands):
+    registered.callback = registered.callback and _refusing_urls(registered.callback)
 
 
 def _show_version(asked: bool) -> None:
@@ -61,12 +86,16 @@ def main() -> None:
     # Ended by a scheduler, a command tidies up as it does after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if logging.lastResort:
+        logging.lastResort.setFormatter(LogFormatter())
+    if (threads := default_threads()) != os.cpu_count():  # torch and Arrow ignore a CPU quota
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     # Full collections, while torch is imported and at the exit, would add over a second.
     gc.set_threshold(700, 10, 200)
     try:
         with ranks.quiet_unless_first():
             app(prog_name="embertier")
     except (Error, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     finally:
         gc.freeze()

@@ -1,6 +1,7 @@
 """Results to standard output, progress to standard error. Users' text is never markup."""
 
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from typing import Any, Protocol
 
 from rich import progress as bars
 from rich.console import Console
+
+from embertier.terminal import one_field, printable
 
 _LOG_SECONDS = 30.0
 
@@ -17,7 +20,12 @@ class Advance(Protocol):
 
 
 def show(as_json: bool, result: Mapping[str, Any], *lines: str) -> None:
-    print(json.dumps(result) if as_json else "\n".join(lines))
+    print(json.dumps(result) if as_json else printable("\n".join(lines)))
+
+
+def note(*lines: str) -> None:
+    """What is no result, such as how a file was read."""
+    print(printable("\n".join(lines)), file=sys.stderr)
 
 
 def size(count: float) -> str:
@@ -33,10 +41,11 @@ def grid(
     align: Callable[[str, int], str] = str.rjust,
 ) -> list[str]:
     """Lines of aligned columns: the first to the left, and the others by `align`."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    cells = [list(map(one_field, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join([row[0].ljust(widths[0]), *map(align, row[1:], widths[1:])]).rstrip()
-        for row in (header, *rows)
+        for row in cells
     ]
 
 
@@ -49,9 +58,9 @@ def hits_grid(hits: Mapping[str, int]) -> list[str]:
 @contextmanager
 def progress(what: str, unit: str) -> Iterator[Advance]:
     """A bar on a terminal. In a log it leaves a line now and then, and one at a good end."""
-    console, note = Console(stderr=True), bars.TextColumn("{task.description}", markup=False)
+    console, remark = Console(stderr=True), bars.TextColumn("{task.description}", markup=False)
     count = bars.TextColumn(f"{{task.completed:,}} {unit}")
-    columns = bars.TextColumn(what), bars.BarColumn(), count, bars.TimeElapsedColumn(), note
+    columns = bars.TextColumn(what), bars.BarColumn(), count, bars.TimeElapsedColumn(), remark
     bar = bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task, due = bar.add_task("", total=None), time.monotonic() + _LOG_SECONDS
 
@@ -63,6 +72,7 @@ def progress(what: str, unit: str) -> Iterator[Advance]:
 
     def advance(done: int, total: int | None, note: str = "") -> None:
         nonlocal due
+        note = one_field(note)
         bar.update(task, completed=done, total=total, description=note)
         if time.monotonic() > due:
             due = time.monotonic() + _LOG_SECONDS
