@@ -11,6 +11,7 @@ import torch
 import embertier as et
 from benchmarks import services
 from benchmarks.services import until
+from embertier.compat import hps as interface
 from embertier.compat.hps import HPS, LookupLayer
 from embertier.compat.hps_config import read_config
 from tests.expected import assert_same_bits, files_in, rows_for
@@ -23,6 +24,11 @@ from tests.streaming import send
 from embertier.stream import messages
 
 KEYS = np.array([3, 2**32 - 1, 0])
+
+
+def documented(start):
+    """The example that begins so."""
+    return re.search(rf"```\w*\n({start}.*?)```", (ROOT / "docs/hps.md").read_text(), re.S)[1]
 
 
 def write_table(folder, dim, salt=0):
@@ -100,7 +106,7 @@ def test_folders_are_imported_once_and_again_if_they_change_and_never_touched(
             assert_same_bits(hps.lookup(KEYS, "second", 0), rows_for(KEYS, 3))
         assert caplog.text.count("importing") == imports
     assert "models[0].max_batch_size" in caplog.text
-    assert "models[0].hit_rate_threshold" in caplog.text
+    assert "hit_rate_threshold" not in caplog.text  # the config has none
     assert torch.cuda.is_available() or f"gpucache of {model} is in RAM" in caplog.text
     assert files_in(tmp_path / "model") == originals
     write_table(tmp_path / "model/a", 4, salt=1)
@@ -110,6 +116,79 @@ def test_folders_are_imported_once_and_again_if_they_change_and_never_touched(
     assert caplog.text.count("importing") == 1
     with pytest.raises(ValueError, match="has dim 2, not 4"):
         LookupLayer(path, model, 1, 4)
+
+
+def test_redis_gets_its_user_and_its_tls_settings(config):
+    volatile = {"type": "redis", "address": "a:1;b:2", "user_name": "me", "enable_tls": "true"}
+    volatile |= {"tls_ca_certificate": "/cas", "tls_server_name_identification": "cache.test"}
+    remote = read_config(config(volatile_db=volatile)[0]).remote
+    assert remote == "rediss://me:@a:1,b:2?ssl_ca_certs=/cas&ssl_server_name=cache.test"
+
+
+def test_a_url_is_no_store_folder(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="URL"):
+        HPS(config(persistent_db={"type": "rocksdb", "path": "s3://bucket/db"})[0])
+    assert [entry.name for entry in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_threshold_that_the_config_gives_is_said_to_have_no_effect(config, caplog):
+    HPS(config(models=[{"model": "m", "sparse_files": ["a"], "hit_rate_threshold": 0.5}])[0])
+    assert "models[0].hit_rate_threshold (lookups are exact)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("volatile", "ram", "least", "most"),
+    [
+        ({}, None, 1, 1),
+        ({"type": "parallel_hash", "initial_cache_rate": "0.25"}, None, 0.25, 0.25),
+        ({"type": "multi_process_map", "initialize_after_startup": False}, None, 0, 0),
+        ({"type": "disable"}, None, 0, 0),
+        ({}, "2MiB", 0.3, 0.5),
+    ],
+)
+def test_the_rows_that_a_config_caches_are_there_from_the_start(
+    config, tmp_path, volatile, ram, least, most
+):
+    keys = np.arange(16_000)
+    keys.tofile(tmp_path / "model/a/key")
+    rows_for(keys, 64).tofile(tmp_path / "model/a/emb_vector")
+    models = [{"model": "m", "sparse_files": ["a"], "gpucache": False}]
+    persistent = {"type": "rocks", "path": str(tmp_path / "db")}
+    with HPS(
+        config(models=models, volatile_db=volatile, persistent_db=persistent)[0], ram=ram
+    ) as hps:
+        assert_same_bits(hps.lookup(keys, "m", 0), rows_for(keys, 64))
+        hits = hps._stores["m"].stats()["sparse_embedding0"]["hits"]
+    assert least <= hits["ram"] / len(keys) <= most
+
+
+def test_a_program_written_for_hps_runs_under_its_names(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def built(folder, dim):
+        model = interface.InferenceParams(
+            model_name="m",
+            max_batchsize=64,
+            sparse_model_files=[str(tmp_path / "model" / folder)],
+            use_gpu_embedding_cache=False,
+            default_value_for_each_table=[2.5],
+            i64_input_key=True,
+        )
+        volatile = interface.VolatileDatabaseParams(interface.DatabaseType_t.hash_map)
+        tables = {"m": ["t"]}, {"m": [dim]}, {"m": [1]}
+        return interface.ParameterServerConfig(*tables, [model], volatile)
+
+    with HPS(ps_config=built("b", 2)) as hps, HPS(built("c", 3)) as other:
+        rows = hps.lookup(h_keys=[3, 9], model_name="m", table_id=0)
+        assert_same_bits(rows, [rows_for([3], 2)[0], [2.5, 2.5]])
+        assert other._stores["m"].path != hps._stores["m"].path
+    with HPS(hps_json_config_file=config()[0]) as hps:
+        out = torch.zeros(1, 7)
+        hps.lookup_fromdlpack(*map(torch.to_dlpack, (torch.tensor([[3, 0]]), out)), "second", 0)
+        assert_same_bits(out[0], np.append(rows_for([3, 0], 3), 0))
+        with pytest.raises(ValueError, match="at least 9 values"):
+            hps.lookup_fromdlpack(torch.tensor([3, 0, 3]), out, "second", 0)
 
 
 def test_an_import_of_a_newer_format_is_refused_and_kept(config, tmp_path):
@@ -179,19 +258,14 @@ def test_a_server_takes_redis_and_kafka_from_the_config_and_keeps_its_order_of_t
 def test_the_documented_model_for_tritons_python_backend(config, monkeypatch):
     """Triton's own module exists only inside its server, so this stands in for the four calls."""
     backend = SimpleNamespace(
-        get_input_tensor_by_name=lambda request, name: SimpleNamespace(
-            as_numpy=lambda: request[name]
-        ),
-        Tensor=lambda *pair: pair,
+        get_input_tensor_by_name=lambda request, name: request[name],
+        Tensor=SimpleNamespace(from_dlpack=lambda *pair: pair),
         InferenceResponse=lambda output_tensors=(), error=None: error or dict(output_tensors),
         TritonError=str,
     )
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", backend)
     names, (path, model) = {}, config()
-    exec(
-        re.search(r"```python\n(# model.py.*?)```", (ROOT / "docs/hps.md").read_text(), re.S)[1],
-        names,
-    )
+    exec(documented("# model.py"), names)
     own, parameters = names["TritonPythonModel"](), {"hps_config": {"string_value": str(path)}}
     own.initialize({"model_name": model, "model_config": json.dumps({"parameters": parameters})})
     good, bad = own.execute(

@@ -1,6 +1,7 @@
 """The JSON config of NVIDIA's Hierarchical Parameter Server, as our settings."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,10 +13,14 @@ from embertier.api.values import as_default, check_name
 from embertier.errors import BadValueError
 
 T = TypeVar("T")
-_MAPS = ("hash_map", "hashmap", "parallel_hash_map", "parallel_hashmap", "multi_process_hash_map")
-_MAPS += ("multi_process_hashmap", "hash", "map")  # type: ignore[assignment]
+# Every spelling that HPS takes. The first of each is the usual one.
+_MAPS = tuple(
+    prefix + name
+    for prefix in ("", "parallel_", "multi_process_")
+    for name in ("hash_map", "hashmap", "hash", "map")
+)
 _REDIS, _NONE = ("redis_cluster", "redis"), ("disabled", "disable", "none", "null")
-_ROCKS, _KAFKA = ("rocks_db", "rocksdb"), ("kafka_message_queue", "kafka_mq", "kafka")
+_ROCKS, _KAFKA = ("rocks_db", "rocksdb", "rocks"), ("kafka_message_queue", "kafka_mq", "kafka")
 
 
 @dataclass
@@ -33,14 +38,17 @@ class ModelConfig:
     gpu_share: float  # of the rows, or 0
     device: int
     hit_rate_threshold: float
+    is_inexact: bool  # whether the config itself gives a threshold below 1
 
 
 @dataclass
 class Config:
-    path: Path
+    name: str  # for messages
+    identity: bytes  # configs that share it may share their stores
     models: list[ModelConfig] = field(default_factory=list)
     key_type: str = "uint32"
     ram_rows: int | None = None  # for each table
+    initial_share: float = 0.0  # of each table's rows, which RAM holds from the start
     remote: str | None = field(default=None, repr=False)
     store_dir: Path | None = None
     brokers: str | None = None
@@ -61,6 +69,12 @@ def _default(value: Any) -> float:
     return as_default(float(value))
 
 
+def _share(value: Any) -> float:
+    if not (share := float(value)) >= 0:
+        raise ValueError
+    return min(share, 1.0)
+
+
 def _text(value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError
@@ -74,14 +88,15 @@ def _each(convert: Callable[[Any], T]) -> Callable[[Any], list[T]]:
 class _Block:
     """An object of the config, which knows the keys that were not read."""
 
-    def __init__(self, fields: Any, where: str, path: Path) -> None:
-        self._where, self._path = where, path
+    def __init__(self, fields: Any, where: str, source: str) -> None:
+        self._where, self._source = where, source
         if not isinstance(fields, dict):
             raise self.wrong("", "must be an object")
         self._left = dict(fields)
 
     def wrong(self, name: str, problem: str) -> BadValueError:
-        return BadValueError(f"{self._path}: {(self._where + name).rstrip('.') or 'it'} {problem}")
+        key = (self._where + name).rstrip(".") or "it"
+        return BadValueError(f"{self._source}: {key} {problem}")
 
     def take(self, name: str, convert: Callable[[Any], T], default: T | None) -> T:
         """With no default, the key must be there."""
@@ -92,7 +107,7 @@ class _Block:
         try:
             return convert(value := self._left.pop(name))
         except (ValueError, TypeError, KeyError):
-            shown = "" if name == "password" else f": {json.dumps(value):.60}"
+            shown = "" if name == "password" else f": {json.dumps(value, default=str):.60}"
             raise self.wrong(name, f"has a value that makes no sense there{shown}") from None
 
     def kind(self, *choices: str) -> str:
@@ -100,17 +115,20 @@ class _Block:
             raise self.wrong("type", f"is {kind!r}; expected one of {', '.join(choices)}")
         return kind
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
     @property
     def unused(self) -> list[str]:
         return [self._where + name for name in self._left]
 
 
-def _folder(name: str, config: Path) -> Path:
+def _folder(name: str, beside: Path) -> Path:
     """HPS goes from the working directory. What is not there may be beside the config."""
-    return (Path(name) if Path(name).exists() else config.parent / name).absolute()
+    return (Path(name) if Path(name).exists() else beside / name).absolute()
 
 
-def _model(block: _Block, path: Path) -> ModelConfig:
+def _model(block: _Block, beside: Path) -> ModelConfig:
     name, folders = block.take("model", _text, None), block.take("sparse_files", _each(_text), None)
     usual = [f"sparse_embedding{i}" for i in range(len(folders))]
     names = block.take("embedding_table_names", _each(_text), usual)
@@ -123,12 +141,14 @@ def _model(block: _Block, path: Path) -> ModelConfig:
         raise block.wrong("", "needs for each of its sparse_files a name of its own and a vecsize")
     for own, what in [(name, "model"), *((own, "table") for own in names)]:
         check_name(own, what)
-    tables = list(map(TableConfig, names, (_folder(own, path) for own in folders), dims, defaults))
+    tables = list(
+        map(TableConfig, names, (_folder(own, beside) for own in folders), dims, defaults)
+    )
     share = block.take("gpucacheper", float, 0.2) * block.take("gpucache", _flag, True)
     devices = block.take("deployed_device_list", _each(_whole), [0]) or [0]
-    return ModelConfig(
-        name, tables, share, devices[0], block.take("hit_rate_threshold", float, 0.9)
-    )
+    is_given = "hit_rate_threshold" in block
+    threshold = block.take("hit_rate_threshold", float, 0.9)
+    return ModelConfig(name, tables, share, devices[0], threshold, is_given and threshold < 1)
 
 
 def _volatile(block: _Block, config: Config) -> None:
@@ -138,43 +158,55 @@ def _volatile(block: _Block, config: Config) -> None:
             quote(block.take(n, _text, ""), safe="") for n in ("user_name", "password")
         )
         tls, options = block.take("enable_tls", _flag, False), []
-        files = {
-            "tls_ca_certificate": "ca_certs",
-            "tls_client_certificate": "certfile",
-            "tls_client_key": "keyfile",
+        in_url = {
+            "tls_ca_certificate": "ssl_ca_certs",
+            "tls_client_certificate": "ssl_certfile",
+            "tls_client_key": "ssl_keyfile",
+            "tls_server_name_identification": "ssl_server_name",
         }
-        for name, option in files.items() if tls else ():
-            if file := block.take(name, _text, ""):
-                options.append(f"ssl_{option}={quote(file)}")
-        login = f"{user}:{password}@" if password else ""
-        config.remote = f"redis{'s' * tls}://{login}{','.join(hosts)}?{'&'.join(options)}".rstrip(
-            "?"
-        )
-    elif kind in _MAPS and (margin := block.take("overflow_margin", _whole, 0)):
-        config.ram_rows = margin * block.take("num_partitions", _whole, 16)
+        for name, option in in_url.items() if tls else ():
+            if value := block.take(name, _text, ""):
+                options.append(f"{option}={quote(value)}")
+        login = f"{user}:{password}@" if password or user not in ("", "default") else ""
+        url = f"redis{'s' * tls}://{login}{','.join(hosts)}?{'&'.join(options)}"
+        config.remote = url.rstrip("?")
+    elif kind in _MAPS:
+        if margin := block.take("overflow_margin", _whole, 0):
+            config.ram_rows = margin * block.take("num_partitions", _whole, 16)
+        if block.take("initialize_after_startup", _flag, True):
+            config.initial_share = block.take("initial_cache_rate", _share, 1.0)
 
 
 def read_config(path: Path) -> Config:
     """This touches no other file, and connects to nothing."""
     try:
-        top = _Block(json.loads(path.read_bytes()), "", path)
+        fields = json.loads(path.read_bytes())
     except json.JSONDecodeError as error:
         raise BadValueError(
             f"{path}, line {error.lineno}, column {error.colno}: no valid JSON ({error.msg})"
         ) from None
     except (OSError, UnicodeError, RecursionError) as error:
         raise BadValueError(f"cannot read {path}: {error}") from None
-    config = Config(
-        path, key_type="int64" if top.take("supportlonglong", _flag, False) else "uint32"
-    )
-    models = [
-        _Block(own, f"models[{i}].", path) for i, own in enumerate(top.take("models", list, None))
-    ]
-    config.models = [_model(block, path) for block in models]
+    return _filled(Config(str(path), os.fsencode(path.resolve())), fields, path.parent)
+
+
+def config_of(fields: dict[str, Any]) -> Config:
+    """One that a program has built."""
+    config = _filled(Config("the ParameterServerConfig", b""), fields, Path())
+    config.identity = repr([(model.name, model.tables) for model in config.models]).encode()
+    return config
+
+
+def _filled(config: Config, fields: Any, beside: Path) -> Config:
+    top = _Block(fields, "", config.name)
+    config.key_type = "int64" if top.take("supportlonglong", _flag, False) else "uint32"
+    listed = enumerate(top.take("models", list, None))
+    models = [_Block(model, f"models[{i}].", config.name) for i, model in listed]
+    config.models = [_model(block, beside) for block in models]
     if not models or len({model.name for model in config.models}) < len(models):
         raise top.wrong("models", "must have at least one model, and no name twice")
     volatile, persistent, source = (
-        _Block(top.take(name, lambda own: own, {}), f"{name}.", path)
+        _Block(top.take(name, lambda own: own, {}), f"{name}.", config.name)
         for name in ("volatile_db", "persistent_db", "update_source")
     )
     _volatile(volatile, config)

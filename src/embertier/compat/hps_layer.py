@@ -28,6 +28,8 @@ class LookupLayer(torch.nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
+        self.ps_config_file, self.model_name = ps_config_file, model_name
+        self.table_id, self.emb_vec_size = table_id, emb_vec_size
         name = Path(ps_config_file).resolve(), repr(sorted(options.items()))
         self._hps = _open[name] = _open.get(name) or HPS(ps_config_file, **options)
         self._table = self._hps._table(model_name, table_id)

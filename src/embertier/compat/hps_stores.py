@@ -11,6 +11,7 @@ from typing import Any
 
 import embertier
 from embertier.api.store import Store
+from embertier.api.values import as_path
 from embertier.compat.hps_config import Config, ModelConfig, TableConfig
 from embertier.errors import BadValueError, LockedError, check_format
 from embertier.formats.batches import Reading
@@ -30,11 +31,11 @@ _log = logging.getLogger("embertier")
 
 def store_dir_of(config: Config, given: Path | None) -> Path:
     if folder := given or config.store_dir:
-        return folder
+        return as_path(folder)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "embertier"
-    folder = cache / hashlib.sha256(os.fsencode(config.path.resolve())).hexdigest()[:16]
+    folder = cache / hashlib.sha256(config.identity).hexdigest()[:16]
     _log.warning(
-        "%s names no persistent_db, so its models are imported into %s", config.path, folder
+        "%s names no persistent_db, so its models are imported into %s", config.name, folder
     )
     return folder
 
@@ -150,10 +151,28 @@ def caches(config: Config, ram_bytes: int | None, gpu_bytes: int | None) -> list
     return options
 
 
+def warm_share(config: Config, model: ModelConfig) -> float:
+    """The share of a model's rows that HPS has in its caches before it answers."""
+    return min(max(config.initial_share, model.gpu_share), 1)
+
+
+def preload(store: Store, share: float) -> None:
+    """Cache that share of each table, or as much of it as the budgets hold."""
+    tables, options = [store[name] for name in store], store._catalog.options
+    whole_bytes = sum(len(table) * cost_of(4 * table.dim) for table in tables)
+    share = min(share, max(options.ram_bytes, options.gpu_bytes) / max(whole_bytes, 1))
+    for table in tables:
+        left = round(share * len(table))
+        for keys, _ in table.scan() if left else ():
+            table.prefetch(keys[:left]).result()
+            if (left := left - len(keys)) <= 0:
+                break
+
+
 def report_unused(config: Config, skips_misses: bool) -> None:
-    inexact = [i for i, model in enumerate(config.models) if model.hit_rate_threshold < 1]
+    inexact = [i for i, model in enumerate(config.models) if model.is_inexact]
     names = config.unused + [
         f"models[{i}].hit_rate_threshold (lookups are exact)" for i in inexact if not skips_misses
     ]
     if names:
-        _log.warning("these keys of %s have no effect here: %s", config.path, ", ".join(names))
+        _log.warning("these keys of %s have no effect here: %s", config.name, ", ".join(names))
