@@ -16,7 +16,7 @@ from benchmarks.measure import Result, race
 from embertier import models, nn, optim
 from embertier.formats.click_schema import Roles, infer
 from embertier.formats.clicks import ClickLog
-from embertier.formats.logs import Log
+from embertier.formats.tabular import TableFile
 from embertier.formats.synthetic import power_law
 
 BATCH, DENSE, HIDDEN = 2048, 13, [512, 256]
@@ -127,7 +127,7 @@ def dlrm_tiered(_work, folder, dims=(16, 64)):
 def click_log(_work, folder):
     rows, path = 500_000, folder / "clicks.tsv"
     write_clicks(path, rows, seed=0)
-    log = ClickLog([path], infer(Log(path, ()), Roles()), with_labels=True)
+    log = ClickLog([path], infer(TableFile(path, ()), Roles()), with_labels=True)
     next(log.batches(BATCH))
     began = time.process_time()
     assert sum(len(batch.labels) for batch in log.batches(BATCH, seed=[0])) == rows

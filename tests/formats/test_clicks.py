@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import embertier as et
-from embertier.formats import log_cells, log_text
+from embertier.formats import ids as id_rules
+from embertier.formats import text as text_rules
 from embertier.formats.click_schema import CRITEO, LABEL_NAMES, Roles, infer
 from embertier.formats.clicks import ClickLog
-from embertier.formats.logs import Log, files_in
+from embertier.formats.tabular import TableFile, files_in
 
 CLEAN = """user,price,label,tags,item
 7,1.5,1,a|b,x y
@@ -24,7 +25,7 @@ CLEAN = """user,price,label,tags,item
 
 
 def read(*paths, like=None, labels=True, size=10**5, **order):
-    schema = infer(Log(like or paths[0], LABEL_NAMES), Roles())
+    schema = infer(TableFile(like or paths[0], LABEL_NAMES), Roles())
     batches = ClickLog(files_in(paths), schema, labels).batches(size, **order)
     return [[own.tobytes() for own in vars(batch).values()] for batch in batches]
 
@@ -118,17 +119,17 @@ def test_an_id_has_one_key_in_every_type(ids):
     forms += [(float, pa.float64())] * all(abs(i or 0) < 2**53 for i in ids)
     for convert, kind in forms:
         column = pa.array([None, *(None if i is None else convert(i) for i in ids)], kind)[1:]
-        assert log_cells.keys(column, str).tolist() == wanted
+        assert id_rules.keys(column, str).tolist() == wanted
 
 
 @given(st.lists(st.lists(st.text('ab,"\n', max_size=4), min_size=1, max_size=3), max_size=9))
 def test_quoted_cells_survive_any_cut_between_reads(tmp_path_factory, rows):
     text = "".join(",".join('"' + c.replace('"', '""') + '"' for c in row) + "\n" for row in rows)
-    log = Log(
+    log = TableFile(
         saved(tmp_path_factory.mktemp("log"), "label,b,c\n" + "1,2,3\n" * 30 + text), ["label"]
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(log_text, "_CHUNK_LETTERS", 7)
+        patch.setattr(text_rules, "_BLOCK", 7)
         blocks = [
             zip(*(c.to_pylist() for c in block.columns), strict=True) for block in log.blocks(3)
         ]
@@ -146,9 +147,9 @@ def test_quoted_cells_survive_any_cut_between_reads(tmp_path_factory, rows):
         ("2.25", "inf", r"row 4 of .*column 'price'.*not finite"),
         ("2.25", '"2,250"', "thousands or decimals"),
         (".", " 000.", r"row 2 of .*column 'price': '1 000.5' is no number"),
-        ("c,\n", "c,,d\n", r"log.csv: row 4 has more than 5 cells"),
-        ("c,\n", '"c,\n', "row 4 never closes a quote"),
-        ("c,\n", '"c"d,\n', "row 4 has text after a closing quote"),
+        ("c,\n", "c,,d\n", r"log.csv: line 4 has more than 5 cells"),
+        ("c,\n", '"c,\n', "line 4 has a quote that never closes"),
+        ("c,\n", '"c"d,\n', "line 4 has text after a closing quote"),
         ("label", "bought", "Name it with --label; those with only 0 and 1 are: bought"),
         ("item", "user", "several columns named 'user'"),
     ],
@@ -161,8 +162,8 @@ def test_a_fault_is_named(tmp_path, old, new, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("user,price,label\n1001,15,5,1\n1002,25,5,0\n", "row 2 has more than 3 cells"),
-        ('label\tquery\n1\t"cheap tv\n0\tphone\n0\ttv 55"\n', "row 2 has a quote that runs on"),
+        ("user,price,label\n1001,15,5,1\n1002,25,5,0\n", "line 2 has more than 3 cells"),
+        ('label\tquery\n1\t"cheap tv\n0\tphone\n0\ttv 55"\n', "line 2 has a quote that runs on"),
         ('label,user_id\n1,"1,001"\n0,"2,002"\n', "may mark thousands or lists"),
         ("label,user_id\n1,1.23457E+15\n0,1.23458E+15\n", "may have lost digits"),
     ],
@@ -205,20 +206,20 @@ def test_another_encoding_is_named(tmp_path, encoding):
     ],
 )
 def test_a_list_in_a_cell_has_the_keys_of_the_list(cell, ids):
-    assert log_cells.key_lists(pa.array([cell]), str) == log_cells.key_lists(pa.array([ids]), str)
+    assert id_rules.key_lists(pa.array([cell]), str) == id_rules.key_lists(pa.array([ids]), str)
 
 
 def test_other_spellings_of_an_id_agree_and_a_rounded_one_is_refused():
     written = pa.array(["NA", "\\N", "17,0", "1e+05", "1.700e+01", "a+b"])
     plain = pa.array(["", None, "17", "100000", "17", "a+b"])
-    assert log_cells.keys(written, str).tolist() == log_cells.keys(plain, str).tolist()
+    assert id_rules.keys(written, str).tolist() == id_rules.keys(plain, str).tolist()
     for rounded in (["1.23457E+11"], [2.0**60]):
         with pytest.raises(et.Error, match="lost digits"):
-            log_cells.keys(pa.array(rounded), str)
+            id_rules.keys(pa.array(rounded), str)
 
 
 def test_flags_name_columns(tmp_path):
-    log = Log(saved(tmp_path, CLEAN.replace("label", "Bought")), ["bought"])
+    log = TableFile(saved(tmp_path, CLEAN.replace("label", "Bought")), ["bought"])
     schema = infer(log, Roles("bought", ["USER"], ["price"], ["item,tags"]))
     assert schema.describe() == [
         "Label: Bought",

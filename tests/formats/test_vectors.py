@@ -264,7 +264,7 @@ BAD = {
     "header.csv": (text("key,v0\n"), "no rows"),
     "word.csv": (text(CLEAN.replace("0.125", "n/a")), "row 2, column 'v1': 'n/a' is no number"),
     "first.csv": (text(CLEAN.replace("0.5", "")), "row 1, column 'v0'"),
-    "short.csv": (text(CLEAN.replace(",-4.5", "")), "line 3, has 3 fields"),
+    "short.csv": (text(CLEAN.replace(",-4.5", "")), "line 3 has 3 cells, not 4"),
     "nan.csv": (text(CLEAN.replace("8,", "NaN,")), "row 3 .* NaN"),
     "keyless.csv": (text(CLEAN.replace("\n-1,", "\n,")), "row 2, .* empty"),
     "rounded.csv": (text(CLEAN.replace(str(KEYS[2]), "9.22E+18")), "rounded"),
@@ -274,7 +274,7 @@ BAD = {
     "quotes.tsv": (text('a\t0.1\n"\t0.3\nb\t0.5\n"\t0.7\n'), "line 2 has a quote"),
     "late.tsv": (
         text("".join(f"w{i}\t0.1\n" for i in range(300)) + '"\t0.3\nb\t0.5\n"\t0.7\n'),
-        "row 301, .* has a quote",
+        "line 301 has a quote",
     ),
     "gap.csv": (text("key,v0,v1,v2\n1,NA,0.2,0.3\n2,NA,0.4,0.5\n"), "'v0': 'NA' is no number"),
     "elided.csv": (text("id,e\n1,[0.1 0.2 ... 0.3]\n"), "cut short"),

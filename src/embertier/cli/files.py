@@ -1,6 +1,5 @@
 """`import` and `export`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +9,8 @@ from embertier.api.values import as_dtype, check_name
 from embertier.cli import output
 from embertier.cli.options import (
     At,
+    Encoding,
+    Format,
     Gpu,
     Json,
     Ram,
@@ -17,6 +18,7 @@ from embertier.cli.options import (
     TableName,
     Threads,
     all_or_nothing,
+    hints,
     reader,
 )
 from embertier.errors import BadValueError
@@ -42,6 +44,8 @@ def import_(
     ] = None,
     key_type: Annotated[str | None, Option(help="int or str.", show_default="as found")] = None,
     tensor: Annotated[str | None, Option(help="Which matrix or column of lists to read.")] = None,
+    file_format: Format = None,
+    encoding: Encoding = None,
     ram: Ram = None,
     gpu: Gpu = None,
     threads: Threads = None,
@@ -53,7 +57,8 @@ def import_(
 
     check_name(table, "table")
     _check_key_type(key_type)
-    reading, dtype = Reading(table, key_column, tensor, key_type), dtype and as_dtype(dtype)
+    reading = Reading(table, key_column, tensor, key_type, hints(file_format, encoding))
+    dtype = dtype and as_dtype(dtype)
     with all_or_nothing(path, ram, gpu, threads) as store:
         with output.progress("Importing", "rows") as advance:
             rows = import_file(store, file, reading, dtype, lambda n: advance(n, reading.total))
@@ -62,7 +67,7 @@ def import_(
         result = {"rows": rows, "dim": made.dim, "dtype": made.dtype, "key_type": made.key_type}
         result |= {"table_rows": len(made), "version": version, "ignored_columns": reading.ignored}
         for note in reading.notes:
-            print(note, file=sys.stderr)
+            output.note(note)
         output.show(
             as_json,
             result,
@@ -78,6 +83,9 @@ def export(
     table: TableName,
     file: File,
     key_type: Annotated[str | None, Option(help="int writes string keys as their hashes.")] = None,
+    escape_formulas: Annotated[
+        bool, Option("--escape-formulas", help="In CSV and TSV, put ' before a key such as =1+1.")
+    ] = False,
     at: At = None,
     ram: Ram = None,
     gpu: Gpu = None,
@@ -96,7 +104,14 @@ def export(
         if key_type == "str" != source.key_type:
             raise BadValueError(f"{table!r} has integer keys; leave out --key-type")
         with output.progress("Exporting", "rows") as advance:
-            rows = Export(source, key_type == "int", lambda done: advance(done, len(source)))
+            rows = Export(
+                source, key_type == "int", lambda done: advance(done, len(source)), escape_formulas
+            )
             export_file(rows, file)
+        if rows.formulas and not escape_formulas:
+            output.note(
+                f"Warning: a spreadsheet would run {rows.formulas:,} of the keys as formulas. They "
+                "are written as they are; pass --escape-formulas for a file that is safe to open."
+            )
         summary = f"Wrote {len(source):,} rows of dim {source.dim} to {file}."
         output.show(as_json, {"rows": len(source), "dim": source.dim}, summary)

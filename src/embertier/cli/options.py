@@ -4,14 +4,18 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import embertier
 from embertier.api.store import Store
+from embertier.cli import output
 from embertier.store.folder import DATA, LOCK
 from embertier.store.shards import MANIFEST
+
+if TYPE_CHECKING:
+    from embertier.formats.text import Hints
 
 
 def option(panel: str, text: str, default: object = False, **more: Any) -> Any:
@@ -40,6 +44,20 @@ Label = Annotated[str | None, option("Columns", "The column of 0 and 1.")]
 Dense = Annotated[Names, option("Columns", "Columns of numbers, as a,b.")]
 Ids = Annotated[Names, option("Columns", "Columns of ids, as a,b.")]
 Ignore = Annotated[Names, option("Columns", "Columns to leave out, as a,b.")]
+Lists = Annotated[Names, option("Columns", "Columns with several ids in a cell, as a,b.")]
+Format = Annotated[
+    str | None,
+    Option("--format", metavar="NAME", help="What the data is, such as csv, jsonl or parquet."),
+]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Of every text file.", show_default="utf-8")
+]
+
+
+def hints(file_format: str | None, encoding: str | None) -> "Hints":
+    from embertier.formats.text import Hints
+
+    return Hints.given(file_format, encoding, output.note)
 
 
 def reader(

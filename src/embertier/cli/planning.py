@@ -11,11 +11,14 @@ from embertier.cli import findings, output
 from embertier.cli.options import (
     At,
     Dense,
+    Encoding,
+    Format,
     Gpu,
     Ids,
     Ignore,
     Json,
     Label,
+    Lists,
     Ram,
     StorePath,
     Threads,
@@ -94,7 +97,10 @@ def plan(
     label: Label = None,
     dense: Dense = None,
     ids: Ids = None,
+    lists: Lists = None,
     ignore: Ignore = None,
+    file_format: Format = None,
+    encoding: Encoding = None,
     folder: Folder = Path(),
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the plan, for --plan.")] = None,
     report: Report = None,
@@ -108,7 +114,7 @@ def plan(
     for name in ("out", "report", "as_json"):
         del given[name]
     with output.progress("Profiling", "keys") as advance:
-        result = place(**given, _report=lambda done: advance(done, None))
+        result = place(**given, _report=lambda done: advance(done, None), _tell=output.note)
     if out:
         out.write_text(json.dumps(result["plan"], indent=2) + "\n")
     _show("plan", result, report, as_json)
@@ -161,6 +167,8 @@ def compress(
     table: Annotated[
         str | None, option(_BUDGET, "That queries search.", "the one with an index")
     ] = None,
+    file_format: Format = None,
+    encoding: Encoding = None,
     at: At = None,
     ram: Ram = None,
     gpu: Gpu = None,
@@ -174,5 +182,5 @@ def compress(
 
     _check(report, None, store, out, evaluation)
     with output.progress("Judging", "candidates") as advance:
-        result = compress(**given, _report=advance)
+        result = compress(**given, _report=advance, _tell=output.note)
     _show("compress", result, report, as_json)

@@ -13,6 +13,8 @@ from embertier.api.store import Store
 from embertier.cli import output
 from embertier.cli.options import (
     At,
+    Encoding,
+    Format,
     Gpu,
     Json,
     PlanFile,
@@ -20,11 +22,13 @@ from embertier.cli.options import (
     StorePath,
     TableName,
     Threads,
+    hints,
     reader,
 )
 from embertier.errors import BadValueError
 from embertier.kernels.layout import Array
 from embertier.store.plans import TRACE_BATCH
+from embertier.terminal import one_field
 
 
 def lookup(
@@ -46,7 +50,7 @@ def lookup(
             keys if source.key_type == "str" else list(map(integer_key, keys))
         )
     lines = [
-        f"{key}\t{' '.join(map(str, row)) if known else 'missing'}"
+        f"{one_field(key)}\t{' '.join(map(str, row)) if known else 'missing'}"
         for key, row, known in zip(keys, rows, found, strict=True)
     ]
     output.show(as_json, {"rows": rows.tolist(), "found": found.tolist()}, *lines)
@@ -85,6 +89,8 @@ def replay(
     table: TableName,
     file: Annotated[Path, Argument(metavar="KEYS_FILE", help="A .npy array, or text.")],
     batch_size: Annotated[int, Option(min=1, max=1 << 24, help="Keys a call.")] = TRACE_BATCH,
+    file_format: Format = None,
+    encoding: Encoding = None,
     plan: PlanFile = None,
     at: At = None,
     ram: Ram = None,
@@ -96,7 +102,7 @@ def replay(
     from embertier.formats.traces import read_trace
 
     with reader(path, ram, gpu, threads, at, plan) as store:
-        batches = read_trace(file, store[table].key_type, batch_size)
+        batches = read_trace(file, store[table].key_type, batch_size, hints(file_format, encoding))
         first = list(itertools.islice(batches, 1))
         _load_kernels(path, table, gpu, at, first)
         result = run_trace(store, table, itertools.chain(first, batches))

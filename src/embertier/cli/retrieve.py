@@ -1,10 +1,9 @@
 """`train two-tower` and `recommend`."""
 
 import json
-import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import typer
@@ -14,14 +13,18 @@ from embertier.api.keys import as_keys
 from embertier.cli import output, ranks
 from embertier.cli.options import (
     At,
+    Encoding,
+    Format,
     Gpu,
     Json,
+    Names,
     NewStore,
     PlanFile,
     Ram,
     Resume,
     StorePath,
     Threads,
+    hints,
     option,
     reader,
 )
@@ -31,22 +34,37 @@ from embertier.cli.train import stopping_cleanly
 from embertier.errors import BadValueError
 from embertier.kernels.layout import Array
 
+if TYPE_CHECKING:
+    from embertier.formats.text import Hints
+
 _COLUMNS, _MODEL, _RUN = "Columns", "Model", "Run"
 
 
-def _attributes(path: Path, id_column: str | None, items: Array) -> dict[str, Any]:
+def _attributes(
+    path: Path, id_column: str | None, items: Array, told: "Hints", names: str, lists: list[str]
+) -> dict[str, Any]:
     from embertier.formats.items import read_items
     from embertier.models.retrieval import key_type
     from embertier.search.attributes import check_types
 
-    columns, name = read_items(path, key_type(items), id_column)
-    known, given = (as_keys(own, "str")[0] for own in (items, columns["key"]))
+    header, listed = (
+        [name.strip() for name in given.split(",")] if given else []
+        for given in (names, ",".join(lists))
+    )
+    told = replace(told, format=None)  # which is the log's
+    columns, name = read_items(path, key_type(items), id_column, told, header, listed)
+    known, given = (as_keys(keys, "str")[0] for keys in (items, columns["key"]))
+    if not header and key_type(items) == "str" and name in items and name not in columns["key"]:
+        raise BadValueError(
+            f"{path} begins with the item {name!r}, so it has no header; name its columns with "
+            "--items-columns"
+        )
     if not (matched := np.isin(known, given).sum()):
         raise BadValueError(
             f"no id in the column {name!r} of {path} is in the log; see --items-key"
         )
-    kinds = check_types({name: own for name, own in columns.items() if name != "key"})
-    print(f"By {name!r}, {matched:,} of the items have the attributes {kinds}.", file=sys.stderr)
+    kinds = check_types({name: column for name, column in columns.items() if name != "key"})
+    output.note(f"By {name!r}, {matched:,} of the items have the attributes {kinds}.")
     return columns
 
 
@@ -61,6 +79,12 @@ def two_tower(
     item: Annotated[str | None, option(_COLUMNS, "The column of items.")] = None,
     time: Annotated[str | None, option(_COLUMNS, "The column of times.")] = None,
     items_key: Annotated[str | None, option(_COLUMNS, "The column of ids in --items.")] = None,
+    items_columns: Annotated[
+        str | None, option(_COLUMNS, "Names for --items with no header, as id,title.")
+    ] = None,
+    lists: Annotated[Names, option(_COLUMNS, "Columns of --items that hold lists.")] = None,
+    file_format: Format = None,
+    encoding: Encoding = None,
     dim: Annotated[int | None, option(_MODEL, "Values in a row.", 64)] = None,
     history: Annotated[
         int | None, option(_MODEL, "Recent items that make a user.", 20, min=1, max=4096)
@@ -86,20 +110,22 @@ def two_tower(
     """Train a retrieval model, build its index, and test it on each user's last item."""
     given = dict(locals())
     from embertier.formats.interactions import Columns, read_interactions
-    from embertier.formats.logs import files_in
+    from embertier.formats.tabular import files_in
     from embertier.models.retrieval import Run
     from embertier.models.two_tower import Settings
 
     settings = {f.name: given[f.name] for f in fields(Settings) if given.get(f.name) is not None}
-    log = read_interactions(files_in(data), Columns(user, item, time))
+    if not items and (items_columns or lists):
+        raise BadValueError("--items-columns and --lists describe the file of --items")
+    told = hints(file_format, encoding)
+    log = read_interactions(files_in(data), Columns(user, item, time), told)
     sizes = {"users": len(log.users), "items": len(log.items), "interactions": len(log.taken)}
-    print(
-        log.description,
-        ", ".join(f"{n:,} {name}" for name, n in sizes.items()),
-        sep="\n",
-        file=sys.stderr,
-    )
-    attributes = _attributes(items, items_key, log.items) if items else None
+    output.note(log.description, ", ".join(f"{n:,} {name}" for name, n in sizes.items()))
+    attributes = None
+    if items:
+        attributes = _attributes(
+            items, items_key, log.items, told, items_columns or "", lists or []
+        )
     with (
         ranks.training_store(path, ram, gpu, threads, plan, timeout=timeout) as store,
         publishing(store, publish, kafka_config),
@@ -107,9 +133,9 @@ def two_tower(
         run = Run(store, log, settings, epochs, resume)
         with stopping_cleanly(run), output.progress("Training", "pairs") as advance:
             for loss in run.train(checkpoint_every, advance):
-                print(f"Epoch {run.position.epoch}: training loss {loss:.4f}", file=sys.stderr)
+                output.note(f"Epoch {run.position.epoch}: training loss {loss:.4f}")
         if run.position.epoch < run.position.epochs:
-            print("Stopped and saved. Go on with --resume.", file=sys.stderr)
+            output.note("Stopped and saved. Go on with --resume.")
             raise typer.Exit(130)
         result = run.test(run.finish(attributes)) | sizes | {"version": store.version}
     output.show(as_json, result, *result_lines(result))
@@ -161,13 +187,15 @@ def recommend(
         columns = hits.to_arrow().drop_columns("query").to_pydict()
     keys, scores = columns.pop("key"), columns.pop("score")
     if as_json:
-        print(json.dumps({"keys": keys, "scores": scores, "attributes": columns}, default=str))
+        output.show(
+            False,
+            {},
+            json.dumps({"keys": keys, "scores": scores, "attributes": columns}, default=str),
+        )
         return
     rows = zip(keys, (f"{score:.4f}" for score in scores), *columns.values(), strict=True)
     header = list(map(_shown, ["key", "score", *columns]))
     cells = [list(map(_shown, row)) for row in rows]
-    print(*output.grid(header, cells, align=str.ljust), sep="\n")
+    output.show(False, {}, *output.grid(header, cells, align=str.ljust))
     if not keys:
-        print(
-            "No unseen item passes the filter." if where else "No item is unseen.", file=sys.stderr
-        )
+        output.note("No unseen item passes the filter." if where else "No item is unseen.")

@@ -16,17 +16,21 @@ from embertier.cli import output, ranks
 from embertier.cli.options import (
     At,
     Dense,
+    Encoding,
+    Format,
     Gpu,
     Ids,
     Ignore,
     Json,
     Label,
+    Lists,
     NewStore,
     PlanFile,
     Ram,
     Resume,
     StorePath,
     Threads,
+    hints,
     option,
     reader,
 )
@@ -85,7 +89,10 @@ def dlrm(
     label: Label = None,
     dense: Dense = None,
     ids: Ids = None,
+    lists: Lists = None,
     ignore: Ignore = None,
+    file_format: Format = None,
+    encoding: Encoding = None,
     dim: Annotated[int | None, option(_MODEL, "Values in a row.", 16)] = None,
     bottom: Annotated[str | None, option(_MODEL, "The dense MLP's sizes.", "512,256")] = None,
     top: Annotated[str | None, option(_MODEL, "The last MLP's sizes.", "512,256")] = None,
@@ -131,15 +138,15 @@ def dlrm(
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Train a click model on CSV, TSV or Parquet logs."""
+    """Train a click model on logs of text, JSON, Parquet or Arrow."""
     given = {**locals(), "bottom": _sizes(bottom, "--bottom"), "top": _sizes(top, "--top")}
     from embertier.formats.click_schema import Roles
     from embertier.models.click_model import Settings
     from embertier.models.runs import Request, start
 
     settings = {f.name: given[f.name] for f in fields(Settings) if given[f.name] is not None}
-    roles = Roles(label, dense or (), ids or (), ignore or ())
-    request = Request(data, evaluate, resume, roles, settings, epochs)
+    roles = Roles(label, dense or (), ids or (), ignore or (), lists or ())
+    request = Request(data, evaluate, resume, roles, settings, epochs, hints(file_format, encoding))
     if hogwild > 1 and ranks.is_launched():
         raise BadValueError("--hogwild is for one process; ranks have --servers and --asynchronous")
     options = {n: given[n] for n in ("sharding", "wire", "servers", "asynchronous", "timeout")}
@@ -148,13 +155,11 @@ def dlrm(
         publishing(store, publish, kafka_config),
     ):
         trainer = start(store, request)
-        print(*trainer.model.schema.describe(), sep="\n", file=sys.stderr)
+        output.note(*trainer.model.schema.describe())
         result = train(trainer, hogwild, checkpoint_every)
         result |= {"schema": asdict(trainer.model.schema), "version": store.version}
     if trainer.stopped and trainer.position.epoch < trainer.position.epochs:
-        print(
-            f"Stopped and saved at {result['rows']:,} rows. Go on with --resume.", file=sys.stderr
-        )
+        output.note(f"Stopped and saved at {result['rows']:,} rows. Go on with --resume.")
         raise typer.Exit(130)
     output.show(as_json, result, *result_lines(result))
 
@@ -169,7 +174,7 @@ def train(trainer: "Trainer", threads: int = 1, save_every: int | None = None) -
 
         for scores in trainer.run(threads, save_every, report):
             line = f"Epoch {position.epoch}: training loss {position.loss:.4f}"
-            print(line, *filter(None, [_scores_line(scores)]), sep="; ", file=sys.stderr)
+            output.note("; ".join(filter(None, [line, _scores_line(scores)])))
     speed = (position.rows - before) / max(trainer.seconds, 1e-9)
     if not scores and not trainer.stopped:  # it had ended before
         scores = trainer.evaluate()
@@ -202,6 +207,8 @@ def result_lines(result: dict[str, Any]) -> list[str]:
 def predict(
     path: StorePath,
     file: Annotated[Path, Argument(metavar="FILE", help="A log, or a folder of them.")],
+    file_format: Format = None,
+    encoding: Encoding = None,
     at: At = None,
     ram: Ram = None,
     gpu: Gpu = None,
@@ -211,13 +218,13 @@ def predict(
     """Print the probability of a click for each row, in order."""
     from embertier import nn
     from embertier.formats.clicks import ClickLog
-    from embertier.formats.logs import files_in
+    from embertier.formats.tabular import files_in
     from embertier.models.click_model import ClickModel
 
     with reader(path, ram, gpu, threads, at) as store:
         model = ClickModel.described_in(store)
         nn.load(store, model)
-        log, done = ClickLog(files_in([file]), model.schema, with_labels=False), 0
+        log, done = ClickLog(files_in([file]), model.schema, False, hints(file_format, encoding)), 0
         opening, between, closing = ('{"scores": [', ", ", "]}\n") if as_json else ("", "\n", "\n")
         for logits, _ in model.logits(log):
             scores = np.exp(-np.logaddexp(0, -logits.astype(np.float64)))

@@ -7,6 +7,7 @@ import numpy as np
 
 from embertier.api.table import Table
 from embertier.errors import BadValueError
+from embertier.formats.text import NO_HINTS, Hints
 from embertier.kernels.layout import MAX_DIM, Array
 
 _BATCH_BYTES = 8 << 20
@@ -33,6 +34,7 @@ class Reading:
     key_column: str | None = None
     tensor: str | None = None
     key_type: str | None = None  # None lets the file decide
+    hints: Hints = NO_HINTS
     total: int | None = None  # rows, where the file tells
     keys_from: str = "the row numbers"
     keys_guessed: bool = False  # then a key that repeats shows that the guess was wrong
@@ -51,7 +53,17 @@ class Export:
     The store must not change meanwhile.
     """
 
-    def __init__(self, table: Table, as_hashes: bool, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        table: Table,
+        as_hashes: bool,
+        advance: Callable[[int], None],
+        escape_formulas: bool = False,
+    ) -> None:
+        self.escape_formulas, self.formulas = (
+            escape_formulas,
+            0,
+        )  # keys that a spreadsheet would run
         self._table, self._advance = table, advance
         self.count, self.dim = len(table), table.dim
         self.strings = table.key_type == "str" and not as_hashes

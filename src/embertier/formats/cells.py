@@ -1,9 +1,9 @@
-"""From Arrow columns, of text or of lists, to keys and rows."""
+"""The rules for cells, in every file: what is missing, a number, a date, a label or a list."""
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from decimal import Decimal
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -12,145 +12,192 @@ import pyarrow.compute as pc
 
 from embertier.errors import BadValueError
 from embertier.kernels.layout import Array
+from embertier.search.attributes import LISTS as LISTS
+from embertier.search.attributes import TEXTS as TEXTS
 
 Place = Callable[[int], str]  # says where in the file a cell is
-NUMBER = re.compile(r"[-+]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)?)", re.I)
-WHOLE = re.compile(r"[-+]?[0-9]+")
-_SUMMARY = re.compile(r"(grand )?total|sum|mean|average", re.I)
-_PLAIN_INTEGER = r"0|-?[1-9][0-9]{0,19}"
+
+# A number or a date may be missing in any of these ways, and in any letter case. Text could be
+# one of those words, so there only what databases and data frames write counts.
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "<na>")
+NULLS = ("N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N")
+
+_NUMBER = r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)?)"
+NUMBER, WHOLE = re.compile(_NUMBER, re.I), re.compile(r"[-+]?[0-9]+")
+_MORE_NUMBERS = r"[\s,;|)\]}]([-+.,;|\s0-9e()\]}]|np\.float|nan|inf)*"
+NUMBER_LIST = rf"[\[({{\s]*(np\.float[0-9]+\()?{_NUMBER}({_MORE_NUMBERS})?"
+ROUND_NUMBER = r"[1-9]e\+[0-9]+"  # as R writes 100000
+THOUSANDS = r"-?[1-9][0-9]{0,2}(,[0-9]{3})+"
+SUMMARY = r"((grand )?total|sum|mean|average)\b.*"
+_FORMATTED = (  # as a spreadsheet shows a number: grouped, in brackets, with a currency or a unit
+    r"[-\x{2212}(]?\p{Sc}?(([0-9]+|[0-9]{1,3}([,\pZ][0-9]{3})+)\.[0-9]+"
+    r"|([0-9]+|[0-9]{1,3}([.\pZ][0-9]{3})+),[0-9]+|[0-9]{1,3}(\pZ[0-9]{3})+)[^0-9.]{0,5}"
+)
+_MONTH = r"[a-z]{3,9}\.?"
+DATE = (
+    rf"([0-9]{{4}}[-/.][0-9][0-9]?[-/.][0-9][0-9]?|[0-9][0-9]?[-/.][0-9][0-9]?[-/.][0-9]{{2,4}}"
+    rf"|[0-9][0-9]?[- ]{_MONTH}[- ][0-9]{{2,4}}|{_MONTH} [0-9][0-9]?,? [0-9]{{4}})([ T].*)?"
+)
+# Words have spaces and commas too, so only between ids do those make a list unasked.
+_ID = r"([a-z]+_?[0-9]+|0|[1-9][0-9]*)"
+_GAPS = {"^": r"[\w-]+", ";": _ID, ",": r"[a-z]+_?[0-9]+", " ": _ID}
+_SPACED_THOUSANDS = r"[0-9]{1,2}( [0-9]{3})+|[0-9]{3} [0-9]{3}"
+_LABELS = {"0": 0, "1": 1, "true": 1, "yes": 1, "false": 0, "no": 0, "-1": -1}
 
 
-class NotIntegers(Exception):
-    """Keys that were taken for integers turned out to be strings: read the file again."""
+class Kind(Enum):
+    """A LIST is of ids or words, and a VECTOR of numbers."""
+
+    EMPTY, WHOLE, FRACTION, TEXT, LIST, VECTOR, DATE, OTHER = range(8)
 
 
-def _first_not(pattern: str, cells: Any) -> int:
-    """The first cell that does not match, or -1."""
-    matches = pc.match_substring_regex(cells, f"^({pattern})$", ignore_case=True)
-    return int(pc.index(matches, False).as_py())
+def matches(text: Any, pattern: str) -> Any:
+    return pc.match_substring_regex(text, f"(?is)^({pattern})$")
 
 
-def floats(cells: Any, place: Place) -> Array:
-    """Cells have been split already, so a comma in one is a decimal comma."""
+def share(text: Any, pattern: str) -> float:
+    return float(pc.mean(matches(text, pattern)).as_py() or 0)
+
+
+def first(mask: Any) -> int:
+    """The first place that is true, or -1."""
+    return int(pc.index(mask, True).as_py())
+
+
+def may_hold(text: Any, letter: bytes) -> bool:
+    """Far quicker than a search of each cell."""
+    return letter in bytes(text.buffers()[2] or b"")
+
+
+def as_text(column: Any) -> Any:
+    if pa.types.is_nested(column.type):
+        column = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()])
+    return column.cast(pa.large_string())
+
+
+def present(column: Any) -> Any:
+    """Trimmed text, with null for every spelling of a missing value."""
+    text = pc.utf8_trim_whitespace(column.cast(pa.string()))
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(MISSING)), None, text)
+
+
+def kind_of(column: Any) -> Kind:
+    types, kind = pa.types, column.type
+    if isinstance(kind, LISTS):
+        are_ids = kind_of(column.flatten()) in (Kind.EMPTY, Kind.WHOLE, Kind.TEXT)
+        return Kind.LIST if are_ids else Kind.OTHER
+    if types.is_temporal(kind) or types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
+        return Kind.DATE if types.is_temporal(kind) else Kind.OTHER
+    if "binary" in str(kind):
+        return Kind.TEXT
+    if not len(text := present(column).drop_null()):
+        return Kind.EMPTY
+    if types.is_floating(kind):
+        return Kind.FRACTION
+    if gap_of(text) or share(text, r"[0-9]+(,[0-9]+){2,}") > share(text, THOUSANDS):
+        return Kind.LIST
+    # A stray word among numbers is an error to report, and no reason to take them for ids.
+    if (numbers := share(text, _NUMBER)) > 0.5:
+        if share(text, rf"{_NUMBER}(\|{_NUMBER})+"):
+            return Kind.LIST
+        whole = share(text, f"{WHOLE.pattern}|[0-9]+e[0-9]+|{ROUND_NUMBER}")
+        return Kind.WHOLE if whole == numbers else Kind.FRACTION
+    for pattern, least, found in (
+        (_FORMATTED, 0.5, Kind.FRACTION),
+        (DATE, 0.9, Kind.DATE),
+        (r"""(\[\s*)?\{\s*['"][^'"]*['"]\s*:.*|\[\s*\[.*""", 0.1, Kind.OTHER),
+        (r"\[.*[0-9]\.[0-9].*\]", 0.5, Kind.VECTOR),
+        (r"\[.*\]", 0.5, Kind.LIST),
+    ):
+        if share(text, pattern) > least:
+            return found
+    in_braces = share(text, r"[{(].*[})]") > 0.5 and share(text, ".*,.*")
+    return Kind.LIST if in_braces or _has_several(text) else Kind.TEXT
+
+
+def _has_several(text: Any) -> bool:
+    """A rare bar with spaces around it is part of a title, unless its parts also stand alone."""
+    is_spaced = matches(text, r".*\s\|\s.*")
+    spaced, others = text.filter(is_spaced), text.filter(pc.invert(is_spaced))
+    if share(others, r".*\|.*|\[.*,.*\]") or len(spaced) >= len(others):
+        return True
+    parts = pc.utf8_trim_whitespace(pc.split_pattern(spaced, "|").flatten())
+    return (pc.mean(pc.is_in(parts, others)).as_py() or 0) >= 0.2
+
+
+def gap_of(column: Any, is_list: bool = False) -> str:
+    """What stands between the ids in a cell, as in "3^1^4", if that is not a bar or a bracket."""
+    if column.type not in TEXTS:
+        return ""
+    text = present(column).drop_null()
+    if is_list:
+        gaps = (gap for gap in ("|", *_GAPS) if pc.any(pc.match_substring(text, gap)).as_py())
+        return next(gaps, "").strip("|")
+    for gap, part in _GAPS.items():
+        several = share(text, f"{part}({re.escape(gap)}{part})+")
+        is_number = gap == " " and share(text, _SPACED_THOUSANDS) >= several
+        if several > 0.05 and several + share(text, part) > 0.99 and not is_number:
+            return gap
+    return ""
+
+
+def text_lists(column: Any, gap: str = "") -> Any:
+    """Lists of strings, from text such as "a|b" or "[1, 2]". An empty one has an empty string."""
+
+    def cut(text: Any, at: str) -> Any:
+        return pc.replace_substring_regex(text, at, "|")
+
+    text = pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null(""))
+    inner = pc.utf8_trim(text, "[]{}() ")
+    quoted = pc.match_substring_regex(inner, "^['\"]")
+    by_quotes = cut(pc.utf8_slice_codeunits(inner, 1, -1), r"['\"](\s*,\s*|\s+)['\"]")
+    # With neither quotes nor commas, only NumPy's numbers are set apart by spaces.
+    numbers = pc.match_substring_regex(inner, r"^[-0-9,\s]*$")
+    plain = pc.if_else(numbers, cut(inner, r"[,\s]+"), cut(inner, ","))
+    listed = pc.or_(pc.match_substring_regex(text, r"^[\[{(].*[\]})]$|^\["), numbers)
+    text = pc.if_else(listed, pc.if_else(quoted, by_quotes, pc.utf8_rtrim(plain, "|")), text)
+    return pc.split_pattern(cut(text, re.escape(gap) + "+") if gap else text, "|")
+
+
+def floats(text: Any, place: Place, decimal_commas: bool = True) -> Array:
+    """Cells have been split already, so a comma in one is a decimal comma, or a mistake."""
+    with suppress(pa.ArrowInvalid):
+        return np.asarray(text.cast(pa.float32()))
+    text = pc.utf8_trim_whitespace(text)
+    if (bad := first(pc.invert(matches(text, _NUMBER)))) >= 0:
+        raise BadValueError(f"{place(bad)}: {text[bad].as_py()!r:.40} is no number")
+    has_comma = pc.match_substring(text, ",")
+    point, comma = first(pc.match_substring(text, ".")), first(has_comma)
+    if comma >= 0 and (
+        point >= 0 or (not decimal_commas and matches(text, THOUSANDS).equals(has_comma))
+    ):
+        beside = f", and {text[point].as_py()!r:.40} has a point" if point >= 0 else ""
+        raise BadValueError(
+            f"{place(comma)}: the comma in {text[comma].as_py()!r:.40} may mark thousands or "
+            f"decimals{beside}; save numbers with no thousands separator and with a decimal point"
+        )
+    return np.asarray(pc.replace_substring(text, ",", ".").cast(pa.float32()))
+
+
+def numbers(column: Any, place: Place, decimal_commas: bool) -> Array:
+    """Finite float32, or NaN for a missing value."""
     try:
-        values: Array = cells.cast(pa.float32()).to_numpy()
-    except pa.ArrowInvalid:
-        cells = pc.utf8_trim_whitespace(cells)
-        if (bad := _first_not(NUMBER.pattern, cells)) >= 0:
-            raise BadValueError(f"{place(bad)}: {cells[bad].as_py()!r:.40} is no number") from None
-        point, comma = (pc.index(pc.match_substring(cells, own), True).as_py() for own in ".,")
-        if point >= 0 <= comma:
-            raise BadValueError(
-                f"{place(point)}: {cells[point].as_py()!r:.40} has a point, and "
-                f"{cells[comma].as_py()!r:.40} a comma, so one may mark thousands or decimals; "
-                "save numbers with no thousands separator"
-            ) from None
-        values = pc.replace_substring(cells, ",", ".").cast(pa.float32()).to_numpy()
+        plain = pc.if_else(pc.equal(column, ""), "nan", column) if column.type in TEXTS else column
+        values: Array = plain.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    except pa.ArrowException:
+        if column.type not in TEXTS:
+            raise BadValueError(f"{place(0)}: a {column.type} is no number") from None
+        values = floats(present(column).fill_null("nan"), place, decimal_commas)
+    if (infinite := np.isinf(values)).any():
+        i = int(infinite.argmax())
+        raise BadValueError(f"{place(i)}: {column[i].as_py()!r:.40} is too large, or not finite")
     return values
 
 
-def check_quotes(cells: Any, place: Place) -> None:
-    """Many programs write tab-separated text with no quoting, where a quote is only a letter."""
-    swallowed = pc.match_substring_regex(cells, r"(?s)\t.*\n|\n.*\t")
-    if (i := pc.index(swallowed, True).as_py()) >= 0:
-        raise BadValueError(
-            f"{place(i)} has a quote that runs on over other rows; a cell that starts with one "
-            "must be quoted whole, with its own quotes doubled"
-        )
-
-
-def exact_integer(text: str) -> int | None:
-    """Also from "17.0" or "1.70e+01", unless it may have lost digits as a float."""
-    if WHOLE.fullmatch(text) and len(text) < 100:
-        return int(text)
-    if not NUMBER.fullmatch(text) or len(text) > 40:
-        return None
-    try:
-        value = Decimal(text.replace(",", "."))
-        exact = value.is_finite() and abs(value) < 2**53 and int(value.as_tuple().exponent) <= 0
-    except ArithmeticError:
-        return None
-    thousands = re.fullmatch(r"-?[1-9][0-9]{0,2}[.,]000", text)
-    return int(value) if exact and value == int(value) and not thousands else None
-
-
-def integers(cells: Any, place: Place) -> Array:
-    cells = pc.utf8_trim_whitespace(cells)
-    if _first_not(r"-?[0-9]+", cells) < 0:
-        with suppress(pa.ArrowInvalid):
-            keys: Array = cells.cast(pa.int64()).to_numpy()
-            return keys
-    values = []
-    for i, text in enumerate(cells.to_pylist()):
-        if (value := exact_integer(text)) is None or not -(2**63) <= value < 2**64:
-            raise BadValueError(f"{place(i)}: the key {text!r:.40} is no 64-bit integer")
-        values.append(value % 2**64)
-    return np.array(values, np.uint64).view(np.int64)
-
-
-def are_text(keys: Array) -> bool:
-    return keys.dtype.kind == "U" or str in map(type, keys[:1])
-
-
-def as_type(keys: Array, key_type: str, place: Place) -> Array:
-    """Ids in a file are read as the table's type, so 7 finds "7" and "7" finds 7."""
-    if key_type == "int":
-        return integers(pa.array(keys.tolist(), pa.string()), place) if are_text(keys) else keys
-    return keys.astype(str) if keys.dtype.kind in "iu" or int in map(type, keys[:1]) else keys
-
-
-class TextKeys:
-    """Reads keys as a given type. With none given they are integers if that loses nothing."""
-
-    def __init__(self, key_type: str | None, are_words: bool = False) -> None:
-        self._type, self._guessed, self._are_words = key_type, key_type is None, are_words
-
-    def __call__(self, cells: Any, place: Place) -> Array:
-        if (empty := pc.index(cells, "").as_py()) >= 0:
-            raise BadValueError(f"{place(empty)}: the key is empty")
-        if self._guessed and self._type != "str":
-            guess = self._guess(pc.utf8_trim_whitespace(cells), place)
-            if self._type not in (None, guess):
-                raise NotIntegers
-            self._type = guess
-        if self._type == "int":
-            return integers(cells, place)
-        strings: Array = cells.to_numpy(zero_copy_only=False)
-        return strings
-
-    def _guess(self, cells: Any, place: Place) -> str:
-        if _first_not(_PLAIN_INTEGER, cells) < 0:
-            return "int"
-        odd = _first_not(WHOLE.pattern, cells)
-        if self._are_words or odd < 0:
-            return "str"
-        if 0 < odd == len(cells) - 1 and _SUMMARY.match(cells[odd].as_py()):
-            raise BadValueError(
-                f"{place(odd)}: {cells[odd].as_py()!r:.40} looks like a summary of the rows above; "
-                "remove that row, or pass --key-type str"
-            )
-        if _first_not(NUMBER.pattern, cells) >= 0:
-            return "str"
-        values = list(map(exact_integer, cells.to_pylist()))
-        if None in values:
-            odd = values.index(None)
-            raise BadValueError(
-                f"{place(odd)}: the key {cells[odd].as_py()!r:.40} looks like a rounded or "
-                "formatted number; save the keys in full, or pass --key-type str"
-            )
-        return "int"
-
-
-def flatten(lists: Any, dim: int, place: Place) -> Any:
-    """The items of lists that must all have `dim` of them."""
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    if len(wrong := np.flatnonzero(lengths != dim)):
-        raise BadValueError(
-            f"{place(int(wrong[0]))}: expected {dim} values, not {lengths[wrong[0]]}"
-        )
-    return lists.flatten()
-
-
-def rows_in(lists: Any, dim: int, place: Place) -> Array:
-    """Float32 [n, dim] from lists of text."""
-    return floats(flatten(lists, dim, place), lambda i: place(i // dim)).reshape(-1, dim)
+def labels(column: Any) -> Array:
+    """Float32 0, 1 or -1, and NaN for anything else."""
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(column)))
+    text = pc.replace_substring_regex(text, r"^(?:\+|(-))?([01])([.,]0*)?(e[-+]?0+)?$", r"\1\2")
+    places = pc.index_in(text, pa.array(_LABELS, text.type)).fill_null(len(_LABELS)).to_numpy()
+    values: Array = np.array([*_LABELS.values(), np.nan], np.float32)[places]
+    return values

@@ -6,18 +6,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from embertier.errors import BadValueError
-from embertier.formats import log_cells
-from embertier.formats.log_cells import Kind
-from embertier.formats.logs import Log
+from embertier.formats import cells, columns, text
+from embertier.formats.cells import Kind
+from embertier.formats.columns import position
+from embertier.formats.tabular import TableFile
 
 LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk", "target", "y")
 CRITEO = [*(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
 _CRITEO_DENSE, _CRITEO_LABEL = 13, "label"
 _ID_NAME = re.compile(r"(^|[ _.-])(?i:id)$|[a-z]I[dD]$")
-_SAMPLE_ROWS = 8192
+_DECLARED = {"token": "ids", "token_seq": "lists", "float": "dense", "float_seq": "ignored"}
+_SPARSE = {
+    "libffm": r"[-+.,0-9]+([ \t]+[0-9]+:[0-9]+:[-+.0-9e]+)+\s*",
+    "libsvm": r"[-+.,0-9]+([ \t]+(qid|[0-9]+):[-+.0-9e]+)+\s*(#.*)?",
+    "Vowpal Wabbit": r"[-+]?[0-9.]+( [^|,\t]*)? '?\w*\|\w*(:[0-9.]+)? [^|,\t]+(\|\S.*)?",
+}
 _NUMERIC = Kind.EMPTY, Kind.WHOLE, Kind.FRACTION
 
 
@@ -33,10 +38,11 @@ class Schema:
     lists: list[str] = field(default_factory=list)  # those of `ids` that have several in a row
     ignored: list[str] = field(default_factory=list)
     header: list[str] = field(default_factory=list)  # the first file's own names, if it had any
+    gaps: dict[str, str] = field(default_factory=dict)  # what else cuts a list, as "^" does
 
     @property
-    def known(self) -> set[str]:
-        return {name.casefold() for name in (*self.columns, *self.header, *LABEL_NAMES)}
+    def known(self) -> list[str]:
+        return [*self.columns, *self.header, *LABEL_NAMES]
 
     @property
     def tables(self) -> list[str]:
@@ -65,32 +71,26 @@ class Roles:
     dense: Sequence[str] = ()
     ids: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    lists: Sequence[str] = ()
 
     @property
-    def known(self) -> set[str]:
-        given = [*filter(None, [self.label]), *self.dense, *self.ids, *self.ignore]
-        return {name.strip().casefold() for own in given for name in own.split(",")} | {
-            *LABEL_NAMES
-        }
+    def known(self) -> list[str]:
+        given = ",".join([self.label or "", *self.dense, *self.ids, *self.ignore, *self.lists])
+        return [*filter(None, given.split(",")), *LABEL_NAMES]
 
 
 class _Sample:
     """The first rows of a log, and what each column seems to hold."""
 
-    def __init__(self, log: Log) -> None:
-        blocks, size = [], 0
-        for block in log.blocks(log.width) if log.width else ():
-            blocks.append(block.columns)
-            if (size := size + len(block.rows)) >= _SAMPLE_ROWS:
-                break
-        self.columns = [pa.concat_arrays(own)[:_SAMPLE_ROWS] for own in zip(*blocks, strict=True)]
-        self.kinds = list(map(log_cells.kind_of, self.columns))
-        self.names = _names(log)
+    def __init__(self, log: TableFile) -> None:
+        self.columns, self.names = log.sample(), log.labels
+        self.kinds = list(map(cells.kind_of, self.columns))
 
     def is_label(self, i: int) -> bool:
         if self.kinds[i] not in (*_NUMERIC, Kind.TEXT) or "binary" in str(self.columns[i].type):
             return False
-        odd = np.isnan(log_cells.label_values(self.columns[i]))
+        values = cells.labels(self.columns[i])
+        odd = np.isnan(values) | ((values < 0) & (values == 0).any())
         return 2 * int(odd.sum()) <= len(odd)
 
     def as_criteo(self, has_header: bool) -> list[str] | None:
@@ -120,20 +120,21 @@ class _Sample:
         )
 
 
-def _names(log: Log) -> list[str]:
-    return [name.strip() for name in log.names] if log.names else list(map(str, range(log.width)))
+def sparse_format(log: TableFile) -> str | None:
+    """The name of the format, if most lines have a label and then pairs in any order."""
+    lines = text.lines_of(log.layout.head.strip() if log.layout else "")
+    return next((name for name, line in _SPARSE.items() if cells.share(lines, line) > 0.5), None)
 
 
-def _place(name: str, *namings: Sequence[str]) -> int | None:
-    """Letter case counts only where it tells two columns apart."""
-    for fold in (str, str.casefold):
-        for names in namings:
-            if fold(name) in (folded := list(map(fold, names))):
-                return folded.index(fold(name))
-    return None
+def _check_not_sparse(log: TableFile) -> None:
+    if name := sparse_format(log):
+        raise BadValueError(
+            f"{log.path} is in the sparse format of {name}, which cannot be read; save it as CSV "
+            "or Parquet, with a column for each field"
+        )
 
 
-def _criteo_names(log: Log, sample: _Sample, former: dict[str, str]) -> list[str] | None:
+def _criteo_names(log: TableFile, sample: _Sample, former: dict[str, str]) -> list[str] | None:
     """Names decide if they are all Criteo's, or all an earlier file's. Otherwise the shape does."""
     shaped = sample.as_criteo(bool(log.names))
     for meanings in (former, dict(zip(CRITEO, CRITEO, strict=True))):
@@ -148,14 +149,15 @@ def _criteo_names(log: Log, sample: _Sample, former: dict[str, str]) -> list[str
     return shaped
 
 
-def infer(log: Log, roles: Roles) -> Schema:
-    sample = _Sample(log)
-    if not sample.columns:
+def infer(log: TableFile, roles: Roles) -> Schema:
+    _check_not_sparse(log)
+    if not log.has_rows:
         raise BadValueError(f"{log.path} has no rows")
+    sample = _Sample(log)
     criteo = _criteo_names(log, sample, {})
 
     def find(name: str, flag: str) -> list[int]:
-        if (place := _place(name.strip(), sample.names, criteo or ())) is not None:
+        if (place := position(name.strip(), sample.names, criteo or ())) is not None:
             return [place]
         if "," in name and flag != "--label":
             return [place for part in name.split(",") if part.strip() for place in find(part, flag)]
@@ -164,7 +166,12 @@ def infer(log: Log, roles: Roles) -> Schema:
 
     at = _label(log, sample, criteo) if roles.label is None else find(roles.label, "--label")[0]
     told = {at: "label"}
-    for flag, role in (("dense", "dense"), ("ids", "ids"), ("ignore", "ignored")):
+    for flag, role in {
+        "dense": "dense",
+        "ids": "ids",
+        "lists": "lists",
+        "ignore": "ignored",
+    }.items():
         for place in (place for name in getattr(roles, flag) for place in find(name, f"--{flag}")):
             if told.setdefault(place, role) != role:
                 raise BadValueError(f"column {sample.names[place]!r} is {told[place]} and {role}")
@@ -176,18 +183,19 @@ def infer(log: Log, roles: Roles) -> Schema:
     schema = Schema(names, bool(criteo), names[at], header=sample.names if log.names else [])
     for i, name in enumerate(names):
         kind = sample.kinds[i] if i < len(sample.kinds) else Kind.EMPTY
-        role = told.get(i) or _role(name, kind, bool(criteo))
-        is_guess = i not in told and role == "ids" and kind == Kind.FRACTION and not criteo
-        if is_guess and log_cells.has_pairs([sample.columns[i]]):
+        declared = log.types.get(name, "")
+        role = told.get(i) or _DECLARED.get(declared) or _role(name, kind, bool(criteo))
+        has_pairs = i < len(sample.columns) and role == "ids" and _has_pairs(sample.columns[i])
+        if has_pairs and i not in told and kind == Kind.FRACTION and not criteo:
             raise BadValueError(
                 f"in {log.path}, the commas in {name!r} may mark thousands or lists; save ids "
-                "with no thousands separator, or name the column with --ids or --dense"
+                "with no thousands separator, or name the column with --lists or --dense"
             )
+        if role == "lists" or (role == "ids" and not declared and (has_pairs or kind == Kind.LIST)):
+            gap = " " if declared else cells.gap_of(sample.columns[i], role == "lists")
+            schema.lists, schema.gaps[name], role = [*schema.lists, name], gap, "ids"
         if i != at and (name or i < len(sample.names)):
             getattr(schema, role).append(name or sample.names[i] or f"the unnamed column {i}")
-            schema.lists += [name] * (
-                role == "ids" and (kind == Kind.LIST or log_cells.has_pairs(sample.columns[i:][:1]))
-            )
     used = [schema.label, *schema.dense, *schema.ids]
     if twice := [name for name in used if names.count(name) > 1]:
         raise BadValueError(f"{log.path} has several columns named {twice[0]!r}; rename them")
@@ -196,9 +204,13 @@ def infer(log: Log, roles: Roles) -> Schema:
     return schema
 
 
+def _has_pairs(column: Any) -> bool:
+    """Whether ids come as "15,102", which by itself could be a number."""
+    return column.type in cells.TEXTS and bool(cells.share(column, "[0-9]+,[0-9]*[1-9][0-9]*"))
+
+
 def _role(name: str, kind: Kind, is_criteo: bool) -> str:
-    is_index = not name or name.startswith(("Unnamed: ", "__index_level_"))  # as pandas has them
-    if is_index or kind in (Kind.DATE, Kind.OTHER):
+    if columns.is_index(name) or kind in (Kind.DATE, Kind.VECTOR, Kind.OTHER):
         return "ignored"
     if is_criteo:
         return "dense" if name[0] == "I" else "ids"
@@ -206,11 +218,11 @@ def _role(name: str, kind: Kind, is_criteo: bool) -> str:
     return "dense" if kind == Kind.FRACTION and not _ID_NAME.search(name) else "ids"
 
 
-def _label(log: Log, sample: _Sample, criteo: list[str] | None) -> int:
+def _label(log: TableFile, sample: _Sample, criteo: list[str] | None) -> int:
     if criteo and _CRITEO_LABEL in criteo:
         return criteo.index(_CRITEO_LABEL)
     for name in LABEL_NAMES:
-        if (place := _place(name, sample.names)) is not None:
+        if (place := position(name, sample.names)) is not None:
             return place
     if criteo and criteo[0]:
         raise BadValueError(f"{log.path} is Criteo's test form, which has no label to train on")
@@ -223,20 +235,22 @@ def _label(log: Log, sample: _Sample, criteo: list[str] | None) -> int:
     )
 
 
-def locate(schema: Schema, log: Log, with_label: bool) -> tuple[dict[str, int], int]:
+def locate(schema: Schema, log: TableFile, with_label: bool) -> tuple[dict[str, int], int]:
     """The place in a log of each column that a model needs, and the width to read it at."""
-    names: Any = _names(log)
+    names: Any = log.labels
+    if schema.header or schema.is_criteo:  # else the model may have been trained on such a file
+        _check_not_sparse(log)
     features = [*schema.dense, *schema.ids]
     if schema.is_criteo:
-        own = dict(zip(schema.header, schema.columns, strict=False))
-        if not (names := _criteo_names(log, _Sample(log), own)):
+        former = dict(zip(schema.header, schema.columns, strict=False))
+        if not (names := _criteo_names(log, _Sample(log), former)):
             raise BadValueError(
                 f"{log.path} does not have Criteo's layout, which the model takes: a label or "
                 "none, 13 numbers, and 26 ids"
             )
     elif not log.names or (schema.columns[0] == "0" and names[0] != "0"):
         names = _by_position(schema, log, with_label)
-    places = {name: _place(name, names) for name in [schema.label] * with_label + features}
+    places = {name: position(name, names) for name in [schema.label] * with_label + features}
     if lacking := [name for name, place in places.items() if place is None]:
         raise BadValueError(
             f"{log.path} lacks the columns {', '.join(lacking)}; it has {', '.join(names[:40])}"
@@ -244,7 +258,7 @@ def locate(schema: Schema, log: Log, with_label: bool) -> tuple[dict[str, int], 
     return {name: place or 0 for name, place in places.items()}, max(len(names), log.width)
 
 
-def _by_position(schema: Schema, log: Log, with_label: bool) -> list[str]:
+def _by_position(schema: Schema, log: TableFile, with_label: bool) -> list[str]:
     """Without names, a file has the first one's columns, perhaps less those that it can spare."""
     unlabelled = [name for name in schema.columns if name != schema.label]
     features = [name for name in unlabelled if name in (*schema.dense, *schema.ids)]

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embertier.formats import log_cells
+from embertier.errors import BadValueError
+from embertier.formats import cells, ids
 from embertier.formats.click_schema import Schema, locate
-from embertier.formats.logs import Block, Log
+from embertier.formats.tabular import FORMATS, Block, TableFile, check_format
+from embertier.formats.text import NO_HINTS, Hints
 from embertier.kernels.layout import Array
 
 SHUFFLE_ROWS = 1 << 16
@@ -30,9 +32,14 @@ class Clicks:
 class ClickLog:
     """Every file's columns are checked at once, so that none fails hours into a run."""
 
-    def __init__(self, paths: Sequence[Path], schema: Schema, with_labels: bool) -> None:
+    def __init__(
+        self, paths: Sequence[Path], schema: Schema, with_labels: bool, hints: Hints = NO_HINTS
+    ) -> None:
+        check_format(hints.format, FORMATS)
         self._schema, self._with_labels = schema, with_labels
-        logs = [log for log in (Log(path, schema.known) for path in paths) if log.has_rows()]
+        logs = [
+            log for log in (TableFile(path, schema.known, hints) for path in paths) if log.has_rows
+        ]
         self._files = [(log, *locate(schema, log, with_labels)) for log in logs]
 
     def count(self, most: int) -> int:
@@ -72,12 +79,15 @@ class ClickLog:
 
     def _rows(self, skip: int) -> Iterator[Any]:
         for log, places, width in self._files:
+            negatives: list[float] = []
             for block in log.blocks(width):
                 if skip < len(block.rows):
-                    yield self._converted(log, places, block).slice(skip)
+                    yield self._converted(log, places, block, negatives).slice(skip)
                 skip = max(skip - len(block.rows), 0)
 
-    def _converted(self, log: Log, places: dict[str, int], block: Block) -> Any:
+    def _converted(
+        self, log: TableFile, places: dict[str, int], block: Block, negatives: list[float]
+    ) -> Any:
         def where(name: str, i: int) -> str:
             column = log.names[places[name]] if log.names else name
             return f"row {block.rows[i]} of {log.path}, column {column!r}"
@@ -85,22 +95,37 @@ class ClickLog:
         def given(name: str) -> tuple[Any, Any]:
             return block.columns[places[name]], partial(where, name)
 
-        for name in self._schema.ids if log.is_text and not self._schema.is_criteo else ():
+        for name in self._schema.ids if log.layout and not self._schema.is_criteo else ():
             if name not in self._schema.lists:
-                log_cells.check_ungrouped(*given(name))
+                ids.check_ungrouped(*given(name))
         labels = np.zeros(len(block.rows), np.float32)
         if self._with_labels:
-            labels = log_cells.labels(*given(self._schema.label))
+            labels = _labels(*given(self._schema.label), negatives)
         return converted(self._schema, labels, given, log.decimal_commas)
+
+
+def _labels(column: Any, place: cells.Place, negatives: list[float]) -> Array:
+    """A file may have -1 in place of 0, but not beside it. `negatives` keeps which came first."""
+    values = cells.labels(column)
+    negatives[:] = negatives or values[values < 1][:1].tolist()
+    if not (is_label := np.isin(values, [1, *negatives])).all():
+        i = int(is_label.argmin())
+        found = "missing" if column[i].as_py() in (None, "") else f"{column[i].as_py()!r:.40}"
+        raise BadValueError(
+            f"{place(i)}: the label is {found}; expected {negatives[0] if negatives else 0:.0f} or "
+            "1, true or false, or yes or no"
+        )
+    return values.clip(0)
 
 
 def converted(
     schema: Schema, labels: Array, given: Callable[[str], tuple[Any, Any]], decimal_commas: bool
 ) -> Any:
     """Labels, numbers and keys as a record batch. `given` has each column and its places."""
-    columns = [labels, *(log_cells.numbers(*given(name), decimal_commas) for name in schema.dense)]
+    columns = [labels, *(cells.numbers(*given(name), decimal_commas) for name in schema.dense)]
     for name in schema.ids:
-        columns += [(log_cells.key_lists if name in schema.lists else log_cells.keys)(*given(name))]
+        as_lists = partial(ids.key_lists, gap=schema.gaps.get(name, ""))
+        columns.append(as_lists(*given(name)) if name in schema.lists else ids.keys(*given(name)))
     return pa.record_batch(columns, list(map(str, range(len(columns)))))
 
 

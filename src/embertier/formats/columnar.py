@@ -1,5 +1,6 @@
 """Parquet and Arrow files as blocks of rows. Their first bytes tell them apart."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,15 @@ _ARROW_FILE, _ARROW_STREAM = b"ARRO", b"\xff\xff\xff\xff"
 def _magic(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(4)
+
+
+def in_order(path: Path) -> list[Any]:
+    """Sorts part-2 before part-10."""
+    return [int(p) if p.isdecimal() else p for p in re.split(r"([0-9]+)", str(path))]
+
+
+def is_parquet(path: Path) -> bool:
+    return _magic(path) == b"PAR1"
 
 
 def is_arrow(path: Path) -> bool:

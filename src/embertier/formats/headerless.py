@@ -99,6 +99,3 @@ def write_hps(path: Path, table: Export) -> None:
         for keys, rows in table.batches():
             key_file.write(keys.tobytes())
             row_file.write(rows.tobytes())
-
-
-read_fvecs = __import__("functools").partial(read_vecs, dtype="<f4")  # TEMPORARY

@@ -1,7 +1,6 @@
-"""Vectors in Parquet or Arrow: one file, or a folder of Parquet parts as Spark writes it."""
+"""Vectors in typed columns: Parquet, a folder of its parts, Arrow or JSON."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,17 +14,12 @@ import pyarrow.parquet as pq
 from embertier.errors import BadValueError
 from embertier.formats import cells, columns
 from embertier.formats.batches import Batch, Export, Reading, batch_rows
-from embertier.formats.columnar import blocks, describe
-from embertier.formats.columns import Kind
+from embertier.formats.cells import LISTS, TEXTS, Kind
+from embertier.formats.columnar import blocks, describe, in_order
+from embertier.formats.tabular import TableFile
 from embertier.kernels.layout import Array
-from embertier.search.attributes import LISTS, TEXTS
 
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
-
-
-def in_order(path: Path) -> list[Any]:
-    """Sorts part-2 before part-10."""
-    return [int(p) if p.isdecimal() else p for p in re.split(r"([0-9]+)", str(path))]
 
 
 def parts(path: Path) -> list[Path]:
@@ -40,20 +34,29 @@ def _kind(kind: Any) -> Kind:
     if isinstance(kind, pa.FixedShapeTensorType) and len(kind.shape) == 1:
         return _kind(kind.storage_type)
     if pa.types.is_struct(kind) and [field.name for field in kind] == _SPARK_VECTOR:
-        return Kind.LIST
+        return Kind.VECTOR
     if isinstance(kind, LISTS):
-        return Kind.LIST if _kind(kind.value_type) in (Kind.WHOLE, Kind.NUMBER) else Kind.OTHER
+        return Kind.VECTOR if _kind(kind.value_type) in columns.NUMERIC else Kind.OTHER
     if kind in TEXTS:
         return Kind.TEXT
     if pa.types.is_decimal(kind):
-        return Kind.NUMBER if kind.scale else Kind.WHOLE
+        return Kind.FRACTION if kind.scale else Kind.WHOLE
     if pa.types.is_floating(kind):
-        return Kind.NUMBER
+        return Kind.FRACTION
     return Kind.WHOLE if pa.types.is_integer(kind) else Kind.OTHER
 
 
-def _place(before: int, name: str, i: int) -> str:
-    return f"row {before + i + 1}, column {name!r}"
+def place(before: int, names: list[str], period: int, i: int) -> str:
+    """Cell i of columns of `period` rows that were joined end to end."""
+    return f"row {before + i % period + 1}, column {names[i // period]!r}"
+
+
+def flatten(lists: Any, dim: int, place: cells.Place) -> Any:
+    """The items of lists that must all have `dim` of them."""
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    if len(wrong := np.flatnonzero(lengths != dim)):
+        raise BadValueError(f"{place(wrong[0])}: expected {dim} values, not {lengths[wrong[0]]}")
+    return lists.flatten()
 
 
 def _values(column: Any, place: cells.Place, per_row: int = 1) -> Array:
@@ -94,9 +97,11 @@ def _dim(cell: Any) -> int:
 
 def _rows(column: Any, dim: int, place: cells.Place) -> Array:
     column = getattr(column, "storage", column)
+    if _kind(column.type) != Kind.VECTOR:
+        raise BadValueError(f"{place(0)} or a later one is no list of numbers")
     if pa.types.is_struct(column.type):
         return _spark_rows(column, dim, place)
-    return _values(cells.flatten(column, dim, place), place, dim).reshape(-1, dim)
+    return _values(flatten(column, dim, place), place, dim).reshape(-1, dim)
 
 
 def _pandas_index(schemas: list[Any], sizes: list[int]) -> tuple[list[str], list[range]]:
@@ -144,24 +149,39 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
             f"its rows were regrouped into folders such as {split[0]}, so their order gives no "
             f"keys; save the keys as a column in the files, or pass --key-column {columns.NO_KEY}"
         )
-    names = [schema.names[i] for i in values]
-    as_lists, dim, before = kinds[values[0]] == Kind.LIST, len(values), 0
-    for block in blocks(files, names, 1) if as_lists else ():
+    names, dim = [schema.names[i] for i in values], len(values)
+    for block in blocks(files, names, 1) if kinds[values[0]] == Kind.VECTOR else ():
         dim = _dim(block[0][0].as_py())
         break
     wanted = names if key is None else [*names, schema.names[key]]
-    for block in blocks(files, wanted, batch_rows(dim)):
-        places = {name: partial(_place, before, name) for name in wanted}
-        if as_lists:
-            rows = _rows(block[names[0]], dim, places[names[0]])
-        else:
-            rows = np.stack([_values(block[name], places[name]) for name in names], axis=1)
-        if is_spanned:
-            yield Batch(np.fromiter(counted, np.int64, len(rows)), rows)
-        else:
-            yield Batch(
-                None if key is None else _values(block[wanted[-1]], places[wanted[-1]]), rows
-            )
+    found = (list(map(b.column, wanted)) for b in blocks(files, wanted, batch_rows(dim)))
+    for batch in _batches(found, wanted, key is not None):
+        keys = np.fromiter(counted, np.int64, len(batch.rows)) if is_spanned else batch.keys
+        yield Batch(keys, batch.rows)
+
+
+def read_typed(file: TableFile, reading: Reading) -> Iterator[Batch]:
+    if not file.has_rows:
+        raise BadValueError("it has no rows")
+    kinds = [_kind(column.type) for column in file.sample()]
+    key, values = columns.choose(file.labels, kinds, reading)
+    wanted = values if key is None else [*values, key]
+    found = ([block.columns[i] for i in wanted] for block in file.blocks())
+    return _batches(found, [file.labels[i] for i in wanted], key is not None)
+
+
+def _batches(found: Iterator[list[Any]], names: list[str], has_keys: bool) -> Iterator[Batch]:
+    """From blocks of the columns of values, or of one of lists, and then any keys."""
+    before = dim = 0
+    for block in found:
+        places = [partial(place, before, [name], len(block[0])) for name in names]
+        keys = _values(block.pop(), places.pop()) if has_keys else None
+        if not before and _kind(block[0].type) == Kind.VECTOR:
+            dim = _dim(block[0][0].as_py())
+        rows = (
+            _rows(block[0], dim, places[0]) if dim else np.stack([*map(_values, block, places)], 1)
+        )
+        yield Batch(keys, rows)
         before += len(rows)
 
 

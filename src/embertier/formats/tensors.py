@@ -88,7 +88,7 @@ def _keys_name(tensors: Mapping[str, Tensor], matrix: str, reading: Reading) -> 
         return reading.key_column if reading.key_column in flat else None
     size, (owner, *_) = tensors[matrix].shape[0], re.split(r"[_.]", matrix)
     fitting = [n for n in flat if tensors[n].shape == (size,) and tensors[n].kind in "iuUSO"]
-    named = [name for name in fitting if columns.names_a_key(name, reading)]
+    named = [name for name in fitting if columns.names_a_key(name, reading.key_column)]
     alone = sum(len(own.shape) == 2 for own in tensors.values()) == 1
     for candidates in (
         [name for name in flat if name.casefold() in ("key", "keys", "id", "ids")],
@@ -101,7 +101,7 @@ def _keys_name(tensors: Mapping[str, Tensor], matrix: str, reading: Reading) -> 
         name
         for name in flat
         if abs(tensors[name].shape[0] - size) <= min(_SPECIAL_ROWS, size // 2)
-        and (columns.names_a_key(name, reading) or tensors[name].kind in "USO")
+        and (columns.names_a_key(name, reading.key_column) or tensors[name].kind in "USO")
         and (alone or name.startswith(owner))
     ]
     if doubtful := fitting or near:
@@ -109,7 +109,7 @@ def _keys_name(tensors: Mapping[str, Tensor], matrix: str, reading: Reading) -> 
             f"{columns.listed(doubtful)} may hold the keys of {matrix!r}; name an array with "
             f"--key-column, or pass --key-column {columns.NO_KEY} for the row numbers"
         )
-    reading.ignored = [name for name in flat if columns.names_a_key(name, reading)]
+    reading.ignored = [name for name in flat if columns.names_a_key(name, reading.key_column)]
     return None
 
 
@@ -121,7 +121,7 @@ def read(tensors: Mapping[str, Tensor], reading: Reading) -> Iterator[Batch]:
         if (
             own.shape[1:] == (1,)
             and label != reading.tensor
-            and columns.names_a_key(label, reading)
+            and columns.names_a_key(label, reading.key_column)
         ):
             tensors[label] = own.flat()
     rows = tensors[matrix := _rows_name(tensors, reading)]

@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embertier.errors import BadValueError
+from embertier.formats import cells
+from embertier.kernels.layout import Array
 
 _STAMP = pa.timestamp("us")
 _PARTS = (
@@ -26,7 +28,7 @@ def _days(text: Any, form: str) -> Any:
     return pc.if_else(in_full, long, None if form[1] == "Y" else brief)
 
 
-def timestamps(text: Any, where: str) -> Any:
+def timestamps(text: Any, place: cells.Place) -> Any:
     """From trimmed strings or nulls, with null for what is no date. Zones become UTC."""
     for kind in (_STAMP, pa.timestamp("us", "UTC")):
         with suppress(pa.ArrowInvalid):
@@ -36,12 +38,19 @@ def timestamps(text: Any, where: str) -> Any:
     day = pc.replace_substring_regex(day, r"[-/.,\s]+", " ")
     days = pc.coalesce(*(_days(day, form) for form in _WORDED))
     by_day, by_month = (pc.coalesce(days, _days(day, own)) for own in (_DAY_FIRST, _MONTH_FIRST))
+    # Spreadsheets take the years 30 to 68 for the last century's, and C for this one's.
+    is_unclear = cells.matches(day, r"(\d\d?|[a-z]+) \w+ ([345]\d|6[0-8])")
+    if (i := cells.first(pc.and_(is_unclear, pc.coalesce(by_day, by_month).is_valid()))) >= 0:
+        raise BadValueError(
+            f"{place(i)}: {text[i].as_py()!r} may be of this century or of the last; write years "
+            "with four digits"
+        )
     # Nobody puts the month first in a date with dots.
     dotted = pc.all(pc.match_substring_regex(text, r"^\d+\.")).as_py()
     if by_day.null_count == by_month.null_count and not by_day.equals(by_month) and not dotted:
-        i = pc.index(pc.not_equal(by_day, by_month), True).as_py()
+        i = max(cells.first(pc.not_equal(by_day, by_month)), 0)
         raise BadValueError(
-            f"{where}: {text[max(i, 0)].as_py()!r} may have the day or the month first; write "
+            f"{place(i)}: {text[i].as_py()!r} may have the day or the month first; write "
             "dates as 2024-05-31"
         )
     hours, minutes, seconds, zone_hours, zone_minutes = (
@@ -57,3 +66,48 @@ def timestamps(text: Any, where: str) -> Any:
     )
     clock = np.rint(1e6 * (3600 * hours + 60 * minutes + seconds)).astype("m8[us]")
     return pc.add(by_day if by_day.null_count <= by_month.null_count else by_month, pa.array(clock))
+
+
+def seems_time(column: Any) -> bool:
+    """Dates, or numbers as large as Unix times."""
+    if (kind := cells.kind_of(column)) in (cells.Kind.WHOLE, cells.Kind.FRACTION):
+        return cells.share(cells.present(column), r"[0-9\pZ]{8,}([.,].*)?") == 1
+    return kind == cells.Kind.DATE
+
+
+def are_surely_times(column: Any) -> bool:
+    """Dates, or Unix times of a few years: ids may be as large, but are seldom so close."""
+    text = cells.present(column)
+    is_unix = cells.share(text, r"1[0-9]{9}([0-9]{3})?(\.[0-9]+)?") == 1
+    return cells.share(text, cells.DATE) > 0.9 or (is_unix and 2 * len(text.unique()) > len(text))
+
+
+def are_days(column: Any) -> bool:
+    return not cells.share(cells.present(column), r".*:.*|[0-9]{9}.*")
+
+
+def is_clock(column: Any) -> bool:
+    return cells.share(cells.present(column), r"[0-9]+:[0-9].*") > 0.5
+
+
+def _rising(column: Any, place: cells.Place) -> Array:
+    if not pa.types.is_temporal((given := column).type):
+        column = cells.present(column)
+        if cells.share(column, cells.NUMBER.pattern) < 0.5:
+            column = timestamps(column, place)
+        else:
+            is_number = cells.matches(column, cells.NUMBER.pattern)
+            column = pc.if_else(is_number, pc.replace_substring(column, ",", "."), None)
+            is_whole = cells.share(column, "[0-9]{1,18}") == 1
+            column = column.cast(pa.int64() if is_whole else pa.float64())
+    if (bad := cells.first(column.is_null())) >= 0:
+        found = f"{given[bad].as_py()!r:.40}" if given[bad].as_py() else "missing"
+        raise BadValueError(f"{place(bad)}: the time is {found}; expected a plain number or a date")
+    return np.asarray(column.to_numpy(zero_copy_only=False))
+
+
+def sort_keys(columns: list[Any], places: list[cells.Place]) -> list[Array]:
+    """For np.lexsort, from a column of times, or of dates and then of clock or finer times."""
+    if len(columns) == 2 and is_clock(columns[1][:100]):
+        columns = [pc.binary_join_element_wise(*(c.cast(pa.string()) for c in columns), " ")]
+    return list(map(_rising, columns, places))[::-1]

@@ -1,105 +1,76 @@
 """Importing and exporting a table, in the format that a file's name says."""
 
-import struct
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from embertier.api.store import Store
 from embertier.api.table import Table
-from embertier.errors import BadValueError, Error
-from embertier.formats import delimited, headerless, npy, parquet, safetensors, state_dict, words
+from embertier.errors import BadValueError
+from embertier.formats import delimited, headerless, parquet, text
 from embertier.formats.batches import Batch, Export, Reading, batch_rows
-from embertier.formats.cells import NotIntegers, are_text, as_type
-from embertier.formats.sniff import sniff
+from embertier.formats.binaries import BINARY, Reader, Writer
+from embertier.formats.ids import NotIntegers, are_text, as_type
+from embertier.formats.tabular import TEXT_FORMATS, about, check_format, format_of
+from embertier.formats.text import NO_HINTS, Hints
 from embertier.kernels.layout import Array
 
-Reader = Callable[[Path, Reading], Iterator[Batch]]
-Writer = Callable[[Path, Export], None]
-_NOT_TEXT = "it is binary or in another encoding; save it as UTF-8 text"
-_COMPRESSED = (".gz", ".bz2", ".zst")
-# What libraries raise for a file that is not what its name says.
-_MALFORMED = (
-    *(ValueError, RuntimeError, EOFError, OSError),
-    *(pa.ArrowException, zipfile.BadZipFile, zlib.error, struct.error),
-)
-
-
-def _read_text(path: Path, reading: Reading) -> Iterator[Batch]:
-    layout = sniff(path, reading)
-    read = words.read if layout.separator == " " else delimited.read
-    return read(path, layout, reading)
-
-
-_TEXT: dict[str, Writer] = {
-    ".csv": partial(delimited.write, separator=","),
-    ".tsv": partial(delimited.write, separator="\t"),
-    **dict.fromkeys((".txt", ".glove", ".vec", ".w2v"), words.write),
+_FORMATS: dict[str, tuple[Reader, Writer | None]] = {
+    **dict.fromkeys((*TEXT_FORMATS, "emb"), (delimited.read, None)),
+    "csv": (delimited.read, partial(delimited.write_table, separator=",")),
+    "tsv": (delimited.read, partial(delimited.write_table, separator="\t")),
+    **dict.fromkeys(("txt", "glove", *delimited.WORD2VEC), (delimited.read, delimited.write_words)),
+    **BINARY,
 }
-_FORMATS: dict[str, tuple[Reader, Writer]] = {
-    ".npy": (npy.read_npy, npy.write_npy),
-    ".npz": (npy.read_npz, npy.write_npz),
-    **dict.fromkeys((".parquet", ".pq"), (parquet.read, parquet.write)),
-    ".safetensors": (safetensors.read, safetensors.write),
-    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), (state_dict.read, state_dict.write)),
-    ".fvecs": (headerless.read_fvecs, headerless.write_fvecs),
-    **{suffix: (_read_text, write) for suffix, write in _TEXT.items()},
-}
-_HPS = headerless.read_hps, headerless.write_hps
-
-
-def _format(path: Path) -> tuple[Reader, Writer]:
-    suffix = path.suffix.lower()
-    if suffix in _COMPRESSED and Path(path.stem).suffix.lower() in _TEXT:
-        suffix = Path(path.stem).suffix.lower()
-    if suffix not in _FORMATS:
-        raise BadValueError(
-            f"its name does not tell its format; end it in one of {' '.join(_FORMATS)}, "
-            "or name a folder for HPS's format"
-        )
-    return _FORMATS[suffix]
-
-
-@contextmanager
-def about(path: Path) -> Iterator[None]:
-    """Name the file in whatever goes wrong with it."""
-    try:
-        yield
-    except UnicodeDecodeError:
-        raise BadValueError(f"{path}: {_NOT_TEXT}") from None
-    except _MALFORMED as error:
-        if isinstance(error, Error) and not isinstance(error, ValueError):
-            raise  # the store's trouble, not the file's
-        cause = getattr(error, "strerror", None) or str(error)
-        if "UTF8" in cause:
-            cause = _NOT_TEXT
-        raise BadValueError(f"{path}: {cause}") from error
 
 
 def _batches(path: Path, reading: Reading) -> Iterator[Batch]:
-    if not path.is_dir():
-        if not path.stat().st_size:
-            raise BadValueError("it is empty")
-        return _format(path)[0](path, reading)
-    if all((path / name).exists() for name in (headerless.HPS_KEYS, headerless.HPS_ROWS)):
-        return headerless.read_hps(path, reading)
-    if not parquet.parts(path):
-        raise BadValueError("a folder must hold HPS's key and emb_vector, or Parquet files")
-    return parquet.read(path, reading)
+    check_format(reading.hints.format, _FORMATS)
+    name = format_of(path, reading.hints)
+    if all((path / part).exists() for part in (headerless.HPS_KEYS, headerless.HPS_ROWS)):
+        name, read = "a folder of HPS", headerless.read_hps
+    elif path.is_dir():
+        if not parquet.parts(path):
+            raise BadValueError("a folder must hold HPS's key and emb_vector, or Parquet files")
+        name, read = "a folder of Parquet files", parquet.read
+    elif not path.stat().st_size:
+        raise BadValueError("it is empty")
+    elif name not in _FORMATS:
+        raise BadValueError(
+            f"its name does not tell its format; give --format one of {', '.join(_FORMATS)}"
+        )
+    elif name in BINARY and name != "bin" and path.suffix.lower() in text.CODECS:
+        raise BadValueError(f"unpack it first: the format {name} cannot be read compressed")
+    else:
+        read = _FORMATS[name][0]
+    if read is not delimited.read:
+        reading.hints.tell(f"Reading {path} as {name}.")
+    return read(path, reading)
 
 
-def read_rows(path: Path, most: int) -> Array:
+def _writer(path: Path) -> Writer:
+    if path.is_dir() or not path.suffix:
+        return headerless.write_hps
+    name = format_of(path, NO_HINTS)
+    is_packed = name != path.suffix[1:].lower()
+    can_pack = name not in BINARY and path.suffix.lower() in (".gz", ".bz2", ".lz4", ".zst")
+    if (write := _FORMATS.get(name, (None, None))[1]) and (can_pack or not is_packed):
+        return write
+    written = " ".join(f".{name}" for name, (_, write) in _FORMATS.items() if write)
+    raise BadValueError(
+        f"its name tells no format that can be written; end it in one of {written}, "
+        "or name a folder for HPS's format"
+    )
+
+
+def read_rows(path: Path, most: int, hints: Hints = NO_HINTS) -> Array:
     """A file's first rows, without their keys."""
     parts: list[Array] = []
     with about(path):
-        for batch in _batches(path, Reading("")):
+        for batch in _batches(path, Reading("", hints=hints)):
             parts.append(np.array(batch.rows, np.float32))
             if sum(map(len, parts)) >= most:
                 break
@@ -181,7 +152,7 @@ def import_file(
 def export_file(table: Export, path: Path) -> None:
     """Write beside the target and then rename, so that a failure leaves it as it was."""
     with about(path):
-        _, write = _HPS if path.is_dir() or not path.suffix else _format(path)
+        write = _writer(path)
         ours = {path / headerless.HPS_KEYS, path / headerless.HPS_ROWS}
         if path.is_dir() and set(path.iterdir()) - ours:
             raise BadValueError("it is a folder that holds other files than HPS's")

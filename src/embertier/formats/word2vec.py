@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from embertier.errors import BadValueError
-from embertier.formats import cells
+from embertier.formats import cells, ids
 from embertier.formats.batches import Batch, Reading, batch_rows
 
 COUNTS_LINE = re.compile(rb"([0-9]{1,19}) ([0-9]{1,9})\r?\n")
@@ -47,16 +47,14 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
             raise BadValueError("it is word2vec's text, not its binary form; pass --format vec")
         # The C tool ends each row with a newline, and gensim may not. The last group is a cut row.
         record = re.compile(rb"\n?([^ ]*+) (.{%d})|(.+)" % (4 * dim), re.DOTALL)
-        to_keys, seen = cells.TextKeys(reading.key_type, are_words=True), 0
+        to_keys, seen = ids.TextKeys(reading.key_type, are_words=True), 0
         reading.keys_from = "the words"
         while found := record.findall(unread):
             unread = found.pop()[2] if found[-1][2] else b""
             if found:
                 words, values, _ = zip(*found, strict=True)
                 place = partial(_place, seen)
-                keys = to_keys(
-                    pa.array(_decoded(words, getattr(reading, "encoding", None), place)), place
-                )
+                keys = to_keys(pa.array(_decoded(words, reading.hints.encoding, place)), place)
                 yield Batch(keys, np.frombuffer(b"".join(values), "<f4").reshape(-1, dim))
                 seen += len(found)
             if len(unread) > _MAX_WORD_BYTES + 4 * dim or not (block := file.read(_BLOCK_BYTES)):

@@ -18,7 +18,7 @@ from embertier.models.dlrm import DLRM
 from embertier.models.metrics import ClickMetrics
 from embertier.models.team import SharedLog, Team
 
-FORMAT = 1
+FORMAT = 2  # since which a schema has gaps
 _SAMPLE_ROWS, _SCORE_ROWS = 8192, 2048
 _MOST_DEVIATIONS = 8.0
 

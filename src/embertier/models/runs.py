@@ -10,7 +10,8 @@ from embertier.api.store import Store
 from embertier.errors import BadValueError
 from embertier.formats.click_schema import Roles, Schema, infer
 from embertier.formats.clicks import ClickLog
-from embertier.formats.logs import Log, files_in
+from embertier.formats.tabular import FORMATS, TableFile, check_format, files_in
+from embertier.formats.text import NO_HINTS, Hints
 from embertier.models.click_model import ClickModel, Settings, saved_run
 from embertier.models.saving import check_same_settings
 from embertier.models.team import Team
@@ -30,9 +31,11 @@ class Request:
     roles: Roles = field(default_factory=Roles)
     settings: dict[str, Any] = field(default_factory=dict)
     epochs: int | None = None
+    hints: Hints = NO_HINTS
 
 
 def start(store: Store, request: Request) -> Trainer:
+    check_format(request.hints.format, FORMATS)
     files, saved = files_in(request.data), saved_run(store)
     position = Position(
         list(map(_fingerprint, files)), sum(f.stat().st_size for f in files), request.epochs or 1
@@ -44,22 +47,22 @@ def start(store: Store, request: Request) -> Trainer:
         model = ClickModel.described_in(store)
         _check_same(model, request, files)
         position = _continued(Position(**saved["position"]), position, request.epochs)
-        log = _labelled(files, model.schema)
+        log = _labelled(files, model.schema, request.hints)
     else:
         schema = _inferred(files, request)
-        log = _labelled(files, schema)
+        log = _labelled(files, schema, request.hints)
         planned = {"dim": dim} if (dim := store._catalog.options.plan.dim) else {}
         model = ClickModel(store, schema, _settings(planned | request.settings, log))
         model.calibrate(log)
     evaluation = None
     if request.evaluation:
-        evaluation = _labelled(files_in([request.evaluation]), model.schema)
+        evaluation = _labelled(files_in([request.evaluation]), model.schema, request.hints)
     kind = Asynchronous if team.is_asynchronous else InStep if team.store else Trainer
     return kind(store, model, log, evaluation, position, resume=bool(saved))
 
 
-def _labelled(files: list[Path], schema: Schema) -> ClickLog:
-    log = ClickLog(files, schema, with_labels=True)
+def _labelled(files: list[Path], schema: Schema, hints: Hints) -> ClickLog:
+    log = ClickLog(files, schema, True, hints)
     if next(log.batches(1), None) is None:  # which also finds an early bad row before training
         raise BadValueError(f"{files[0]} has no rows")
     return log
@@ -67,7 +70,7 @@ def _labelled(files: list[Path], schema: Schema) -> ClickLog:
 
 def _inferred(files: list[Path], request: Request) -> Schema:
     for file in files:
-        if (log := Log(file, request.roles.known)).has_rows():
+        if (log := TableFile(file, request.roles.known, request.hints)).has_rows:
             return infer(log, request.roles)
     raise BadValueError(f"{files[0]} has no rows")
 

@@ -15,6 +15,7 @@ from embertier.api.values import as_path, real_number
 from embertier.errors import BadValueError
 from embertier.formats import seen
 from embertier.formats.names import CHECKPOINT, CLICK_MODEL
+from embertier.formats.text import Hints
 from embertier.plan import judges
 from embertier.plan.judges import AUC, ENTROPY, RECALL, Change, Judge
 from embertier.plan.precision import CONFIDENCE, LEAST_SAMPLES, Dtypes, Search
@@ -32,7 +33,7 @@ File = str | os.PathLike[str]
 
 
 def _judge(
-    source: Store, path: Path, budgets: dict[str, float], table: str | None, k: int
+    source: Store, path: Path, budgets: dict[str, float], table: str | None, k: int, hints: Hints
 ) -> Judge:
     """It adds the usual budget, if there is none."""
     measures = (AUC, ENTROPY) if CLICK_MODEL in source.meta else (RECALL,)
@@ -45,10 +46,10 @@ def _judge(
     if not budgets.keys() - {ROW_ERROR}:
         budgets[measures[0]] = _USUAL[measures[0]]
     if AUC in measures:
-        return judges.of_clicks(source, path)
+        return judges.of_clicks(source, path, hints)
     if seen.META_KEY in source.meta:
-        return judges.of_users(source, path, k)
-    return judges.of_queries(source, path, table, k)
+        return judges.of_users(source, path, k, hints)
+    return judges.of_queries(source, path, table, k, hints)
 
 
 def _options(source: Store, draft: Draft, name: str, most: float) -> dict[str, float]:
@@ -153,7 +154,10 @@ def compress(
     ram: int | str | None = None,
     gpu: int | str | None = None,
     threads: int | None = None,
+    file_format: str | None = None,
+    encoding: str | None = None,
     _report: Callable[[int, int], None] = lambda *_: None,
+    _tell: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
     """Write a new store at `out`, whole or not at all. The result is the command's JSON.
 
@@ -174,9 +178,11 @@ def compress(
     whole, options = Options(ram, gpu, None, None, None, threads), dict[str, Any](threads=threads)
     for name, size in (("ram", whole.ram_bytes), ("gpu", whole.gpu_bytes)):  # two stores are open
         options[name] = max(size // 2, MIN_BUDGET_BYTES) if size else None
-    k = whole_number(k, "k", 1, 1 << 14)
+    k, hints = whole_number(k, "k", 1, 1 << 14), Hints.given(file_format, encoding, _tell)
     with embertier.open(store, readonly=True, at=at, **options) as source, storage_errors(target):
-        judge = _judge(source, as_path(evaluation), budgets, table, k) if evaluation else None
+        judge = (
+            _judge(source, as_path(evaluation), budgets, table, k, hints) if evaluation else None
+        )
         files, state_bytes = _without_state(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".compressing-", dir=target.parent) as scratch:

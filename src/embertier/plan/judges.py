@@ -11,7 +11,8 @@ from embertier.api.keys import as_keys
 from embertier.api.store import Store
 from embertier.errors import BadValueError
 from embertier.formats import seen
-from embertier.formats.logs import files_in
+from embertier.formats.tabular import files_in
+from embertier.formats.text import Hints
 from embertier.kernels.layout import Array
 from embertier.store.recoding import rounded
 
@@ -64,13 +65,13 @@ def mean_change(before: Array, after: Array, sign: int, unseen: float = 0) -> Ch
     return Change(float(before.mean()), float(after.mean()), float(losses.mean()), deviation)
 
 
-def of_clicks(source: Store, path: Path) -> Judge:
+def of_clicks(source: Store, path: Path, hints: Hints) -> Judge:
     from embertier import nn
     from embertier.formats.clicks import ClickLog
     from embertier.models.click_model import ClickModel
 
     schema = ClickModel.described_in(source).schema
-    log = ClickLog(files_in([path]), schema, with_labels=True)
+    log = ClickLog(files_in([path]), schema, True, hints)
 
     def run(store: Store) -> Array:
         nn.load(store, model := ClickModel.described_in(store))
@@ -92,7 +93,7 @@ def of_clicks(source: Store, path: Path) -> Judge:
     return Judge(schema.tables, min(clicks, len(labels) - clicks), compare)
 
 
-def of_users(source: Store, path: Path, k: int) -> Judge:
+def of_users(source: Store, path: Path, k: int, hints: Hints) -> Judge:
     """Whether each user's last item is among the k best, as `train two-tower` tests it."""
     import torch
 
@@ -101,7 +102,7 @@ def of_users(source: Store, path: Path, k: int) -> Judge:
 
     seen.Seen(source)
     run = source.meta[seen.META_KEY]
-    log = read_interactions(files_in([path]), Columns(*run["columns"]))
+    log = read_interactions(files_in([path]), Columns(*run["columns"]), hints)
     keys, cuts = as_keys(log.items, source[seen.ITEMS].key_type)[0][log.taken], log.cuts
     users, settings = np.flatnonzero(np.diff(cuts) > 1), Settings(**run["settings"])
     users = users[source[seen.ITEMS].find(keys[cuts[users + 1] - 1])[1]]
@@ -129,7 +130,7 @@ def of_users(source: Store, path: Path, k: int) -> Judge:
     )
 
 
-def of_queries(source: Store, path: Path, table: str | None, k: int) -> Judge:
+def of_queries(source: Store, path: Path, table: str | None, k: int, hints: Hints) -> Judge:
     """The share of the source's k best rows that each query still finds."""
     from embertier.formats.vectors import read_rows
 
@@ -140,7 +141,7 @@ def of_queries(source: Store, path: Path, table: str | None, k: int) -> Judge:
         )
     if (name := table or indexed[0]) not in indexed or (not table and len(indexed) > 1):
         raise BadValueError(f"--table must name the one to search, of {', '.join(indexed)}")
-    queries = read_rows(path, _MOST_QUERIES)
+    queries = read_rows(path, _MOST_QUERIES, hints)
 
     def best(store: Store) -> list[Array]:
         hits = store.index(name).search(queries, k, 1)

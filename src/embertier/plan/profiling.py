@@ -1,16 +1,19 @@
 """A workload from one streaming pass over a key trace or a click log."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from embertier.api.keys import as_keys
 from embertier.errors import BadValueError
-from embertier.formats.click_schema import Roles, Schema, infer
+from embertier.formats import columns
+from embertier.formats.click_schema import Roles, Schema, infer, sparse_format
 from embertier.formats.clicks import ClickLog
-from embertier.formats.logs import Log, files_in
-from embertier.formats.traces import KEY_NAMES, read_trace
+from embertier.formats.tabular import TableFile, check_format, files_in, format_of
+from embertier.formats.text import Hints
+from embertier.formats.traces import FORMATS, KEY_NAMES, KEYS, read_trace
 from embertier.kernels.cpu.hashing import Distinct, to_ranks
 from embertier.kernels.layout import CACHE_SALT, Array
 from embertier.plan.census import Census
@@ -26,17 +29,21 @@ _LADDER_ROWS, _EXACT_ROWS = 1 << 14, 1 << 18  # that their copies have, and thos
 _LADDER_WIDTH = 256
 
 
-def schema_of(path: Path, roles: Roles) -> Schema | None:
-    """None for a trace: an array, or text that has no label beside its keys."""
+def schema_of(path: Path, roles: Roles, hints: Hints) -> Schema | None:
+    """None for a trace: an array, or a file that has no label beside its keys."""
+    check_format(hints.format, FORMATS)
     first, told = files_in([path])[0], roles != Roles() or path.is_dir()
-    if first.suffix.lower() == ".npy":
+    if format_of(first, hints) in ("npy", KEYS):
         return None
     try:
-        log = Log(first, {*roles.known, *KEY_NAMES})
-        names = {name.strip().casefold() for name in log.names or ()}
-        if not told and names & {*KEY_NAMES} and not names & roles.known:
+        log = TableFile(first, [*roles.known, *KEY_NAMES], replace(hints, tell=lambda _: None))
+        has_keys, has_label = (
+            columns.named(log.names or (), None, usual) is not None
+            for usual in (KEY_NAMES, roles.known)
+        )
+        if not told and has_keys and not has_label:
             return None
-        told |= bool(log.names) and log.width > 1
+        told |= log.width > 1 and (bool(log.names) or bool(sparse_format(log)))
         return infer(log, roles) if told or log.width > 1 else None
     except BadValueError:
         if told:
@@ -44,13 +51,13 @@ def schema_of(path: Path, roles: Roles) -> Schema | None:
         return None
 
 
-def trace_batches(path: Path, key_type: str, size: int) -> Iterator[Batch]:
-    for keys in read_trace(path, key_type, size):
+def trace_batches(path: Path, key_type: str, size: int, hints: Hints) -> Iterator[Batch]:
+    for keys in read_trace(path, key_type, size, hints):
         yield as_keys(keys, key_type)[0], np.array([len(keys)]), len(keys)
 
 
-def log_batches(path: Path, schema: Schema, size: int) -> Iterator[Batch]:
-    for own in ClickLog(files_in([path]), schema, with_labels=False).batches(size):
+def log_batches(path: Path, schema: Schema, size: int, hints: Hints) -> Iterator[Batch]:
+    for own in ClickLog(files_in([path]), schema, False, hints).batches(size):
         yield own.keys, np.diff(own.offsets[:: len(own.labels)]), len(own.labels)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from embertier.api.values import as_path, check_name, real_number
 from embertier.errors import BadValueError
 from embertier.formats.click_schema import Roles
+from embertier.formats.text import Hints
 from embertier.kernels.layout import DTYPES, MAX_DIM
 from embertier.plan import descriptions, layouts, placing, probing, profiling, sweeping, zipf
 from embertier.plan import machine as machines
@@ -45,16 +46,21 @@ def place(
     dense: Sequence[str] = (),
     ids: Sequence[str] = (),
     ignore: Sequence[str] = (),
+    lists: Sequence[str] = (),
+    file_format: str | None = None,
+    encoding: str | None = None,
     _report: Callable[[int], None] = lambda _: None,
+    _tell: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
     """Predict and place a key trace, a click log or a described workload.
 
-    The arguments are the flags of `embertier plan`, and the result is its JSON.
+    The arguments are the flags of `embertier plan`, with `file_format` for `--format`, and the
+    result is its JSON.
 
         result = place("keys.npy", dim=64, ram="1GiB")
         result["hit_rate"]["ram"], result["limiter"]
     """
-    path, schema = as_path(source), None
+    path, schema, hints = as_path(source), None, Hints.given(file_format, encoding, _tell)
     for name, value in (("dtype", dtype), ("min_dtype", min_dtype)):
         _one_of(value, name, DTYPES)
     _one_of(choose, "choose", layouts.KINDS)
@@ -69,8 +75,10 @@ def place(
     ]
     is_described = path.suffix.lower() == ".toml" or not path.exists()
     if not is_described and key_type == "int":
-        named = ([own] if isinstance(own, str) else own or () for own in (dense, ids, ignore))
-        schema = profiling.schema_of(path, Roles(label, *named))
+        named = (
+            [own] if isinstance(own, str) else own or () for own in (dense, ids, ignore, lists)
+        )
+        schema = profiling.schema_of(path, Roles(label, *named), hints)
     is_trace = not (is_described or schema)
     training = not is_trace if training is None else training
     if training and {dtype, min_dtype} & {"int8", "int4"}:
@@ -89,7 +97,7 @@ def place(
         names, width = schema.tables if schema else [table], width_of(dtype, dim, training)
         profile = profiling.Profile(names, width, filter(None, budgets))
         read = profiling.log_batches if schema else profiling.trace_batches
-        profile.read(read(path, schema or key_type, size), _report)  # type: ignore[arg-type]
+        profile.read(read(path, schema or key_type, size, hints), _report)  # type: ignore[arg-type]
         work = profile.workload(Path(path).name, dim, size)
         work.assumptions.append("Caches start empty, so each key's first use counts under disk.")
         if schema:

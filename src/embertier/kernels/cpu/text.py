@@ -1,83 +1,15 @@
-"""Cutting lines of a log into cells, and turning ids into keys.
-
-Arrow's CSV reader cannot take a row that is short, which in a log is ordinary.
-"""
-
-from typing import Any
+"""Turning ids, as text, into keys."""
 
 import numpy as np
 
 from embertier.kernels.cpu.hashing import xxh64
 from embertier.kernels.cpu.jit import inline, kernel
-from embertier.kernels.cpu.machine import address_of, at, plus, read_half_word, times
+from embertier.kernels.cpu.machine import at, plus, read_half_word, times
 from embertier.kernels.layout import Array
 
-FINE, TOO_LONG, STRAY_QUOTE = range(3)
-_NEWLINE, _SPACE, _QUOTE, _MINUS, _POINT, _COMMA, _ZERO = b'\n "-.,0'
+_SPACE, _MINUS, _POINT, _COMMA, _ZERO = b" -.,0"
 _TRUE, _FALS = (int.from_bytes(word, "little") for word in (b"true", b"fals"))
 _LOWER = 0x20202020
-
-
-@inline
-def _cell(text: Any, i: int, end: int, separator: int, out: Any, size: int) -> tuple[int, int, int]:
-    """Copy a cell without its quotes and padding. Gives the next `i` and `size`, and its newlines.
-
-    Then text[i] should be a separator or a newline; `end` means that a quote is still open.
-    """
-    start, newlines, padding = size, 0, _SPACE if separator != _SPACE else -1
-    while text[i] == padding:
-        i += 1
-    if text[i] != _QUOTE:
-        while text[i] != separator and text[i] != _NEWLINE:
-            out[size] = text[i]
-            i, size = i + 1, size + 1
-        while size > start and out[size - 1] == _SPACE:
-            size -= 1
-        return i, size, 0
-    i += 1
-    while i < end and (text[i] != _QUOTE or text[i + 1] == _QUOTE):
-        out[size] = text[i]
-        newlines += text[i] == _NEWLINE
-        i, size = i + 1 + (text[i] == _QUOTE), size + 1
-    if i < end:
-        i += 1
-        while text[i] == padding:
-            i += 1
-    return i, size, newlines
-
-
-@kernel
-def split_rows(
-    source: Array, separator: int, width: int, cells: Array, offsets: Array, lines: Array, line: int
-) -> tuple[int, int, int, int]:
-    """Split uint8 text that ends with a newline into at most len(lines) rows of `width` cells.
-
-    `cells` and int32 `offsets` become an Arrow array of strings, row after row. Short rows are
-    filled up, and empty ones left out. `lines` gets each row's line, counting from `line`. Returns
-    the bytes used, the rows, the next line, and what is wrong with that line.
-    """
-    text, out = at(address_of(source), np.uint8), at(address_of(cells), np.uint8)
-    used = rows = offsets[0] = 0
-    while used < len(source) and rows < len(lines):
-        ends = at(address_of(offsets) + 4 * (rows * width + 1), np.int32)
-        i, size, column, spanned = used - 1, int(offsets[rows * width]), 0, 1
-        while column == 0 or text[i] == separator:
-            i, size, newlines = _cell(text, i + 1, len(source), separator, out, size)
-            if i >= len(source):
-                return used, rows, line, FINE
-            if column < width:
-                ends[column] = size
-            elif size > ends[width - 1]:
-                return used, rows, line, TOO_LONG
-            column, spanned = column + 1, spanned + newlines
-        if text[i] != _NEWLINE:
-            return used, rows, line, STRAY_QUOTE
-        for rest in range(column, width):
-            ends[rest] = size
-        lines[rows] = line
-        rows += size > offsets[rows * width] or (width == 1 and text[used] == _QUOTE)
-        used, line = i + 1, line + spanned
-    return used, rows, line, FINE
 
 
 @inline

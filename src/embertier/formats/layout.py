@@ -1,0 +1,190 @@
+"""How a text file is laid out, from its first lines: its separator, any titles, and its header."""
+
+import re
+import statistics
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from embertier.errors import BadValueError
+from embertier.formats import cells, columns, text
+from embertier.formats.cells import NUMBER, WHOLE
+from embertier.formats.text import SPACES, Hints
+
+SEPARATORS = {  # in order of preference
+    "\t": "tabs",
+    "\x01": "\\x01",
+    ";": "semicolons",
+    ",": "commas",
+    "::": "::",
+    "|": "bars",
+    " ": "single spaces",
+    SPACES: "spaces",
+}
+_MARKS = list(SEPARATORS)[:-2]
+_NAMED = {"csv": [",", ";", "|"], "tsv": ["\t"]}
+_FILLED_LINE = re.compile(r"\n*+.*+\n?")
+_HEAD_LINES, _MAX_TITLES, _LAST_ROWS = 200, 20, 9
+_VALUE = re.compile(rf"{cells.NUMBER_LIST}|{cells.DATE}|true|false|yes|no", re.I | re.S)
+_COUNTS = re.compile(r"(?![01]$)[0-9]+( [0-9]+){,2}")
+Row = list[str]
+
+
+@dataclass
+class Layout:
+    separator: str
+    names: Row | None  # as the header has them
+    top: int  # the first line below any titles
+    start: int  # the line at which the data begins
+    rows: list[Row]  # the first ones of the data
+    width: int
+    head: str  # the first lines of the file
+
+
+def _head(path: Path, encoding: str | None) -> str:
+    head = ""
+    for block, _ in text.blocks(path, encoding):
+        if (head := head + block).count("\n") > _HEAD_LINES or len(head) > text.MAX_LINE:
+            break
+    return "".join(match[0] for match in islice(_FILLED_LINE.finditer(head), _HEAD_LINES))
+
+
+def _rows(head: str, separator: str) -> tuple[list[Row], list[int]]:
+    found = text.split(head, 1, separator, is_last=False)
+    rows = [[cell.strip() for cell in row] for row in found.cells.to_pylist()]
+    kept = [i for i, row in enumerate(rows) if any(row) or len(row) == 1]
+    return [rows[i] for i in kept], found.lines[kept].tolist()
+
+
+def _values(row: Row) -> Row:
+    return list(filter(_VALUE.fullmatch, row))
+
+
+def _filled(row: Row) -> int:
+    return sum(map(bool, row))
+
+
+def _commas_are_decimal(rows: list[Row]) -> bool:
+    with_commas = [cell for row in rows for cell in row if "," in cell]
+    return all("," in "".join(row[1:]) for row in rows) and all(map(NUMBER.fullmatch, with_commas))
+
+
+def _separator(head: str, known: Collection[str], marks: list[str]) -> str:
+    """The mark that leaves the fewest lines whole. Cells often hold bars and spaces."""
+    lines = [line.strip() for line in head.split("\n") if line.strip()]
+    last = lines[1:][-_LAST_ROWS:] or lines
+    if all(re.fullmatch(r"\[[^]]*\]", line) for line in last):
+        return "\t"
+    is_one_column = columns.plain(lines[0]) in known and not _values(lines[:1])
+    choices = [m for m in (*marks, " ") if m in head and not (is_one_column and m in "| ")]
+    rows = {mark: _rows(head, mark)[0] for mark in choices}
+    whole = {mark: sum(len(row) < 2 for row in rows[mark]) for mark in choices}
+    fitting = [mark for mark in choices if 3 * whole[mark] < 2 * len(rows[mark])]
+
+    def rank(mark: str) -> tuple[bool, int, bool]:
+        return mark == " ", whole[mark], not NUMBER.fullmatch(rows[mark][-1][0])
+
+    best = min(fitting, key=rank, default=marks[0])
+    for mark in (mark for mark in fitting if mark in "| " and whole[mark] <= whole[best]):
+        data = rows[mark][1:][-_LAST_ROWS:] or rows[mark]
+        are_words = all(NUMBER.fullmatch(row[-1]) for row in data)
+        is_stray = best == "|" or (are_words and not all(best in line for line in last))
+        if (best == "," and _commas_are_decimal(data)) or (is_stray and whole[mark] < whole[best]):
+            return mark
+    return best
+
+
+def _is_aligned(head: str) -> bool:
+    """Whether two spaces in a row are padding, and not an empty cell."""
+    singles, runs = (_rows(head, separator)[0][1:] for separator in (" ", SPACES))
+    is_table = len(runs) > 1 and len(set(map(len, runs))) == 1
+    return is_table and '"' not in head and any("" in row[:-1] for row in singles)
+
+
+def _is_title(row: Row, below: list[Row], of_numbers: bool) -> bool:
+    first, typical = next(filter(None, row), ""), statistics.median_high(map(_filled, below))
+    last = below[-_LAST_ROWS:]
+    if _filled(row) == 1 and _COUNTS.fullmatch(first):  # of users or rows, above a full table
+        return len(row) < typical and len({len(r) for r in last if len(r) > 1}) == 1
+    if of_numbers:
+        is_full = len(row) in (len(last[-1]), len(below[0]) - bool(_values(below[0])))
+        is_full &= _filled(row[1:]) >= typical - 2 and 2 * _filled(row) > typical
+        numbers = statistics.median_high(len(_values(r)) for r in last)
+        return not is_full and 2 * len(_values(row)) < numbers
+    heads_data = _filled(row) > 1 and bool(_values(below[0])) and not _values(row)
+    return 2 * _filled(row) <= typical and not _VALUE.fullmatch(first) and not heads_data
+
+
+def _numbers_its_columns(row: Row, below: list[Row], known: Collection[str]) -> bool:
+    """Whether a row above vectors is a header such as "key,0,1,2", which pandas writes."""
+    numbers, words = _values(row), [cell for cell in row if not _VALUE.fullmatch(cell)]
+    if numbers not in ([str(i + first) for i in range(len(numbers))] for first in (0, 1)):
+        return False
+    words = words[:-1] if words and not row[-1] else words  # a separator ends each line
+    if words and all(columns.names_a_key(word) or columns.plain(word) in known for word in words):
+        return True
+    # Otherwise it is told from a row of data by the rows below, whose values are not written so.
+    values = [cell for later in below[:_LAST_ROWS] for cell in later[-len(numbers) :]]
+    whole = sum(map(bool, map(WHOLE.fullmatch, values)))
+    if not words or not values:
+        return bool(values) and not whole
+    is_fractional = 2 * whole < len(values)
+    return is_fractional and numbers[0] == "0" and (len(numbers) > 2 or below[0][0].isdecimal())
+
+
+def _is_header(row: Row, below: list[Row], known: Collection[str], of_numbers: bool) -> bool:
+    values, names = _values(row), list(filter(None, row))
+    above_values = [
+        cell
+        for cell, later in zip(row, below[0] if below else (), strict=False)
+        if _values([later]) and not _values([cell]) and cell.lower() not in cells.MISSING
+    ]
+    if not values or len(above_values) > len(values):
+        return True
+    if of_numbers:
+        return _numbers_its_columns(row, below, known)
+    is_named = any(columns.plain(name) in known for name in names if name not in values)
+    counted = list(map(str, range(len(values))))
+    if values == counted and len(values) > 1:
+        return is_named or (names == counted and len(names) > 2)
+    return is_named and row[0] not in values
+
+
+def _has_row_names(names: Row, rows: list[Row], line: str, of_numbers: bool) -> bool:
+    """R writes row numbers, or names in quotes, and no name for their column."""
+    if not all(len(row) == len(names) + 1 for row in rows) or not any(row[-1] for row in rows):
+        return False
+    firsts = [row[0] for row in rows]
+    counting = [list(map(str, range(first, first + len(rows)))) for first in (0, 1)]
+    return of_numbers or firsts in counting or (line[:1] == '"' and len(set(firsts)) == len(rows))
+
+
+def sniff(path: Path, known: Collection[str], hints: Hints, of_numbers: bool) -> Layout:
+    """`known` has plain names that only a header has. With `of_numbers`, the rows are vectors."""
+    head = _head(path, hints.encoding)
+    separator = _separator(head, known, _NAMED.get(hints.format or "", _MARKS))
+    if separator == " " and hints.format in _NAMED:
+        separator = _NAMED[hints.format][0]
+    if hints.format in ("glove", "vec", "w2v") or (
+        separator == " " and (of_numbers or _is_aligned(head))
+    ):
+        separator = SPACES
+    (rows, lines), first = _rows(head, separator), 0
+    while first < min(len(rows) - 1, _MAX_TITLES):
+        row = rows[first]
+        after_index = not row[0] and any(columns.plain(name) in known for name in row)
+        if row[0] != "sep=" and (after_index or not _is_title(row, rows[first + 1 :], of_numbers)):
+            break
+        first += 1
+    names, top = None, lines[first] if rows else 1
+    if rows and _is_header(rows[first], rows[first + 1 :], known, of_numbers):
+        names, first = rows[first], first + 1
+    if not rows[first:] and text.split(head, 1, separator, is_last=False).rest:
+        raise BadValueError(f"line {lines[-1] + 1 if lines else 1} has a quote that never closes")
+    start = lines[first] if rows[first:] else head.count("\n") + 1
+    if names and _has_row_names(names, rows[first:], head.split("\n")[start - 1], of_numbers):
+        names = ["", *names]
+    sizes = [len(row) for row in reversed(rows[first:])] or [0]
+    width = len(names) if names else statistics.mode(sizes) if of_numbers else max(sizes)
+    return Layout(separator, names, top, start, rows[first:], width, head)
