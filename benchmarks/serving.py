@@ -22,7 +22,9 @@ def _fixed_bytes(port):
     """The same server stack, with no work but to read the request."""
     import uvloop
 
-    from embertier.serve.worker import http_server
+    from embertier.serve.connections import http_server
+    from embertier.serve.memory import Memory
+    from embertier.serve.settings import Limits
 
     output = {"name": "OUTPUT0", "datatype": "FP32", "shape": [KEYS * DIM]}
     text = json.dumps({"outputs": [{**output, "parameters": {"binary_data_size": 4 * KEYS * DIM}}]})
@@ -38,7 +40,8 @@ def _fixed_bytes(port):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    uvloop.run(http_server(application).serve([socket.create_server(("127.0.0.1", int(port)))]))
+    server = http_server(application, Limits(), Memory(Limits.memory_bytes, Limits.queue), print)
+    uvloop.run(server.serve([socket.create_server(("127.0.0.1", int(port)))]))
 
 
 def _client(address, dim=DIM):

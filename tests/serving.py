@@ -1,6 +1,10 @@
 """Asking a real server, through the stock Triton client."""
 
 import http.client
+import json
+import socket
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,7 +54,7 @@ class Client:
 
 def raw(server, path, body=None, headers=None):
     """The status and the body."""
-    connection = http.client.HTTPConnection(server.http)
+    connection = http.client.HTTPConnection(server.http, timeout=120)
     try:
         connection.request("GET" if body is None else "POST", path, body, headers or {})
         reply = connection.getresponse()
@@ -68,3 +72,55 @@ def metric(server, name, **labels):
         own for family in families for own in family.samples if own.name == f"embertier_{name}"
     ]
     return sum(own.value for own in samples if labels.items() <= own.labels.items())
+
+
+def _sized(text):
+    return len(encoded := text.encode()).to_bytes(4, "little") + encoded
+
+
+def binary_request(tensors, **parameters):
+    """The body and the headers. Strings are given as a list."""
+    forms, raws = [], []
+    for name, values in tensors.items():
+        values = np.array(values, object) if isinstance(values, list) else values
+        is_text = values.dtype == object
+        raws.append(b"".join(map(_sized, values)) if is_text else values.tobytes())
+        datatype, size = triton_http.np_to_triton_dtype(values.dtype), len(raws[-1])
+        form = {"name": name, "datatype": datatype, "shape": values.shape}
+        forms.append(form | {"parameters": {"binary_data_size": size}})
+    text = json.dumps({"inputs": forms, "parameters": {"binary_data_output": True, **parameters}})
+    return b"".join([text.encode(), *raws]), {"Inference-Header-Content-Length": len(text)}
+
+
+def framed(model, body, headers):
+    """A request for inference, as it goes over a connection."""
+    lines = [f"POST /v2/models/{model}/infer HTTP/1.1", f"Content-Length: {len(body)}"]
+    lines += [f"{name}: {value}" for name, value in headers.items()]
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def connect(address, buffer_bytes=None):
+    connection = socket.socket()
+    connection.settimeout(120)
+    if buffer_bytes:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer_bytes)
+    connection.connect(("127.0.0.1", int(address.split(":")[1])))
+    return connection
+
+
+def read_all(connection, pause_seconds=0):
+    """All that comes until the server closes or resets the connection."""
+    received = bytearray()
+    try:
+        while part := connection.recv(256 << 10):
+            received += part
+            time.sleep(pause_seconds)
+    except ConnectionResetError:
+        pass
+    return bytes(received)
+
+
+def resident_bytes(server):
+    """Of its memory that no file backs."""
+    lines = Path(f"/proc/{server.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon"))

@@ -265,3 +265,30 @@ def test_mistakes_at_the_start_are_one_message(store, tmp_path):
             assert result.returncode == 1
             assert message in result.stderr
             assert "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_ranks_take_long_requests_in_pieces_and_give_the_same_answers(path):
+    from tests.distributed.test_commands import serving
+
+    random = np.random.default_rng(0)
+    keys, queries = random.choice(KEYS, 30_000), random.standard_normal((100, 256), np.float32)
+    offsets = np.int64([0, 0, *range(10, 15_000, 7), 30_000, 30_000])
+    weights = random.integers(4, size=len(keys)).astype(np.float32)
+    with et.open(path) as store:
+        table = store.create_table("t", 256)
+        table.upsert(KEYS, random.integers(9, size=(len(KEYS), 256)))  # so that sums are exact
+        index = store.create_index("t")
+        store.commit()
+        with serving(2, path) as server:
+            client = Client(server)
+            assert_same_bits(client.lookup("store", keys)["OUTPUT0"], table.lookup(keys).ravel())
+            bags = client.infer(
+                "store.pool", {"KEYS": keys, "OFFSETS": offsets, "WEIGHTS": weights}
+            )
+            assert_same_bits(bags["OUTPUT0"], table.pool(keys, offsets, weights=weights))
+            where = [f"key > {number}" for number in range(100)]
+            tensors = {"QUERIES": queries, "WHERE": where}
+            found = client.infer("store.search", tensors, parameters={"recall": 1})["KEYS"]
+            assert np.array_equal(found, index.search(queries, recall=1, where=where).keys)
+            server.terminate()

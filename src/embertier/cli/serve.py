@@ -48,6 +48,7 @@ def _hps_models(
             own.hit_rate_threshold,
             config.brokers,
             {"hps_keys": config.key_type},
+            warm_share=hps_stores.warm_share(config, own),
         )
         for own, options in zip(config.models, caches, strict=True)
     ]
@@ -96,6 +97,15 @@ def serve(
     max_keys: Annotated[int, option(_LIMITS, "Keys in a request.", 1 << 20, min=1)] = 1 << 20,
     max_k: Annotated[int, option(_LIMITS, "Hits for a query.", 10_000, min=1)] = 10_000,
     max_queue: Annotated[int, option(_LIMITS, "Waiting requests in a worker.", 1024, min=1)] = 1024,
+    max_memory: Annotated[
+        str | None,
+        option(
+            _LIMITS, "Bytes that a worker's requests hold.", "32 times --max-request, 1GiB or more"
+        ),
+    ] = None,
+    client_timeout: Annotated[
+        float, option(_LIMITS, "Seconds that a client may stall.", 15, min=0.1, max=86_400)
+    ] = 15,
     skip_misses: Annotated[
         bool,
         Option("--skip-misses", help="Give defaults for a few misses.", rich_help_panel=_MISSES),
@@ -141,9 +151,12 @@ def serve(
     if at and brokers:
         raise BadValueError("--at serves a tag, which updates from --kafka would never move")
     processes.log_to_stderr()
-    limits = Limits(
-        min(parse_budget(max_request, "--max-request"), 2**31 - 1), max_keys, max_k, max_queue
-    )
+    request_bytes = min(parse_budget(max_request, "--max-request"), 2**31 - 1)
+    memory_bytes = max(32 * request_bytes, Limits.memory_bytes)
+    if max_memory:
+        memory_bytes = parse_budget(max_memory, "--max-memory")
+        request_bytes = min(request_bytes, memory_bytes // 4)  # a larger one could not be decoded
+    limits = Limits(request_bytes, max_keys, max_k, max_queue, memory_bytes, client_timeout)
     ram_bytes, gpu_bytes = (
         (own and parse_budget(own, name)) or None for own, name in ((ram, "ram"), (gpu, "gpu"))
     )

@@ -1,8 +1,5 @@
 """Prometheus metrics. Each process leaves its own on a board, so any of them can show all."""
 
-import fcntl
-import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 
 from embertier.serve.batching import Batcher
+from embertier.serve.board import Board
+from embertier.serve.memory import Memory
 from embertier.serve.served import Served
 
 if TYPE_CHECKING:
@@ -32,11 +31,13 @@ _HELP = {
     "rejected_messages_total": "Kafka messages that were malformed, or of another store",
     "update_rows_total": "Rows that updates wrote or deleted",
     "update_gaps_total": "Times that updates were found to be lost",
+    "request_bytes": "What requests under way count against --max-memory",
+    "update_trouble": "1 while updates do not arrive, for whatever reason",
     "update_alarm": "1 once updates have stopped for good",
     "update_lag_seconds": "From sending to committing, plus the time since Kafka was last read",
     "update_lag_messages": "Messages that are known and not yet applied",
     "update_source_version": "The source's last commit that is here whole",
-    "kafka_up": "Whether a broker answers",
+    "kafka_up": "Whether updates can be read from Kafka",
 }
 Sample = tuple[str, dict[str, str], float]
 
@@ -71,34 +72,6 @@ def _of_feeder(name: str, feeder: "Feeder") -> Iterator[Sample]:
         yield title, model, stats.get(own, 0)
 
 
-class Board:
-    """A nameless file for each process, which all of them have open."""
-
-    def __init__(self, files: Sequence[int], place: int) -> None:
-        self._own, self._others = files[place], [own for own in files if own != files[place]]
-        self._turn = threading.Lock()  # a file's lock is the whole process's
-
-    def post(self, text: bytes) -> None:
-        fcntl.lockf(self._own, fcntl.LOCK_EX)
-        try:
-            os.ftruncate(self._own, os.pwrite(self._own, text, 0))
-        finally:
-            fcntl.lockf(self._own, fcntl.LOCK_UN)
-
-    def all_posted(self) -> bool:
-        return all(os.fstat(own).st_size for own in self._others)
-
-    def others(self) -> Iterator[bytes]:
-        for own in self._others:
-            with self._turn:
-                fcntl.lockf(own, fcntl.LOCK_SH)
-                try:
-                    text = os.pread(own, os.fstat(own).st_size, 0)
-                finally:
-                    fcntl.lockf(own, fcntl.LOCK_UN)
-            yield text
-
-
 class Metrics:
     def __init__(self, board: Board, worker: str) -> None:
         self._board, self._worker, self._registry = board, worker, CollectorRegistry()
@@ -110,14 +83,24 @@ class Metrics:
         self._refused = Counter(
             "refused_requests", "By HTTP status", ["protocol", "status", "worker"], **options
         )
+        text = "Clients that stopped sending or reading, or sent too much ahead"
+        self._dropped = Counter("dropped_clients", text, ["protocol", "worker"], **options)
         self._timers: dict[str, Histogram] = {}
         self._stores: Sequence[Served] = ()
         self._batchers: Mapping[str, Batcher] = {}
-        self.feeders: dict[str, Feeder] = {}
+        self._memory: Memory | None = None
+        self.feeders: dict[str, Feeder] = {}  # in the process that applies updates
+        self.troubles: dict[str, str] = {}  # in a worker, for each model that gets updates
         self._registry.register(self)
 
-    def watch(self, stores: Sequence[Served], batchers: Mapping[str, Batcher]) -> None:
-        self._stores, self._batchers = stores, batchers
+    def watch(
+        self, stores: Sequence[Served], batchers: Mapping[str, Batcher], memory: Memory
+    ) -> None:
+        self._stores, self._batchers, self._memory = stores, batchers, memory
+        self.troubles = {served.model.name: "" for served in stores if served.model.brokers}
+
+    def read_troubles(self) -> None:
+        self.troubles = self._board.troubles(list(self.troubles))
 
     def answered(self, model: str, seconds: float) -> None:
         if model not in self._timers:
@@ -127,12 +110,19 @@ class Metrics:
     def refused(self, protocol: str, status: int) -> None:
         self._refused.labels(protocol, status, self._worker).inc()
 
+    def dropped(self, protocol: str) -> None:
+        self._dropped.labels(protocol, self._worker).inc()
+
     def _samples(self) -> Iterator[Sample]:
+        if self._memory:
+            yield "request_bytes", {}, self._memory.held_bytes
+        for name, trouble in self.troubles.items():
+            yield "update_trouble", {"model": name}, bool(trouble)
         for served in self._stores:
             yield from _of_store(served)
         for name, batcher in self._batchers.items():
             if batcher.operation.is_offered:
-                yield "queue_depth", {"model": name}, len(batcher.waiting)
+                yield "queue_depth", {"model": name}, batcher.waiting
                 yield "batches_total", {"model": name}, batcher.batches
         for name, feeder in self.feeders.items():
             yield from _of_feeder(name, feeder)
@@ -147,11 +137,12 @@ class Metrics:
         yield from families.values()
 
     def post(self) -> None:
-        self._board.post(generate_latest(self._registry))
+        troubles = {name: feeder.trouble for name, feeder in self.feeders.items()}
+        self._board.post(generate_latest(self._registry), troubles)
 
     def of_all_processes(self) -> bytes:
         families: dict[str, Metric] = {}
-        for text in (generate_latest(self._registry), *self._board.others()):
+        for text in (generate_latest(self._registry), *self._board.metrics_of_others()):
             for family in text_string_to_metric_families(text.decode()):
                 if families.setdefault(family.name, family) is not family:
                     families[family.name].samples += family.samples

@@ -7,12 +7,18 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from embertier.api.keys import as_keys, plain
 from embertier.kernels.layout import Array
+from embertier.serve.memory import Claim
+from embertier.serve.refusal import Refusal
 from embertier.serve.served import Served
 from embertier.serve.settings import MAX_REPLY_BYTES, Limits
-from embertier.serve.tensors import DATATYPES, Call, Refusal
+from embertier.serve.tensors import DATATYPES, PIECE_VALUES, Call, Outputs
+from embertier.serve.turns import Kind
 
-Outputs = dict[str, Array]
+BATCH_BYTES = 8 << 20  # of work; a larger job is long, and is done alone
+KEY_BYTES = 128  # what finding a row takes, besides the row
+_COPIES = 2  # of a reply: as arrays, and as a message
 _TRITONS = "binary_data_output", "priority", "timeout", "sequence_", "triton_"  # its clients' own
 
 
@@ -30,16 +36,32 @@ class Spec(NamedTuple):
 class Job:
     """A checked request. Those of one `group` can be done together."""
 
+    claim: Claim
     group: Hashable
-    reply_bytes: int
     given: Any
+    reply_bytes: int
+    scratch_bytes: int  # what else it holds while it is done
+    work_bytes: int  # what it reads or writes, as a measure of its time
+    is_long: bool
+
+    @property
+    def needed_bytes(self) -> int:
+        return _COPIES * self.reply_bytes + self.scratch_bytes
+
+    def grow(self, reply_bytes: int = 0, scratch_bytes: int = 0) -> None:
+        """To sizes that only the work has shown. A job that is done again pays once."""
+        more_reply = max(reply_bytes - self.reply_bytes, 0)
+        more_scratch = max(scratch_bytes - self.scratch_bytes, 0)
+        self.claim.take(_COPIES * more_reply + more_scratch)
+        self.reply_bytes += more_reply
+        self.scratch_bytes += more_scratch
 
 
 class Operation(ABC):
     inputs: Mapping[str, Spec]
     outputs: Mapping[str, Spec]
     parameters: ClassVar[tuple[str, ...]] = ()
-    uses_model: ClassVar[bool] = False
+    kind: ClassVar[Kind]
 
     def __init__(self, served: Served, limits: Limits) -> None:
         self.served, self.store, self.limits = served, served.store, limits
@@ -49,7 +71,7 @@ class Operation(ABC):
         return True
 
     def job_for(self, call: Call) -> Job:
-        """This is quick, and waits for nothing."""
+        """This waits for nothing, and takes no longer than decoding the call did."""
         inputs = self.inputs
         for name, values in call.inputs.items():
             if name not in inputs:
@@ -98,11 +120,19 @@ class Operation(ABC):
         return str(name)
 
 
+def int64_keys(keys: Array, key_type: str) -> Array:
+    """From INT64 or BYTES."""
+    if keys.dtype.kind != "O":
+        return plain(keys, np.int64)
+    starts = range(0, max(len(keys), 1), PIECE_VALUES)
+    return joined([as_keys(keys[start : start + PIECE_VALUES], key_type)[0] for start in starts])
+
+
 def joined(parts: Sequence[Array]) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def split(outputs: Outputs, sizes: Sequence[int]) -> list[Outputs]:
+def split(outputs: Mapping[str, Array], sizes: Sequence[int]) -> list[dict[str, Any]]:
     """Each job's share of the rows."""
     shares, stop = [], 0
     for size in sizes:

@@ -19,16 +19,27 @@ import uvloop
 import embertier
 from embertier.errors import BadValueError, Error
 from embertier.serve import worker
-from embertier.serve.metrics import Board
+from embertier.serve.board import Board
 from embertier.serve.settings import Settings
+from embertier.terminal import LogFormatter
 
 _RESTART_SECONDS = 1.0
 
 _log = logging.getLogger("embertier")
 
 
+class _Indenting(LogFormatter):
+    """So that no line of a user's text can pass for a record."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return super().format(record).replace("\n", "\n  ")
+
+
 def log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    (handler := logging.StreamHandler()).setFormatter(
+        _Indenting("%(asctime)s %(levelname)s %(message)s")
+    )
+    logging.basicConfig(handlers=[handler])
 
 
 def _bound(host: str, port: int, flag: str, shared: bool = False) -> socket.socket:

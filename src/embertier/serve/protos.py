@@ -9,6 +9,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _MESSAGES = {
     "Empty": "",
+    "Probe": "service 1 string",
+    "Health": "status 1 int32",
     "Truth": "value 1 bool",
     "Named": "name 1 string, version 2 string",
     "Server": "name 1 string, version 2 string, extensions 3 *string",
@@ -28,9 +30,9 @@ _MESSAGES = {
     "Wanted": "name 1 string",
     "Request": """model_name 1 string, model_version 2 string, id 3 string, parameters 4 *Parameter,
         inputs 5 *Tensor, outputs 6 *Wanted, raw 7 *bytes""",
-    "Reply": """model_name 1 string, model_version 2 string, id 3 string, outputs 5 *Tensor,
-        raw 6 *bytes""",
+    "Reply": "model_name 1 string, model_version 2 string, id 3 string, outputs 5 *Tensor",
 }
+REQUEST_RAW, REPLY_RAW = 7, 6  # the fields of raw tensors
 # The numbers of Triton's enum of datatypes.
 TYPES = "INVALID BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING"
 

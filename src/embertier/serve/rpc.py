@@ -1,85 +1,120 @@
-"""The protocol over gRPC."""
+"""The protocol over gRPC, and gRPC's own health checks."""
 
-import re
+import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError
 
+from embertier.serve import rpc_messages as messages
+from embertier.serve.memory import Claim
+from embertier.serve.operation import Job
 from embertier.serve.protos import CLASSES, TYPES
-from embertier.serve.service import ABOUT, Service, refusal_for
-from embertier.serve.settings import Limits
-from embertier.serve.tensors import DATATYPES, Call, Refusal, raw_of
+from embertier.serve.refusal import Refusal, refusal_for
+from embertier.serve.service import ABOUT, REQUEST_BYTES, Service
+from embertier.serve.tensors import Call
+from embertier.serve.transfers import Transfers
 
+T = TypeVar("T")
 _CODES = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 404: "NOT_FOUND", 500: "INTERNAL"}
 _CODES |= {**dict.fromkeys((413, 429), "RESOURCE_EXHAUSTED"), 503: "UNAVAILABLE"}
-_MESSAGE_LETTERS = 1000  # details travel in a header, which is small
+_INFERENCE, _HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
+_PROBES = {"": "ready", _INFERENCE: "ready"} | {n: n for n in ("live", "ready", "updates")}
+_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+_MAX_OTHER_BYTES = 16 << 10  # of a message that is not for inference
+_MAX_WATCHERS, _WATCH_SECONDS = 1024, 0.25
+_Answer = Callable[[Any, Claim], Awaitable[bytes]]
 
 
-def _typed(tensor: Any) -> list[Any]:
-    name = re.sub(r"(?<=INT)(8|16|32)$", "", tensor.datatype)  # narrow integers share a field
-    values = next((own for field, own in tensor.contents.ListFields() if field.name == name), ())
-    try:
-        return [own.decode() for own in values] if name == "BYTES" else list(values)
-    except UnicodeError:
-        raise Refusal(f"the strings of {tensor.name!r:.60} are not UTF-8") from None
-
-
-def decode(request: Any, limits: Limits) -> Call:
-    if request.raw and len(request.raw) != len(request.inputs):
-        raise Refusal("raw_input_contents needs an entry for each input")
-    call = Call(outputs=[own.name for own in request.outputs])
-    for own in request.parameters:
-        call.parameters[own.key] = next((value for _, value in own.value.ListFields()), None)
-    for i, tensor in enumerate(request.inputs):
-        content = request.raw[i] if request.raw else _typed(tensor)
-        call.add(tensor.name, tensor.datatype, list(tensor.shape), content, limits.keys)
-    return call
+def _authorization(context: Any) -> bytes:
+    return str(dict(context.invocation_metadata()).get("authorization", "")).encode(
+        errors="replace"
+    )
 
 
 class Methods:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    """All take a stream, as grpcio would read a plain request whole before any check."""
 
-    def handler(self) -> Any:
-        methods = {
-            "ServerLive": self._method("Empty", self._live, "Truth", guarded=False),
-            "ServerReady": self._method("Empty", self._ready, "Truth", guarded=False),
-            "ModelReady": self._method("Named", self._model_ready, "Truth"),
-            "ServerMetadata": self._method("Empty", self._about, "Server"),
-            "ModelMetadata": self._method("Named", self._metadata, "Metadata"),
-            "ModelConfig": self._method("Named", self._config, "ConfigReply"),
-            "ModelInfer": self._method("Request", self._infer, "Reply"),
+    def __init__(self, service: Service, transfers: Transfers) -> None:
+        self._service, self._transfers = service, transfers
+        self._watchers = 0
+
+    def handlers(self) -> list[Any]:
+        inference = {
+            "ServerLive": self._plain("Empty", partial(self._is, "live"), "Truth", guarded=False),
+            "ServerReady": self._plain("Empty", partial(self._is, "ready"), "Truth", guarded=False),
+            "ModelReady": self._plain("Named", self._model_ready, "Truth"),
+            "ServerMetadata": self._plain("Empty", self._about, "Server"),
+            "ModelMetadata": self._plain("Named", self._metadata, "Metadata"),
+            "ModelConfig": self._plain("Named", self._config, "ConfigReply"),
+            "ModelInfer": self._method(self._infer),
         }
-        return grpc.method_handlers_generic_handler("inference.GRPCInferenceService", methods)
+        health = {
+            "Check": self._method(self._check),
+            "Watch": grpc.stream_stream_rpc_method_handler(self._watch),
+        }
+        services = {_INFERENCE: inference, _HEALTH: health}
+        return [grpc.method_handlers_generic_handler(*entry) for entry in services.items()]
 
-    def _method(
+    def _method(self, answer: _Answer) -> Any:
+        async def handle(_: Any, context: Any) -> bytes:
+            claim = Claim(self._service.memory)
+
+            def end(_: Any) -> None:
+                self._transfers.end(context)
+                claim.close()
+
+            context.add_done_callback(end)  # which comes once the reply has gone
+            reply = await self._or_abort(context, answer(context, claim))
+            claim.keep(REQUEST_BYTES + 2 * len(reply))  # grpcio makes a copy
+            self._transfers.send(context)
+            return reply
+
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    async def _or_abort(self, context: Any, work: Awaitable[T]) -> T:
+        try:
+            return await work
+        except DecodeError as error:
+            error.__traceback__, refusal = (
+                None,
+                Refusal("the request is not the protocol's message"),
+            )
+        except Exception as error:
+            refusal = refusal_for(error)
+        self._service.metrics.refused("grpc", refusal.status)
+        await context.abort(grpc.StatusCode[_CODES[refusal.status]], str(refusal))
+        raise AssertionError("abort() raises")
+
+    async def _received(self, context: Any, claim: Claim) -> bytes:
+        data = await self._transfers.receive(context, claim)
+        claim.keep(0)
+        if not isinstance(data, bytes):
+            raise Refusal("the call has no message")
+        return data
+
+    async def _small(self, kind: str, context: Any, claim: Claim) -> Any:
+        if len(data := await self._received(context, claim)) > _MAX_OTHER_BYTES:
+            raise Refusal(f"this message may have {_MAX_OTHER_BYTES} bytes", 413)
+        return CLASSES[kind].FromString(data)
+
+    def _plain(
         self, takes: str, answer: Callable[[Any], Awaitable[Any]], gives: str, guarded: bool = True
     ) -> Any:
-        async def handle(data: bytes, context: Any) -> Any:
-            try:
-                if guarded:
-                    header = dict(context.invocation_metadata()).get("authorization", "")
-                    self._service.authorise(header.encode(errors="replace"))
-                return CLASSES[gives](
-                    **await answer(CLASSES[takes].FromString(data))
-                ).SerializeToString()
-            except DecodeError:
-                refusal = Refusal("the request is not the protocol's message")
-            except Exception as error:
-                refusal = refusal_for(error)
-            self._service.metrics.refused("grpc", refusal.status)
-            details = str(refusal)[:_MESSAGE_LETTERS].encode(errors="replace").decode()
-            return await context.abort(grpc.StatusCode[_CODES[refusal.status]], details)
+        async def handle(context: Any, claim: Claim) -> Any:
+            if guarded:
+                self._service.authorise(_authorization(context))
+            request = await self._small(takes, context, claim)
+            if guarded:
+                claim.take(REQUEST_BYTES)  # as it may have to wait
+            return CLASSES[gives](**await answer(request)).SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return self._method(handle)
 
-    async def _live(self, _: Any) -> dict[str, Any]:
-        return {"value": True}
-
-    async def _ready(self, _: Any) -> dict[str, Any]:
-        return {"value": self._service.is_ready}
+    async def _is(self, probe: str, _: Any) -> dict[str, Any]:
+        return {"value": self._service.is_well(probe)}
 
     async def _model_ready(self, request: Any) -> dict[str, Any]:
         try:
@@ -102,22 +137,65 @@ class Methods:
             tensor["data_type"] = TYPES.split().index(tensor["data_type"].removeprefix("TYPE_"))
         return {"config": config}
 
-    async def _infer(self, request: Any) -> dict[str, Any]:
-        service, name = self._service, request.model_name
+    async def _infer(self, context: Any, claim: Claim) -> bytes:
+        service, chores = self._service, self._service.chores
+        service.authorise(_authorization(context))
         service.check_room()
-        batcher = await service.find(name, request.model_version)
-        outputs, version = await service.infer(
-            name, request.model_version, batcher, decode(request, service.limits)
+        data = await self._received(context, claim)
+        claim.take(REQUEST_BYTES + len(data))
+        fields, raws = messages.without_raw(data)
+        length = sum(map(len, fields))
+        await claim.reserve(2 * len(data) + messages.MOST_GROWTH * length)  # and converted copies
+        request = await chores.do(length // 4, claim, partial(messages.parse, fields))
+        name, named, call = (
+            request.model_name,
+            request.model_version,
+            Call(claim, service.limits.keys),
         )
-        forms = [
-            {"name": n, "datatype": DATATYPES[own.dtype], "shape": own.shape}
-            for n, own in outputs.items()
-        ]
-        raws = [bytes(raw_of(own)) for own in outputs.values()]
-        return {
-            "model_name": name,
-            "model_version": str(version),
-            "id": request.id,
-            "outputs": forms,
-            "raw": raws,
-        }
+        operation = (await service.find(name, named)).operation
+
+        def decode() -> Job:
+            messages.decode(call, request, raws)
+            return operation.job_for(call)
+
+        job = await chores.do(length + (len(data) - length) // 4, claim, decode)
+        outputs, version = await service.infer(name, named, call, job)
+        encode = partial(messages.encode, name, version, call, outputs)
+        return await chores.do(job.reply_bytes // 64, claim, encode)
+
+    def _status(self, name: str, context: Any) -> int:
+        """Of a probe, or for a client with the token, of a model."""
+        service = self._service
+        if name not in _PROBES:
+            batcher = service.is_authorised(_authorization(context)) and service.batchers.get(name)
+            if not batcher or (service.warm.is_set() and not batcher.operation.is_offered):
+                return _SERVICE_UNKNOWN
+        return _SERVING if service.is_well(_PROBES.get(name, "ready")) else _NOT_SERVING
+
+    async def _check(self, context: Any, claim: Claim) -> Any:
+        name = (await self._small("Probe", context, claim)).service
+        if (status := self._status(name, context)) == _SERVICE_UNKNOWN:
+            raise Refusal(f"there is no service {name!r:.60}; try live, ready or updates", 404)
+        return CLASSES["Health"](status=status).SerializeToString()
+
+    async def _watch(self, _: Any, context: Any) -> None:
+        with Claim(self._service.memory) as claim:
+            await self._or_abort(context, self._tell_changes(context, claim))
+
+    async def _tell_changes(self, context: Any, claim: Claim) -> None:
+        """Until the server drains, which would otherwise wait for its watchers."""
+        name, told = (await self._small("Probe", context, claim)).service, None
+        if self._watchers >= _MAX_WATCHERS:
+            raise Refusal(f"{_MAX_WATCHERS} clients watch already, which is the most", 429)
+        self._watchers += 1
+        try:
+            while True:
+                is_last = self._service.draining
+                if told != (status := self._status(name, context)):
+                    await context.write(CLASSES["Health"](status=status).SerializeToString())
+                if is_last:
+                    return
+                told = status
+                await asyncio.sleep(_WATCH_SECONDS)
+        finally:
+            self._watchers -= 1

@@ -1,45 +1,65 @@
-"""Search, and the trained models: recommendations and click scores."""
+"""Search, and recommendations from a trained model."""
 
-import json
-from collections.abc import Sequence
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from embertier.api.index import Hits
 from embertier.api.keys import as_offsets
 from embertier.api.values import real_number
-from embertier.formats import clicks, seen
+from embertier.formats import seen
 from embertier.kernels.layout import Array
-from embertier.serve.operation import Job, Operation, Outputs, Spec, joined, split
-from embertier.serve.tensors import DTYPES, Call, Refusal
+from embertier.serve import json_text
+from embertier.serve.operation import KEY_BYTES, Job, Operation, Spec, joined, split
+from embertier.serve.refusal import Refusal
+from embertier.serve.settings import MAX_REPLY_BYTES
+from embertier.serve.tensors import Call, Outputs, Texts, packed
+from embertier.serve.turns import Kind
 from embertier.store.options import whole_number
 
-MAX_QUERIES, MAX_CLICK_ROWS = 4096, 65_536
+MAX_QUERIES = 4096
+_SHORT_QUERIES, _SHORT_LETTERS = 32, 16 << 10  # a job with more of either is long
+_HIT_BYTES, _USUAL_ID_BYTES, _PIECE_IDS = 12, 64, 1024
+_SLICES, _LEAST_SLICE, _SLICE_SECONDS = 64, 8, 0.01
 _FILTERS = {"WHERE": Spec("BYTES", optional=True), "PARAMS": Spec("BYTES", optional=True)}
 _HITS = {"KEYS": Spec("INT64", (-1, -1)), "SCORES": Spec("FP32", (-1, -1)), "COUNTS": Spec("INT64")}
 _HITS |= {"IDS": Spec("BYTES", (-1, -1))}
 
 
+class _Queries(NamedTuple):
+    """Each has an entry for each query."""
+
+    asked: Array  # vectors, keys or users
+    where: list[str]
+    params: list[str]  # as JSON
+    exclude: list[Any]
+
+
 def _each(call: Call, name: str, size: int) -> list[str]:
-    texts: list[str] = call.inputs[name].reshape(-1).tolist() if name in call.inputs else [""]
+    texts = call.inputs[name].reshape(-1) if name in call.inputs else [""]
     if len(texts) not in (1, size):
         raise Refusal(f"{name} must have one string, or one for each of {size} queries")
-    return texts if len(texts) == size else texts * size
+    return list(texts) if len(texts) == size else list(texts) * size
 
 
 def _params(text: str) -> Any:
     try:
-        return json.loads(text) if text else None
+        return json_text.parse(text) if text else None
     except (ValueError, RecursionError):
-        raise Refusal(f"PARAMS must be JSON objects, not {text!r:.60}") from None
+        raise Refusal(f"PARAMS must be JSON objects, not {text[:60]!r:.60}") from None
+
+
+def _shared(texts: list[str], values: dict[str, Any]) -> Any:
+    """One value for all queries if they have the same, since it is then converted only once."""
+    if len(set(texts)) == 1 and isinstance(value := values[texts[0]], str | dict | None):
+        return value
+    return [values[text] for text in texts]
 
 
 class _Ranking(Operation):
-    """A job is given as (queries or keys, filters, their parameters as JSON, exclusions)."""
-
+    kind = Kind.SEARCH
     outputs = _HITS
 
     def job(self, call: Call, table: str, asked: Array, exclude: list[Any]) -> Job:
@@ -52,39 +72,79 @@ class _Ranking(Operation):
         with_ids = "IDS" in call.outputs or (
             not call.outputs and self.store[table].key_type == "str"
         )
-        given = asked, _each(call, "WHERE", size), _each(call, "PARAMS", size), exclude
+        queries = _Queries(asked, _each(call, "WHERE", size), _each(call, "PARAMS", size), exclude)
+        reply_bytes = size * k * (_HIT_BYTES + with_ids * _USUAL_ID_BYTES)
+        scratch_bytes = self.scratch_bytes(table, queries, sum(map(len, exclude)))
+        letters = sum(map(len, {*queries.where, *queries.params}))
+        is_long = size > _SHORT_QUERIES or letters > _SHORT_LETTERS
         group = table, k, recall, with_ids, asked.dtype, asked.shape[1:]
-        return Job(group, size * k * (76 if with_ids else 12), given)
+        work_bytes = reply_bytes + scratch_bytes
+        return Job(call.claim, group, queries, reply_bytes, scratch_bytes, work_bytes, is_long)
+
+    def scratch_bytes(self, table: str, queries: _Queries, excluded: int) -> int:
+        vector_bytes = 8 * len(queries.asked) * self.store[table].dim
+        params_bytes = sum(map(json_text.parsed_bytes, set(queries.params)))
+        return vector_bytes + params_bytes + KEY_BYTES * excluded
+
+    def queries_of(self, jobs: Sequence[Job]) -> _Queries:
+        asked, *lists = zip(*(job.given for job in jobs), strict=True)
+        return _Queries(joined(asked), *(list(chain(*parts)) for parts in lists))
 
     def run(self, jobs: Sequence[Job]) -> list[Outputs]:
         group: Any = jobs[0].group
         table, k, recall, with_ids, *_ = group
-        asked, *others = zip(*(job.given for job in jobs), strict=True)
-        texts, params, exclude = (list(chain(*own)) for own in others)
+        asked, where, params, exclude = self.queries_of(jobs)
+        filters = {text: text or None for text in where}
         values = {text: _params(text) for text in set(params)}
-        options = {
-            "where": [text or None for text in texts],
-            "params": [values[own] for own in params],
-        }
-        hits = self.rank(table, joined(asked), k, recall, exclude, options)
-        outputs = {"KEYS": hits.keys, "SCORES": hits.scores, "COUNTS": hits.counts}
-        if with_ids:
-            valid, outputs["IDS"] = (
-                np.arange(k) < hits.counts[:, None],
-                np.full(hits.keys.shape, "", object),
-            )
-            outputs["IDS"][valid] = [
-                "" if own is None else str(own) for own in self.store[table].ids(hits.keys[valid])
-            ]
-        return split(outputs, list(map(len, asked)))
-
-    def rank(
-        self, table: str, asked: Array, k: int, recall: float, exclude: list[Any], options: Any
-    ) -> Hits:
         index = self.store.index(table)
-        return (index.search if asked.ndim == 2 else index.similar)(
-            asked, k, recall, exclude=exclude, **options
-        )
+        rank, found = index.search if asked.ndim == 2 else index.similar, []
+        for part in self._slices(len(asked)):
+            given = {
+                "where": _shared(where[part], filters),
+                "params": _shared(params[part], values),
+            }
+            hits = rank(asked[part], k, recall, exclude=exclude[part], **given)
+            found.append((hits.keys, hits.scores, hits.counts))
+        keys, scores, counts = map(joined, zip(*found, strict=True))
+        sizes = [len(job.given.asked) for job in jobs]
+        replies = split({"KEYS": keys, "SCORES": scores, "COUNTS": counts}, sizes)
+        if with_ids:
+            ids = self._ids(table, keys[np.arange(k) < counts[:, None]])
+            for job, reply in zip(jobs, replies, strict=True):
+                reply["IDS"] = _texts(job, np.arange(k) < reply["COUNTS"][:, None], ids)
+        return replies
+
+    def _slices(self, size: int) -> Iterator[slice]:
+        """Ranks answer one call at a time, so there lookups go between the slices of a search."""
+        start, is_alone = 0, self.served.model.ranks is None
+        step = MAX_QUERIES + size if is_alone else max(size // _SLICES, _LEAST_SLICE)
+        while not start or start < size:
+            began = perf_counter()
+            yield slice(start, start := start + step)
+            step *= 2 if perf_counter() - began < _SLICE_SECONDS else 1
+
+    def _ids(self, table: str, keys: Array) -> Iterator[str]:
+        for start in range(0, len(keys), _PIECE_IDS):
+            ids = self.store[table].ids(keys[start : start + _PIECE_IDS])
+            yield from ("" if text is None else str(text) for text in ids)
+
+
+def _texts(job: Job, valid: Array, ids: Iterator[str]) -> Texts:
+    """The next ids in the valid places. Their size is known only as they come."""
+    texts, size_bytes = Texts(valid.shape, []), _HIT_BYTES * valid.size
+    for start in range(0, valid.size, _PIECE_IDS):
+        places = valid.reshape(-1)[start : start + _PIECE_IDS]
+        cells = np.full(len(places), "", object)
+        cells[places] = np.array(list(islice(ids, int(places.sum()))), object)
+        texts.pieces.append(packed(cells))
+        if (size_bytes := size_bytes + len(texts.pieces[-1])) > MAX_REPLY_BYTES:
+            raise Refusal(
+                f"with its IDS the reply would have over {MAX_REPLY_BYTES} bytes, which is the "
+                "most; ask for fewer hits, or only for KEYS",
+                413,
+            )
+        job.grow(reply_bytes=size_bytes)
+    return texts
 
 
 class Search(_Ranking):
@@ -131,77 +191,21 @@ class Search(_Ranking):
 class Recommend(_Ranking):
     parameters = "k", "recall"
     inputs = {"USERS": Spec("INT64 BYTES"), **_FILTERS}  # noqa: RUF012
-    uses_model = True
 
     @property
     def is_offered(self) -> bool:
-        return self.served.seen is not None
+        return self.served.trained.seen is not None
 
     def prepare(self, call: Call) -> Job:
         return self.job(call, seen.ITEMS, self.flat(call, "USERS"), [])
 
-    def rank(
-        self, table: str, asked: Array, k: int, recall: float, exclude: list[Any], options: Any
-    ) -> Hits:
-        if not self.served.seen:
+    def queries_of(self, jobs: Sequence[Job]) -> _Queries:
+        if not (model := self.served.trained.seen):
             raise Refusal("the store has no retrieval model now", 404)
-        vectors, known = self.served.seen.queries(asked)
-        return super().rank(table, vectors, k, recall, known, options)
-
-
-class Predict(Operation):
-    """Each column of the log that the model was trained on is an input, with its cells as there."""
-
-    outputs = {"SCORES": Spec("FP32")}  # noqa: RUF012
-    uses_model = True
-
-    @property
-    def is_offered(self) -> bool:
-        return self.served.click_model is not None
-
-    @property
-    def inputs(self) -> dict[str, Spec]:  # type: ignore[override]
-        schema, others = self._model().schema, " ".join(DTYPES)
-        usual = dict.fromkeys(schema.dense, "FP32") | dict.fromkeys(schema.ids, "BYTES")
-        return {name: Spec(f"{own} {others}") for name, own in usual.items()}
-
-    def _model(self) -> Any:
-        if not (model := self.served.click_model):
-            raise Refusal("the store has no click model now", 404)
-        return model
-
-    def prepare(self, call: Call) -> Job:
-        columns = {name: self.flat(call, name) for name in call.inputs}
-        if (
-            len(sizes := set(map(len, columns.values()))) != 1
-            or not 0 < min(sizes) <= MAX_CLICK_ROWS
-        ):
-            status = 413 if max(sizes) > MAX_CLICK_ROWS else 400
-            raise Refusal(f"all inputs need one length, from 1 to {MAX_CLICK_ROWS}", status)
-        # Its work in the network counts, so that a batch stays small.
-        return Job(None, 2048 * sizes.pop(), columns)
-
-    def run(self, jobs: Sequence[Job]) -> list[Outputs]:
-        import torch
-
-        model = self._model()
-        blocks = [self._converted(model.schema, job.given) for job in jobs]
-        with torch.no_grad():
-            scores = model(clicks.as_clicks(model.schema, blocks)).sigmoid().numpy(force=True)
-        return split({"SCORES": scores}, list(map(len, blocks)))
-
-    @staticmethod
-    def _converted(schema: Any, columns: dict[str, Array]) -> Any:
-        def given(name: str) -> tuple[Any, Any]:
-            if name not in columns:
-                raise Refusal(f"the input {name} is missing")
-            values = columns[name]
-            values = values.astype(np.float32) if values.dtype == np.float16 else values
-            return pa.array(values), lambda i: f"value {i} of {name}"
-
-        try:
-            return clicks.converted(
-                schema, np.zeros(len(next(iter(columns.values()))), np.float32), given, False
-            )
-        except (pa.ArrowException, UnicodeError) as error:
-            raise Refusal(f"an input cannot be read: {error}") from None
+        queries = super().queries_of(jobs)
+        vectors, known = model.queries(queries.asked)
+        lengths = map(len, known)
+        for job in jobs:
+            excluded = sum(islice(lengths, len(job.given.asked)))
+            job.grow(scratch_bytes=self.scratch_bytes(seen.ITEMS, job.given, excluded))
+        return queries._replace(asked=vectors, exclude=known)

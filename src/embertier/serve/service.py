@@ -2,22 +2,25 @@
 
 import asyncio
 import hmac
-import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
 import embertier
-from embertier.errors import BadTypeError, BadValueError, Error, NotFoundError, StateError
 from embertier.serve.batching import Answer, Batcher
+from embertier.serve.chores import Chores
 from embertier.serve.lookups import Lookup, Pool
+from embertier.serve.memory import Memory
 from embertier.serve.metrics import Metrics
-from embertier.serve.operation import Spec
-from embertier.serve.scoring import Predict, Recommend, Search
-from embertier.serve.served import Served
+from embertier.serve.operation import Job, Spec
+from embertier.serve.predicting import Predict
+from embertier.serve.refusal import Refusal
+from embertier.serve.scoring import Recommend, Search
+from embertier.serve.served import NO_RANK, Served
 from embertier.serve.settings import Settings
-from embertier.serve.tensors import Call, Refusal
+from embertier.serve.tensors import Call
 
+REQUEST_BYTES = 32 << 10  # what any request holds, besides its body
 ABOUT = {
     "name": "embertier",
     "version": embertier.__version__,
@@ -30,19 +33,6 @@ _OPERATIONS: dict[str, Any] = {
     ".recommend": Recommend,
     ".predict": Predict,
 }
-
-_NO_RANK = "a rank of this server does not answer; ask another replica"
-
-_log = logging.getLogger("embertier")
-
-
-def refusal_for(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, BadValueError | BadTypeError | NotFoundError):
-        return Refusal(str(error))
-    _log.error("a request failed: %s", error, exc_info=None if isinstance(error, Error) else error)
-    return Refusal("the server failed; its log says why", 500)
 
 
 def _check_version(name: str, named: str, current: int) -> None:
@@ -65,16 +55,10 @@ class Service:
         self.batchers: dict[str, Batcher] = {}
         for suffix, kind in reversed(_OPERATIONS.items()):  # a model's own name wins
             for served in stores:
-                inline = (
-                    kind in (Lookup, Pool)
-                    and not served.model.options.get("remote")
-                    and served.model.ranks is None
-                )
-                self.batchers[served.model.name + suffix] = Batcher(
-                    kind(served, self.limits), inline
-                )
-        self._queued, self._stores = 0, stores
-        metrics.watch(stores, self.batchers)
+                self.batchers[served.model.name + suffix] = Batcher(kind(served, self.limits))
+        self.memory, self.chores = Memory(self.limits.memory_bytes, self.limits.queue), Chores()
+        self.queued, self._stores = 0, stores
+        metrics.watch(stores, self.batchers, self.memory)
 
     @property
     def is_ready(self) -> bool:
@@ -85,11 +69,20 @@ class Service:
             and all(own.is_whole for own in self._stores)
         )
 
-    def authorise(self, header: bytes) -> None:
+    def is_well(self, probe: str) -> bool:
+        """As "live", "ready" or "updates" asks. Old rows are served on if no updates arrive."""
+        if probe == "updates":
+            return not any(self.metrics.troubles.values())
+        return probe == "live" or self.is_ready
+
+    def is_authorised(self, header: bytes) -> bool:
+        if not self._token:
+            return True
         scheme, _, token = header.partition(b" ")
-        if self._token and not (
-            scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
-        ):
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token)
+
+    def authorise(self, header: bytes) -> None:
+        if not self.is_authorised(header):
             raise Refusal("this server needs the header 'Authorization: Bearer <token>'", 401)
 
     def offered(self) -> list[str]:
@@ -132,37 +125,37 @@ class Service:
         }
 
     def check_room(self) -> None:
-        if self._queued >= self.limits.queue:
-            raise Refusal(f"{self._queued} requests are waiting, which is the most; try again", 429)
+        if (waiting := self.queued + len(self.memory.waiting)) >= self.limits.queue:
+            raise Refusal(f"{waiting} requests are waiting, which is the most; try again", 429)
 
-    async def infer(self, name: str, named: str, batcher: Batcher, call: Call) -> Answer:
-        began, job = time.perf_counter(), batcher.operation.job_for(call)
+    async def infer(self, name: str, named: str, call: Call, job: Job) -> Answer:
+        began, batcher = time.perf_counter(), self.batchers[name]
         self.check_room()
-        if not batcher.operation.served.is_whole:
-            raise Refusal(_NO_RANK, 503)
-        self._queued += 1
+        await call.claim.reserve(job.needed_bytes)
+        served = batcher.operation.served
+        self.queued += 1
         try:
-            outputs, version = await _unless_silent(batcher, job)
-        except StateError:
-            if batcher.operation.served.is_whole:
-                raise
-            raise Refusal(_NO_RANK, 503) from None
+            is_alone = served.model.ranks is None
+            answer = await (batcher.submit(job) if is_alone else _unless_silent(batcher, job))
         finally:
-            self._queued -= 1
+            self.queued -= 1
+        if isinstance(answer, Refusal):
+            raise answer
+        outputs, version = answer
         _check_version(name, named, version)  # the store may have moved on meanwhile
         self.metrics.answered(name, time.perf_counter() - began)
-        return {own: outputs[own] for own in call.outputs} if call.outputs else outputs, version
+        return {n: outputs[n] for n in call.outputs} if call.outputs else outputs, version
 
 
-async def _unless_silent(batcher: Batcher, job: Any) -> Any:
+async def _unless_silent(batcher: Batcher, job: Job) -> Answer | Refusal:
     """A request does not wait for a silent rank for as long as the exchange does."""
-    if (served := batcher.operation.served).model.ranks is None:
-        return await batcher.submit(job)
-    answer = asyncio.ensure_future(batcher.submit(job))
+    if not (served := batcher.operation.served).is_whole:
+        raise Refusal(NO_RANK, 503)
+    answer = batcher.submit(job)
     try:
         while not (await asyncio.wait([answer], timeout=0.25))[0]:
             if not served.is_whole:
-                raise Refusal(_NO_RANK, 503)
+                raise Refusal(NO_RANK, 503)
         return answer.result()
     finally:
         answer.cancel()

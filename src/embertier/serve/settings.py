@@ -4,8 +4,10 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-MAX_JSON_BYTES = 8 << 20  # parsing more would hold up other requests
+MAX_JSON_BYTES = 8 << 20  # parsed, it is up to 48 times as large
 MAX_REPLY_BYTES, MAX_JSON_VALUES = 256 << 20, 1 << 20
+MAX_CONNECTIONS = 10_000  # on each port
+LEAST_PROGRESS_BYTES = 64 << 10  # of a message, in each span of the clients' timeout
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,8 @@ class Limits:
     keys: int = 1 << 20
     k: int = 10_000
     queue: int = 1024
+    memory_bytes: int = 1 << 30
+    timeout_seconds: float = 15.0
 
 
 @dataclass(repr=False)
@@ -26,6 +30,7 @@ class Model:
     brokers: str | None = None
     source: dict[str, Any] = field(default_factory=dict)  # the options of its Subscriber
     ranks: dict[str, Any] | None = None  # under torchrun, more options of `distributed.open`
+    warm_share: float = 0  # of each table, to be cached before it is ready
 
 
 @dataclass(repr=False)

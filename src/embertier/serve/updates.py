@@ -6,7 +6,8 @@ import signal
 import threading
 from pathlib import Path
 
-from embertier.serve.metrics import Board, Metrics
+from embertier.serve.board import Board
+from embertier.serve.metrics import Metrics
 from embertier.serve.settings import Model, Settings
 from embertier.serve.worker import POST_SECONDS, STOPS, feeder_bytes
 from embertier.stream.feeding import Feeder

@@ -1,28 +1,30 @@
 """One process of a server: a worker that answers requests, or the one that applies updates."""
 
 import asyncio
-import contextlib
+import gc
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import grpc
-import uvicorn
 
 import embertier
 from embertier.api.store import Store
 from embertier.errors import BadValueError
+from embertier.serve.board import Board
+from embertier.serve.connections import http_server
 from embertier.serve.http import Application
-from embertier.serve.metrics import Board, Metrics
+from embertier.serve.metrics import Metrics
 from embertier.serve.rpc import Methods
 from embertier.serve.served import Served
 from embertier.serve.service import Service
-from embertier.serve.settings import Model, Settings
+from embertier.serve.settings import MAX_CONNECTIONS, Model, Settings
+from embertier.serve.transfers import Transfers
 from embertier.store.options import MIN_BUDGET_BYTES
 
 DRAIN_SECONDS = 20
@@ -61,34 +63,11 @@ def _opened(model: Model, workers: int) -> Store:
     return open_shards(model)
 
 
-def http_server(
-    application: Any, certificate: str | None = None, key: str | None = None
-) -> uvicorn.Server:
-    class Server(uvicorn.Server):
-        @contextlib.contextmanager
-        def capture_signals(self) -> Iterator[None]:
-            yield
-
-    options: dict[str, Any] = {
-        "http": "httptools",
-        "ws": "none",
-        "lifespan": "off",
-        "interface": "asgi3",
-    }
-    options |= {
-        "log_config": None,
-        "log_level": "error",
-        "access_log": False,
-        "proxy_headers": False,
-    }
-    options |= {"timeout_keep_alive": 600, "timeout_graceful_shutdown": DRAIN_SECONDS}
-    return Server(uvicorn.Config(application, ssl_certfile=certificate, ssl_keyfile=key, **options))
-
-
-def _grpc_server(service: Service, settings: Settings) -> Any:
+def _grpc_server(methods: Methods, settings: Settings) -> Any:
     options = {"grpc.max_receive_message_length": settings.limits.request_bytes}
     options |= {"grpc.max_send_message_length": -1, "grpc.so_reuseport": 1}
-    server = grpc.aio.server(handlers=[Methods(service).handler()], options=list(options.items()))
+    options |= {"grpc.max_allowed_incoming_connections": MAX_CONNECTIONS}
+    server = grpc.aio.server(handlers=methods.handlers(), options=list(options.items()))
     where = address(settings.host, settings.grpc_port)
     try:
         if settings.certificate and settings.key:
@@ -126,13 +105,18 @@ async def work(
     stores = [Served(model, _opened(model, settings.workers)) for model in settings.models]
     metrics = Metrics(board, str(number))
     service = Service(settings, stores, metrics, board.all_posted)
-    web = http_server(Application(service), settings.certificate, settings.key)
+    tls = settings.certificate, settings.key
+    web = http_server(Application(service), settings.limits, service.memory, metrics.dropped, *tls)
+    transfers = Transfers(settings.limits, settings.grpc_port, metrics.dropped)
     threads: list[threading.Thread] = []
 
     async def warm_up() -> None:
         for served in stores:
             await _in_background(served.warm)
             threads.append(_every(_FOLLOW_SECONDS, served.follow, stop))
+        if metrics.troubles:
+            threads.append(_every(POST_SECONDS, metrics.read_troubles, stop))
+        gc.freeze()  # or each full collection would stop all requests, to visit the libraries
         service.warm.set()
 
     async def announce() -> None:
@@ -149,7 +133,8 @@ async def work(
     stopped = asyncio.ensure_future(stopping.wait())
     if number and not await _until(stopped, warm_up()):
         return
-    await (rpc := _grpc_server(service, settings)).start()
+    await (rpc := _grpc_server(Methods(service, transfers), settings)).start()
+    watching = asyncio.ensure_future(transfers.watch())
     serving = asyncio.ensure_future(web.serve([listener]))
     try:
         await _until(stopped, announce())
@@ -159,6 +144,7 @@ async def work(
         grace = DRAIN_SECONDS if service.warm.is_set() else 0
         web.config.timeout_graceful_shutdown = grace
         await asyncio.gather(serving, rpc.stop(grace))
+        watching.cancel()
         stop.set()
         for thread in threads:
             thread.join()

@@ -1,0 +1,42 @@
+"""Decoding and encoding, which leave the event loop unless they are small.
+
+A thread helps only if it lets go of the GIL, which no single call into C does. So all chores work
+on their data in pieces.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from embertier.serve.memory import Claim
+
+T = TypeVar("T")
+_INLINE_COST, _LIGHT_COST = 32 << 10, 1 << 20
+
+
+class Chores:
+    """A chore's cost is the number of bytes of JSON that would take as long to parse."""
+
+    def __init__(self) -> None:
+        self._light = ThreadPoolExecutor(1, "embertier-chore")
+        self._heavy = ThreadPoolExecutor(1, "embertier-chore")
+
+    async def do(self, cost: int, claim: Claim, work: Callable[[], T]) -> T:
+        if cost <= _INLINE_COST:
+            return work()
+        return await on_thread(self._light if cost <= _LIGHT_COST else self._heavy, claim, work)
+
+
+async def on_thread(thread: ThreadPoolExecutor, claim: Claim, work: Callable[[], T]) -> T:
+    """If the request is cancelled, its claim lasts for as long as the thread has its data."""
+
+    def end(done: asyncio.Future[T]) -> None:
+        claim.release()
+        if claim.is_abandoned and not done.cancelled() and (error := done.exception()):
+            error.__traceback__ = None
+
+    claim.retain()
+    running = asyncio.get_running_loop().run_in_executor(thread, work)
+    running.add_done_callback(end)
+    return await asyncio.shield(running)

@@ -1,0 +1,75 @@
+"""The trained models that a store's version has, loaded while requests go on."""
+
+import ctypes
+import gc
+import importlib.util
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from embertier.api.store import Store
+from embertier.formats import seen
+from embertier.formats.names import CLICK_MODEL, WEIGHTS
+
+if TYPE_CHECKING:
+    from embertier.models.click_model import ClickModel
+
+_log = logging.getLogger("embertier")
+
+
+def _import_torch() -> None:
+    """A plain import holds the GIL for half a second, while PyTorch's libraries set themselves up.
+
+    A call through ctypes does not, so they are opened that way first. If that fails, it is left to
+    the import.
+    """
+    if "torch" not in sys.modules and (spec := importlib.util.find_spec("torch")) and spec.origin:
+        folder, dlopen = Path(spec.origin).with_name("lib"), ctypes.CDLL(None).dlopen
+        dlopen.restype = ctypes.c_void_p
+        if dlopen(bytes(folder / "libtorch_global_deps.so"), os.RTLD_NOW | os.RTLD_GLOBAL):
+            dlopen(bytes(folder / "libtorch.so"), os.RTLD_NOW)
+        gc.disable()  # each pass over the new objects would stop all threads too
+        try:
+            import embertier.models.click_model  # noqa: F401
+        finally:
+            gc.freeze()
+            gc.enable()
+
+
+class Trained:
+    def __init__(self, name: str, store: Store) -> None:
+        self._name, self._store = name, store
+        self.click_model: ClickModel | None = None
+        self.seen: seen.Seen | None = None
+        self._loaded: dict[str, Any] = {}
+
+    def load(self) -> None:
+        """Those that have changed. No request uses them meanwhile."""
+        version = self._store._catalog.version
+        ready = isinstance(run := version.meta.get(seen.META_KEY), dict) and run.get("ready")
+        if self._loaded.get(seen.FILE) != (blob := version.files.get(seen.FILE) if ready else None):
+            # While it trains on, the last whole model's users stay in use.
+            self.seen = seen.Seen(self._store) if ready else self.seen if run else None
+            self._loaded[seen.FILE] = blob
+        blob = version.files.get(WEIGHTS) if CLICK_MODEL in version.meta else None
+        if self._loaded.get(WEIGHTS) != blob:
+            try:
+                self.click_model = self._click_model() if blob else None
+            except BaseException:
+                self.click_model = self._loaded[WEIGHTS] = None  # they go with other rows
+                raise
+            self._loaded[WEIGHTS] = blob
+
+    def _click_model(self) -> "ClickModel | None":
+        if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
+            _log.warning("%s has a click model, which needs PyTorch to be served", self._name)
+            return None
+        _import_torch()
+        from embertier import nn
+        from embertier.models.click_model import ClickModel
+
+        model = ClickModel.described_in(self._store)
+        nn.load(self._store, model, strict=False)  # a replica's rows may be ahead of the weights
+        return model.eval()
