@@ -8,14 +8,14 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
 
 from embertier.kernels.cpu import scan
 from embertier.kernels.layout import LANES, Array
-from embertier.search import query
+from embertier.search import exhaustive, query
 from embertier.search.part import blocks_for
 from embertier.search.view import Eligible, View, count_bits
 
@@ -25,6 +25,7 @@ _MISSES = (0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.5)
 _RESCORED_K = 256  # up to here, exact scores cost little
 _THINNINGS = 1, 16, 256  # deeper hits are measured among so many times fewer rows
 _STEP_QUERIES, _MOST_CELLS = 64, 1 << 18
+_FLOOD_SHARE = 64  # close calls among one in so many rows cost more than a shared pass over all
 
 
 def _between(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
@@ -101,7 +102,7 @@ def measure(
             check()
             piece = slice(start, start + step)
             skipped = None if own_keys is None else own_keys[piece]
-            trial = _Trial(view, mask, fetch, vectors[piece], ks[-1], skipped)
+            trial = _Trial(view, mask, fetch, vectors[piece], ks[-1], skipped, check)
             errors.append(trial.error())
             for own in ks:
                 needs[own * thinning].append(trial.needs(own))
@@ -129,15 +130,19 @@ class _Trial:
         vectors: Array,
         k: int,
         own_keys: Array | None,
+        check: Callable[[], None],
     ) -> None:
         size, base = len(vectors), view.base
         self._true, self._rough = query.Found.nothing(size, k), query.Found.nothing(size, k)
-        for band, found in ((1.0, self._true), (0.0, self._rough)):
-            z, which = np.full(size, EVERYTHING), np.zeros(size, np.int64)
-            task = query.Task(vectors, k, z, band, [mask], which)
-            if own_keys is not None:
-                task.excluded, task.cuts = view.locate(own_keys), np.arange(size + 1)
-            query.run(view, task, fetch, found, np.arange(size))
+        z, which = np.full(size, EVERYTHING), np.zeros(size, np.int64)
+        task = query.Task(vectors, k, z, 1.0, [mask], which)
+        if own_keys is not None:
+            task.excluded, task.cuts = view.locate(own_keys), np.arange(size + 1)
+        # Where a flood of rows ties at the cut, each query would read all of them for itself.
+        given = np.arange(size), count_bits(mask) // _FLOOD_SHARE
+        if len(flooded := query.run(view, task, fetch, self._true, *given)):
+            exhaustive.run(view, task, fetch, self._true, flooded, check)
+        query.run(view, replace(task, band=0.0), fetch, self._rough, *given)
         self._queries, self._codes = query.prepared(vectors, view.unit, 1.0)
         means = np.empty((size, blocks_for(base.shape.lists) * LANES), np.float32)
         scan.orient(base.address, self._queries, means)
@@ -148,9 +153,10 @@ class _Trial:
         self._deviations += scan.LEAST_DEVIATION * self._of("length")
         self._norms, self._scales = base.norms[positions // LANES], base.scales[positions]
         self._scores = self._true.scores / self._of("unit")
-        # Where each true neighbour stands among the rough ones, or k.
+        # Where each true neighbour stands among the rough ones, or k. In a flood, all are lost.
         self._ranks = np.full((size, k), k)
-        for ranks, true, rough in zip(self._ranks, self._true.keys, self._rough.keys, strict=True):
+        for i in np.flatnonzero(self._rough.counts):
+            ranks, true, rough = self._ranks[i], self._true.keys[i], self._rough.keys[i]
             _, here, there = np.intersect1d(true, rough, assume_unique=True, return_indices=True)
             ranks[here] = there
 

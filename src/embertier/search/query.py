@@ -54,15 +54,22 @@ def prepared(vectors: Array, unit: bool, band: float) -> tuple[Array, Array]:
     return queries, codes
 
 
-def run(view: View, task: Task, fetch: Fetch, found: Found, places: Array) -> None:
-    """Answer the queries at `places`. Those with more close calls than room get a second try."""
+def run(
+    view: View, task: Task, fetch: Fetch, found: Found, places: Array, most_room: int = 1 << 62
+) -> Array:
+    """Answer the queries at `places`. Those with more close calls than room get another try.
+
+    It gives the places of those that are left once that would take more than `most_room`.
+    """
     room = (4 if task.band else 2) * task.k + 4 * LANES
-    while len(places):
+    most_room = max(most_room, room)
+    while len(places) and room <= most_room:
         cost = 12 * room + 24 * view.base.shape.lists
         step = min(max(_WORK_BYTES // cost, 1), _MOST_QUERIES)
         pieces = [places[start : start + step] for start in range(0, len(places), step)]
         left = [_answer(view, task, fetch, found, piece, room) for piece in pieces]
         places, room = left[0] if len(left) == 1 else np.concatenate(left), 4 * room
+    return places
 
 
 def _work(size_bytes: int) -> Array:
