@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,8 @@ from tests.searching import assert_exact
 KEYS = np.arange(-1500, 1500)
 ROWS = np.random.default_rng(0).integers(-2, 1, (len(KEYS), 6)).astype(np.float32)  # many ties
 YEARS = np.where(KEYS % 11, 1900 + KEYS % 120, np.nan)
+CENTS = KEYS + 1500
+PRICES = [Decimal(cents) / 100 for cents in CENTS.tolist()]
 FILTERS = {
     None: True,
     "year >= :y": YEARS >= 2000,
@@ -85,6 +89,30 @@ def test_readers_share_out_a_plain_store_and_follow_its_changes(path, shard_by):
     assert searched == (not shard_by, not shard_by, True)
 
 
+def by_price(_rank, _size, path):
+    filters = {
+        "price = 19.99": CENTS == 1999,
+        "price <= :float AND price > :exact": (CENTS <= 1999) & (CENTS > 1500),
+        "price IN :all AND key NOT IN :unsigned": KEYS >= 0,
+        "NOT price < :exact": CENTS >= 1500,
+        "price IN :all AND price < :far": CENTS >= 0,
+    }
+    params = {"float": 19.99, "exact": Decimal(15), "all": PRICES, "far": 10**5000}
+    params["unsigned"] = KEYS[KEYS < 0].view(np.uint64)
+    queries = np.ones((len(filters), 6))
+    with distributed.open(path, readonly=True, shard_by={"t": "price"}) as store:
+        hits = store.index("t").search(queries, len(KEYS), 1, where=[*filters], params=params)
+        assert_exact(hits, queries, KEYS, ROWS, eligible=list(filters.values()))
+
+
+@pytest.mark.slow
+def test_decimals_and_shared_parameters_reach_the_right_shards(path):
+    with et.open(path) as store:
+        store.create_table("t", 6).upsert(KEYS, ROWS)
+        store.create_index("t", attributes={"key": KEYS, "price": PRICES})
+    on_ranks(2, by_price, path)
+
+
 def lopsided(_rank, _size, path):
     with distributed.open(path) as store:
         rows = np.float32(store._layout.by_hash(KEYS) * 10_000 + KEYS)[:, None]
@@ -111,6 +139,8 @@ def recalls(_rank, _size, path):
             hits = index.search(queries[:200], k, recall)
             found = [np.isin(own[:k], got) for own, got in zip(best, hits.keys, strict=True)]
             assert np.mean(found) >= recall
+        store.drop_index("t")
+        assert store.create_index("t", "cosine").search(rows[:50], 900, 0.5).scores.max() == 1
 
 
 def test_recall_is_met_over_shards(path):

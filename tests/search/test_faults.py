@@ -1,6 +1,7 @@
 import errno
 import os
 import threading
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -51,6 +52,7 @@ def test_a_full_disk_leaves_no_half_of_an_index(empty, monkeypatch, files):
     empty.close()
 
 
+@pytest.mark.slow
 def test_a_killed_writer_leaves_an_index_that_matches_its_last_commit(path):
     script = """
     random = np.random.default_rng(0)
@@ -177,6 +179,25 @@ def test_a_rebuild_lands_while_a_commit_helps_the_compactor(empty, held_rebuild,
     empty.commit()
     assert go.is_set()
     assert index.stats()["rows"] == 100
+
+
+def test_a_rebuild_waits_for_its_turn_to_land_with_no_lock_held(empty, held_rebuild):
+    (index, go), waiting, turn = held_rebuild, threading.Event(), threading.Event()
+
+    @contextmanager
+    def between_reads():
+        waiting.set()
+        turn.wait(60)
+        yield
+
+    empty._indexes.between_reads = between_reads
+    go.set()
+    assert waiting.wait(60)
+    empty["t"].delete([0])
+    assert index.stats()["changed_rows"] >= 9000
+    turn.set()
+    wait_for_upkeep(index)
+    assert index.stats()["changed_rows"] == 1
 
 
 def test_an_earlier_rebuild_does_not_undo_what_compact_erases(empty, held_rebuild):

@@ -1,4 +1,7 @@
+import tracemalloc
 from datetime import UTC, date, datetime, timedelta, timezone
+from decimal import Decimal
+from random import Random
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import embertier as et
-from embertier.search import filters, syntax
+from embertier.search import syntax
+from embertier.search.values import MAX_VALUES
 
 SIZE = 300
 MOMENTS = [datetime(2024, 5, 31), datetime(2024, 5, 31, 18, 30), datetime(1969, 1, 1)]
@@ -104,6 +108,7 @@ def combined(inner):
     return st.builds(lambda form, a, b: tuple(map(form.format, a, b)), forms, inner, inner)
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(st.recursive(predicates(), combined, max_leaves=5))
 def test_a_filter_lets_through_what_duckdb_does(world, texts):
@@ -151,6 +156,8 @@ def test_any_text_is_a_filter_or_is_refused_with_its_place(world, text):
         ("s IN ('a', 2)", 11, "with a number"),
         ("tags < 'a'", 0, "lists take"),
         ("moment > '31/05/2024'", 9, "expected a time"),
+        ("day IN ('2024-05-31', '2024-05-31+02:00')", 22, "expected a time"),
+        ("n = :span", 4, "is no number"),
         ("n = :q", 4, "params has no 'q'"),
         ("n = :list", 4, "only after IN"),
         ("n IN :odd", 5, "is no number"),
@@ -160,7 +167,7 @@ def test_any_text_is_a_filter_or_is_refused_with_its_place(world, text):
 )
 def test_an_error_points_at_its_place(world, text, place, problem):
     with pytest.raises(et.Error) as raised:
-        matching(world[0], text, {"list": [1], "odd": [object()]})
+        matching(world[0], text, {"list": [1], "odd": [object()], "span": np.timedelta64(1, "ns")})
     said, shown, mark = str(raised.value).splitlines()
     assert problem in said
     assert f"character {place + 1} " in said
@@ -174,7 +181,65 @@ def test_the_limits_hold_at_their_edge(world):
     with pytest.raises(ValueError, match="the most is 65536"):
         matching(index, "flag".ljust(syntax.MAX_LENGTH + 1))
     with pytest.raises(ValueError, match="a list may have"):
-        matching(index, "n IN :p", {"p": np.zeros(filters.MAX_VALUES + 1)})
+        matching(index, "n IN :p", {"p": np.zeros(MAX_VALUES + 1)})
+    ones = np.ones(MAX_VALUES // 16, np.int8)
+    assert matching(index, " OR ".join(["n IN :p"] * 64), {"p": ones}) == matching(index, "n = 1")
+    for where, value in (("n IN :p", ones), ("s = :p", "x" * 256 * len(ones))):
+        with pytest.raises(ValueError, match="as often as it is named"):
+            matching(index, " OR ".join([where] * 65), {"p": value})
+
+
+LONG = syntax.MAX_LENGTH - 40
+
+
+@pytest.mark.parametrize(
+    ("where", "value", "same"),
+    [
+        ("n < " + "9" * LONG, None, "n IS NOT NULL"),
+        ("n >= 1." + "0" * LONG + "1", None, "n > 1"),
+        ("n = " + "0" * LONG + "7", None, "n = 7"),
+        ("x < 1e" + "9" * LONG, None, "x IS NOT NULL"),
+        ("n = -" + " " * LONG + "1", None, "n = -1"),
+        ("s != '" + "''" * (LONG // 2) + "'", None, "s IS NOT NULL"),
+        ("n IN (" + "7," * (LONG // 2) + "1)", None, "n IN (1, 7)"),
+        ("moment = '2024-05-31 18:30:00." + "0" * LONG + "'", None, "moment > '2024-05-31'"),
+        ("n < :p", Decimal("1e999999999999"), "n IS NOT NULL"),
+        ("n >= :p", Decimal("1e-999999999999"), "n > 0"),
+        ("x > :p", -1 << 10**7, "x IS NOT NULL"),
+        ("day < :p", np.datetime64(2**62, "Y"), "day IS NOT NULL"),
+        ("day > :p", np.datetime64(-(2**62), "D"), "day IS NOT NULL"),
+        ("moment >= :p", np.datetime64(1, "as"), "moment > '1970-01-01'"),
+    ],
+    ids=range(14),
+)
+def test_the_longest_tokens_and_the_farthest_values_are_exact(world, where, value, same):
+    assert matching(world[0], where, {"p": value}) == matching(world[0], same) != []
+
+
+def test_long_runs_of_any_pieces_are_filters_or_are_refused_with_their_place(world):
+    """A pattern that backtracks would take minutes on some of these."""
+    random, pieces = Random(0), [*"1.e-+ '\":(,x\u0663", "''", "NOT ", "1e", "n IN (", "DATE '"]
+    texts = ["n = " + piece * (LONG // len(piece)) + "x" for piece in pieces]
+    for _ in range(100):
+        runs = [random.choice(pieces) for _ in range(4)]
+        runs = [piece * random.choice([1, LONG // 4 // len(piece)]) for piece in runs]
+        texts.append(random.choice(["", "n = ", "n = 1", "moment = '"]) + "".join(runs))
+    for text in texts:
+        try:
+            outcome = matching(world[0], text)
+        except et.Error as error:
+            outcome = str(error)
+        assert isinstance(outcome, list) or (outcome.endswith("^") and len(outcome) < 500)
+
+
+def test_parsed_filters_are_remembered_in_bounded_memory():
+    tracemalloc.start()
+    try:
+        for number in range(200):
+            syntax.parse(f"s = '{number}" + "x" * LONG + "'")
+        assert tracemalloc.get_traced_memory()[0] < 20 * LONG
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
@@ -189,6 +254,9 @@ def test_the_limits_hold_at_their_edge(world):
         ("x = :p", np.float32(2.5), "x = 2.5"),
         ("flag = :p", np.True_, "flag"),
         (":p IS NULL OR s = :p", None, "TRUE"),
+        ("moment = DATE '2024-05-31 18:30'", None, "moment = '2024-05-31'"),
+        (":p = 0.1", 0.1, "TRUE"),
+        ("day IN :p", pa.array([19_874, 10**7], pa.date32()), "day = '2024-05-31'"),
         ("day = :p", date(2024, 5, 31), "day = '2024-05-31'"),
         ("moment = :p", np.datetime64("2024-05-31T18:30"), "moment > DATE '2024-05-31'"),
         (
@@ -216,3 +284,34 @@ def test_a_time_is_compared_to_the_nanosecond(empty):
     empty.create_table("t", 1).upsert([0, 1], [[1], [1]])
     index = empty.create_index("t", attributes={"key": [0, 1], "at": np.array([1, 2], "M8[ns]")})
     assert matching(index, "at > '1970-01-01 00:00:00.000000001'") == [1]
+    assert matching(index, "at IN :p", {"p": pa.array([2], pa.timestamp("ns"))}) == [1]
+
+
+def test_uint64_keys_are_found_as_they_were_given_and_have_no_unsigned_order(empty):
+    keys = np.uint64([5, 2**63, 2**64 - 1])
+    empty.create_table("t", 1).upsert(keys, np.ones((3, 1)))
+    index = empty.create_index("t", attributes={"key": keys, "id": keys})
+    everything = sorted(keys.view(np.int64).tolist())
+    for ids in (keys, keys.tolist(), keys.view(np.int64), pa.array(keys)):
+        assert matching(index, "key IN :p", {"p": ids}) == everything
+        assert matching(index, "key NOT IN :p", {"p": ids}) == []
+    assert matching(index, "key = id") == everything
+    assert matching(index, f"key = {2**64 - 1}") == matching(index, f"id > {2**63}") == [-1]
+    assert matching(index, f"key IN ({2**64 + 5}, {2**64 - 1}.5)") == []
+    assert matching(index, "key < 0") == everything[:2]
+    for where in (f"key > {2**63}", f"key BETWEEN 0 AND {2**64 - 1}", "key < id"):
+        with pytest.raises(ValueError, match="as a uint64 attribute"):
+            matching(index, where)
+    empty.create_table("small", 1).upsert([5], [[1]])
+    assert matching(empty.create_index("small"), f"key < {2**63}") == [5]
+
+
+def test_string_keys_are_found_by_text_or_hash_and_by_no_other_number(empty):
+    empty.create_table("t", 1, key_type="str").upsert(names := [*"0123456789"], np.ones((10, 1)))
+    index = empty.create_index("t", attributes={"key": names, "n": range(10)})
+    hashes = et.hash_keys(names)
+    for ids in (names, hashes, hashes.view(np.uint64)):
+        assert matching(index, "key IN :p", {"p": ids}) == sorted(hashes)
+    for where, problem in (("key = 7", "no hashes"), ("key < n", "string keys take")):
+        with pytest.raises(ValueError, match=problem):
+            matching(index, where)

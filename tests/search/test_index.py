@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import embertier as et
+from embertier import nn
 from embertier.kernels.layout import DTYPES
 from tests.expected import EDGE_KEYS
 from tests.searching import assert_exact, indexed, topics
@@ -118,6 +119,16 @@ def test_a_query_of_zeros_reads_only_its_hits(empty):
     hits = index.search(np.zeros((2, 32)), 3, where=[None, "n = 1"], exclude=[[1], [1]])
     assert hits.keys.tolist() == [[0, 2, 3], [3, 5, 7]]
     assert sum(empty.stats()["t"]["hits"].values()) < 10
+
+
+def test_an_estimate_of_a_cosine_stays_within_its_range(empty):
+    rows = np.random.default_rng(0).normal(size=(6000, 32))
+    index = indexed(empty, np.concatenate([rows, -rows]), "cosine")
+    assert index.search(rows[:50], 300, 0.5).scores.max() == 1
+    assert nn.Retriever(index, k=300, recall=0.5)(rows[:50]).scores.max() == 1
+    scores = index.similar(range(50), 12_000, 0.5).scores
+    assert scores[:, :-1].min() == -1
+    assert np.isneginf(scores[:, -1]).all()
 
 
 def test_tensors_give_tensors(empty):

@@ -51,6 +51,14 @@ def test_filters_exclusions_and_floods_of_ties_are_exact(store, device, k):
     )
 
 
+def test_an_estimate_of_a_cosine_stays_within_its_range(store, device):
+    rows = random.normal(size=(50, 8)).astype(np.float32)
+    index = indexed(store, np.concatenate([rows, -rows]), "cosine")
+    scores = by_int8_alone(index, on(device, rows), 101).scores
+    assert (scores.max(), scores[:, :100].min(), scores[:, 100].max()) == (1, -1, -torch.inf)
+
+
+@pytest.mark.slow
 def test_indexes_share_the_budget_with_rows_and_one_too_large_stays_on_the_host(path, device):
     with et.open(path, gpu="1MiB", device=device) as store:
         tables = {

@@ -32,6 +32,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_recall_holds_with_and_without_filters(empty, shape):
     data, random = topics(), np.random.default_rng(1)
     rows, queries = SHAPES[shape](data.items(SIZE), random), data.queries(456)

@@ -62,7 +62,7 @@ class Hits:
         if self._table.key_type == "str":
             ids = pa.array(self._table.ids(keys), pa.string())
         result = {"query": valid.nonzero()[0], KEY: ids, "score": scores[valid]}
-        for name, values in zip(names, self._attributes.take(keys, names), strict=True):
+        for name, values in zip(names, self._attributes.shown(keys, names), strict=True):
             while name in result:
                 name += "_"
             result[name] = values

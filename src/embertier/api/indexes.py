@@ -1,6 +1,7 @@
 """The indexes that a store has open. Search is imported only when one is first used."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from embertier.errors import BadValueError
@@ -19,6 +20,8 @@ class Indexes:
         self._live: dict[str, LiveIndex] = {}
         self._room: Room | None = None
         self.share_of: Callable[[str], Any] = lambda _: None  # by table, for a rank that reads all
+        # A rebuild lands inside this, which a server makes wait until no long read is running.
+        self.between_reads: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def _of(self, name: str) -> "LiveIndex":
         from embertier.search.live import LiveIndex
@@ -27,9 +30,8 @@ class Indexes:
         if name not in self._live:
             with self._engine.catalog.writing:
                 self._room = self._room or Room(self._engine)
-                self._live.setdefault(
-                    name, LiveIndex(self._engine, self._room, name, self.share_of(name))
-                )
+                given = self._room, name, self.share_of(name), lambda: self.between_reads()
+                self._live.setdefault(name, LiveIndex(self._engine, *given))
         return self._live[name]
 
     def open(self, table: "Table") -> "Index":

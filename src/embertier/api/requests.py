@@ -1,6 +1,8 @@
 """Checks of what users pass to an index: queries, filters, exclusions and attributes."""
 
 from collections.abc import Mapping
+from datetime import datetime
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,8 @@ from embertier.api.values import as_floats, real_number
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.layout import Array
 from embertier.search.attributes import KEY
-from embertier.search.filters import Bound, bind
 from embertier.search.searching import Request
+from embertier.search.values import Binder, Bound
 from embertier.store.options import whole_number
 
 MAX_HITS = 2**31 - 1
@@ -37,12 +39,22 @@ def _one_each(given: Any, name: str, size: int) -> list[Any]:
     return list(given)
 
 
-def _bound(text: Any, params: Any) -> Bound | None:
+def _bound(binder: Binder, text: Any, params: Any) -> Bound | None:
     if not isinstance(text, str | None):
         raise BadTypeError(f"a filter must be a string or None, not {text!r:.60}")
     if not isinstance(params, Mapping | None):
         raise BadTypeError(f"params must be a dict, or a list of them, not {params!r:.60}")
-    return None if text is None else bind(text, params or {})
+    return None if text is None else binder.bind(text, params or {})
+
+
+def _filters(texts: list[Any], params: list[Any]) -> tuple[list[Bound | None], Array]:
+    """The distinct filters, and the number of each query's."""
+    binder, numbers = Binder(), dict[Bound | None, int]()
+    places = [
+        numbers.setdefault(_bound(binder, text, values), len(numbers))
+        for text, values in zip(texts, params, strict=True)
+    ]
+    return list(numbers), np.array(places, np.int64)
 
 
 def _ids(given: Any, key_type: str) -> tuple[Array, tuple[int, ...]]:
@@ -73,16 +85,34 @@ def as_request(
         raise BadValueError("recall must be above 0")
     one_text, one_params = isinstance(where, str | None), isinstance(params, Mapping | None)
     if one_text and one_params:
-        filters, which = [_bound(where, params)], np.zeros(size, np.int64)
+        filters, which = [_bound(Binder(), where, params)], np.zeros(size, np.int64)
     else:
         texts = [where] * size if one_text else _one_each(where, "where", size)
         values = [params] * size if one_params else _one_each(params, "params", size)
-        numbers: dict[Bound | None, int] = {}
-        places = [numbers.setdefault(own, len(numbers)) for own in map(_bound, texts, values)]
-        filters, which = list(numbers), np.array(places, np.int64)
+        filters, which = _filters(texts, values)
     if exclude is not None:
-        exclude = [_excluded(keys, key_type) for keys in _one_each(exclude, "exclude", size)]
+        lists = _one_each(exclude, "exclude", size)
+        distinct = {id(keys): keys for keys in lists}
+        flat = {number: _excluded(keys, key_type) for number, keys in distinct.items()}
+        exclude = [flat[id(keys)] for keys in lists]
     return Request(vectors, k, recall, filters, which, exclude)
+
+
+def _inferred(values: Any) -> Any:
+    """Left to itself, Arrow cuts the times that follow a date to days, and all to microseconds."""
+    column = pa.array(values, from_pandas=True)
+    is_list = pa.types.is_list(column.type)
+    kind = column.type.value_type if is_list else column.type
+    if not pa.types.is_temporal(kind) or str(getattr(values, "dtype", "object")) != "object":
+        return column
+    lists = compress(values, column.is_valid().to_pylist()) if is_list else [values]
+    times = [item for item in chain.from_iterable(lists) if isinstance(item, datetime)]
+    if pa.types.is_date(kind) and any(time == time for time in times):  # NaT is none
+        raise TypeError("it has both dates and timestamps")
+    if any(getattr(time, "nanosecond", 0) > 0 for time in times):
+        kind = pa.timestamp("ns", kind.tz)
+        return pa.array(values, pa.list_(kind) if is_list else kind, from_pandas=True)
+    return column
 
 
 def _column(values: Any, name: Any, size: int) -> Any:
@@ -94,7 +124,7 @@ def _column(values: Any, name: Any, size: int) -> Any:
             raise TypeError("it is no list or array")
         if not isinstance(values, pa.Array | pa.ChunkedArray):
             values = list(values) if getattr(values, "ndim", 1) == 2 else values
-            values = pa.array(values, from_pandas=True)
+            values = _inferred(values)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise BadTypeError(
             f"the attribute {name!r} must be a column of one type: {error}"

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from decimal import Decimal
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -20,6 +19,7 @@ from embertier.distributed.calls import Handlers, collective
 from embertier.distributed.holding import Holder
 from embertier.distributed.layout import Layout
 from embertier.distributed.messages import Mail
+from embertier.distributed.queries import packed, packed_filters, unpacked
 from embertier.distributed.ranges import Ranges, quantiles
 from embertier.distributed.ranks import Ranks
 from embertier.distributed.table import ShardedTable
@@ -27,46 +27,12 @@ from embertier.errors import BadValueError, NotFoundError
 from embertier.kernels.cpu.hits import merge_best
 from embertier.kernels.layout import Array
 from embertier.search.attributes import KEY, Attributes
-from embertier.search.filters import Bound, Value
 from embertier.search.query import Found
 from embertier.search.searching import Request
 from embertier.store.manifest import BY_ROW
 from embertier.store.options import whole_number
 
 _SAMPLE_BATCHES, _DEVIATIONS = 16, 4
-
-
-def _packed(request: Request, picks: Array, k: int) -> list[Any]:
-    def value(own: Value) -> list[Any]:
-        return [own.kind, [str(own.value)] if isinstance(own.value, Decimal) else own.value]
-
-    bounds = [
-        b and [b.text, [[n, many, [*map(value, v)]] for n, many, v in b.values]]
-        for b in request.filters
-    ]
-    lists = [request.exclude[i] for i in picks.tolist()] if request.exclude else None
-    exclude = lists and [np.concatenate(lists), np.cumsum(list(map(len, lists)))[:-1]]
-    return [
-        request.vectors[picks],
-        k,
-        request.recall,
-        bounds,
-        request.which[picks],
-        exclude,
-        request.rescore,
-    ]
-
-
-def _unpacked(
-    vectors: Array, k: int, recall: float, bounds: list[Any], which: Array, *rest: Any
-) -> Request:
-    def values(given: list[Any]) -> tuple[Value, ...]:
-        return tuple(Value(kind, Decimal(v[0]) if isinstance(v, list) else v) for kind, v in given)
-
-    filters = [
-        b and Bound(b[0], tuple((n, many, values(v)) for n, many, v in b[1])) for b in bounds
-    ]
-    return Request(vectors, k, recall, filters, which, rest[0] and np.split(*rest[0]), rest[1])
 
 
 class Searcher:
@@ -119,7 +85,7 @@ class Searcher:
         replies, gpu = [], self._local._catalog.gpu
         for own in mail.messages:
             if own:
-                request = _unpacked(*own[1:])
+                request = unpacked(*own[1:])
                 given = torch.from_numpy(request.vectors).to(gpu.device.where) if gpu else None
                 hits = self._local.index(own[0])._search(request, given)
                 keys, scores, counts = (
@@ -259,8 +225,11 @@ class ShardedIndex(Index):
     ) -> tuple[Found, Array]:
         """The merged hits, and for each shard and query its k-th score."""
         picks, mail = list(map(np.flatnonzero, asked)), Mail([None] * self._store.ranks)
+        filters = packed_filters(request.filters) if asked.any() else []
         for rank, own in zip(shards, picks, strict=True):
-            mail.messages[rank] = [self.table.name, *_packed(request, own, k)] if len(own) else None
+            mail.messages[rank] = (
+                [self.table.name, *packed(request, filters, own, k)] if len(own) else None
+            )
         replies = self._store._calls.ask("search", mail).messages
         found, lasts = Found.nothing(len(request.vectors), request.k), np.full(asked.shape, -np.inf)
         spare = tuple(Found.nothing(1, request.k))

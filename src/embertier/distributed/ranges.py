@@ -11,15 +11,18 @@ from embertier.kernels.layout import Array
 from embertier.search import filters
 from embertier.search.attributes import Attributes
 from embertier.search.cells import FLOAT, INTEGER, TIME, Cells
+from embertier.search.values import Bound
 
 
 def _cells(attributes: Attributes, name: str) -> Cells | None:
-    cells = Cells(attributes.types.get(name, pa.null()))
+    """Decimals go by their nearest floats, which keep their order and do not depend on a scale."""
+    kind = attributes.types.get(name, pa.null())
+    cells = Cells(pa.float64() if pa.types.is_decimal(kind) else kind)
     return cells if cells.kind in (INTEGER, FLOAT, TIME) and not cells.lists else None
 
 
 def _values(attributes: Attributes, name: str, cells: Cells, keys: Array) -> tuple[Array, Array]:
-    column = attributes.take(keys, [name])[0]
+    column = attributes.shown(keys, [name])[0]
     return cells.plain(column, True), np.asarray(column.is_valid())
 
 
@@ -57,7 +60,7 @@ class Ranges:
                 owners += known & (values >= cut)
         return owners
 
-    def reached(self, attributes: Attributes, bound: filters.Bound | None) -> Array:
+    def reached(self, attributes: Attributes, bound: Bound | None) -> Array:
         """Which shards a filter must be sent to. One always is, to find any mistake in it."""
         if not bound or not (cells := _cells(attributes, self._name)):
             return np.ones(len(self._cuts) + 1, bool)

@@ -4,21 +4,32 @@ Each write adds one, with all the columns of its keys, and takes in those of abo
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embertier.errors import BadTypeError, BadValueError
+from embertier.errors import BadTypeError, BadValueError, check_format
 from embertier.kernels.layout import Array
 from embertier.search.cells import Cells
+from embertier.search.decimals import decimal_type
+from embertier.search.widening import (
+    converted,
+    has_decimals,
+    stays_float32,
+    wider_types,
+    without_decimals,
+)
 from embertier.store.folder import Folder
 from embertier.store.manifest import Blob
 
 KEY, PREFIX = "key", "attributes."
 MAX_COLUMNS = 1024
+_FORMAT = 2  # that of a file with decimals, which says so. The others are of format 1
 TEXTS = (pa.string(), pa.large_string(), pa.string_view())
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -29,7 +40,9 @@ def _stored_type(kind: Any, name: str, inner: bool = False) -> Any:
         return _stored_type(kind.value_type, name, inner)
     if kind in TEXTS:
         return pa.large_string()
-    if types.is_decimal(kind) or types.is_float16(kind):
+    if types.is_decimal(kind):
+        return decimal_type(max(kind.precision - kind.scale, 0), max(kind.scale, 0))
+    if types.is_float16(kind):
         return pa.float64()
     if isinstance(kind, LISTS) and not inner:
         return pa.large_list(_stored_type(kind.value_type, name, True))
@@ -37,8 +50,8 @@ def _stored_type(kind: Any, name: str, inner: bool = False) -> Any:
     if any(test(kind) for test in (*plain, types.is_timestamp, types.is_date)):
         return kind
     raise BadTypeError(
-        f"the attribute {name!r} has {kind}; it may have integers, floats, strings, booleans, "
-        "timestamps, dates, or lists of one of these"
+        f"the attribute {name!r} has {kind}; it may have integers, decimals, floats, strings, "
+        "booleans, timestamps, dates, or lists of one of these"
     )
 
 
@@ -49,7 +62,7 @@ def check_types(columns: Mapping[str, Any]) -> str:
 
 
 def _stored(column: Any, name: str) -> Any:
-    column = column.cast(_stored_type(column.type, name))
+    column = converted(column, _stored_type(column.type, name))
     return (
         pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
     )
@@ -62,17 +75,37 @@ class _Layer:
 
     def __post_init__(self) -> None:
         self.keys: Array = self.table[KEY].to_numpy()
+        self.names = set(self.table.column_names)
 
 
-def _newest(tables: Sequence[Any], schema: Any) -> Any:
+def _read(folder: Folder, blob: Blob) -> Any:
+    """A file's checksum is checked once for as long as it is mapped, whoever asks for it."""
+    file = folder.map(blob.name, blob.size)
+    file.check_size()
+    content, file.checked = file.view() if file.checked else file.whole(blob.crc), True
+    table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
+    check_format(file.path, int((table.schema.metadata or {}).get(b"format", 1)), _FORMAT)
+    return table
+
+
+def _in_type(table: Any, name: str, kind: Any) -> Any:
+    is_there = table.schema.get_field_index(name) >= 0
+    return converted(table[name], kind) if is_there else pa.nulls(len(table), kind)
+
+
+def _newest(tables: Sequence[Any], types: Mapping[str, Any]) -> Any:
     """Each key's last row, in order of key."""
-    whole = pa.concat_tables([schema.empty_table(), *tables], promote_options="permissive")
+    types = {KEY: pa.int64(), **types}
+    whole = pa.concat_tables(
+        pa.table({name: _in_type(table, name, kind) for name, kind in types.items()})
+        for table in tables
+    )
     _, lasts = np.unique(whole[KEY].to_numpy()[::-1], return_index=True)
     return whole.take(len(whole) - 1 - lasts).combine_chunks()
 
 
 class Attributes:
-    """It never changes. Files that `earlier` has read are not read again."""
+    """It never changes. Files that `earlier` has opened are not opened again."""
 
     def __init__(
         self, folder: Folder, files: Mapping[str, Blob], earlier: "Attributes | None" = None
@@ -80,14 +113,24 @@ class Attributes:
         known = earlier._layers if earlier else {}
         self._layers: dict[Blob, _Layer] = {}
         for name in sorted(name for name in files if name.startswith(PREFIX)):
-            if (blob := files[name]) not in known:
-                content = pa.py_buffer(folder.map(blob.name, blob.size).whole(blob.crc))
-                self._layers[blob] = _Layer(name, pa.ipc.open_file(content).read_all())
-            else:
-                self._layers[blob] = known[blob]
+            blob = files[name]
+            self._layers[blob] = known.get(blob) or _Layer(name, _read(folder, blob))
         schemas = [layer.table.schema for layer in self._layers.values()]
         self._schema = schemas[-1] if schemas else pa.schema({KEY: pa.int64()})
         self.types: dict[str, Any] = {f.name: f.type for f in self._schema if f.name != KEY}
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, str | None]:
+        names: dict[str, str | None] = {}
+        for name in (KEY, *self.types):
+            names[name.casefold()] = None if name.casefold() in names else name
+        return names
+
+    def named(self, spelling: str) -> str | None:
+        """The column that a filter means. As in SQL, case matters only if it tells two apart."""
+        if spelling in self.types or spelling == KEY:
+            return spelling
+        return self._by_folded_name.get(spelling.casefold())
 
     def take(self, keys: Array, names: Sequence[str]) -> list[Any]:
         """An Arrow array for each name, with null where nothing is known."""
@@ -99,12 +142,16 @@ class Attributes:
             found = layer.keys[rows] == keys[left] if len(layer.keys) else np.zeros(len(left), bool)
             rows = rows[found]
             order[left[found]], left = np.arange(size, size := size + len(rows)), left[~found]
-            for name, own in zip(names, pieces, strict=True):
-                if name in layer.table.column_names:
-                    own += layer.table[name].take(rows).cast(self.types[name]).chunks
+            for name, parts in zip(names, pieces, strict=True):
+                if name in layer.names:
+                    parts += converted(layer.table[name].take(rows), self.types[name]).chunks
                 else:
-                    own.append(pa.nulls(len(rows), self.types[name]))
-        return [pa.concat_arrays(own).take(order) for own in pieces]
+                    parts.append(pa.nulls(len(rows), self.types[name]))
+        return [pa.concat_arrays(parts).take(order) for parts in pieces]
+
+    def shown(self, keys: Array, names: Sequence[str]) -> list[Any]:
+        """As `take`, with the nearest floats for decimals."""
+        return list(map(without_decimals, self.take(keys, names)))
 
     def differences(self, other: "Attributes") -> Array:
         """All the keys that may differ, once each."""
@@ -118,7 +165,7 @@ class Attributes:
         types = self.types | {name: self._widened(name, own) for name, own in given.items()}
         for name, own in given.items():
             given[name] = (
-                own.cast(types[name])
+                converted(own, types[name])
                 if own.null_count < len(own)
                 else pa.nulls(len(own), types[name])
             )
@@ -141,9 +188,9 @@ class Attributes:
         self, first: int, table: Any, types: Mapping[str, Any]
     ) -> dict[str, memoryview | None]:
         taken, sink = list(self._layers.values())[first:], pa.BufferOutputStream()
-        table = _newest(
-            [*(own.table for own in taken), table], pa.schema({KEY: pa.int64(), **types})
-        )
+        table = _newest([*(layer.table for layer in taken), table], types)
+        if any(map(has_decimals, types.values())):
+            table = table.replace_schema_metadata({"format": str(_FORMAT)})
         with pa.ipc.new_file(sink, table.schema) as file:
             file.write_table(table)
         change: dict[str, memoryview | None] = {own.name: None for own in taken}
@@ -152,16 +199,15 @@ class Attributes:
     def _widened(self, name: str, column: Any) -> Any:
         """A type that holds the old values and the new, as when floats join integers."""
         old = self.types.get(name, column.type)
-        if old == column.type or column.null_count == len(column):
+        if old == column.type or column.null_count == len(column) or stays_float32(old, column):
             return old
-        try:
-            schemas = [pa.schema({name: kind}) for kind in (old, column.type)]
-            kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-            tables = [own.table for own in self._layers.values() if name in own.table.column_names]
-            for values in (column, *(table[name] for table in tables)):
-                values.cast(kind)
-        except pa.ArrowException:
-            raise BadTypeError(
-                f"the attribute {name!r} has {old}, and cannot take these values of {column.type}"
-            ) from None
-        return kind
+        held = [layer.table[name] for layer in self._layers.values() if name in layer.names]
+        for kind in wider_types(old, column.type):
+            with suppress(pa.ArrowException):
+                for values in (column, *(held if kind != old else ())):
+                    converted(values, kind)
+                return kind
+        raise BadTypeError(
+            f"the attribute {name!r} has {old}, and cannot take these values of {column.type}; "
+            "convert them, or give them another name"
+        )

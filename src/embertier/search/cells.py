@@ -1,6 +1,7 @@
 """An attribute in the order of an index's positions, as plain arrays that filters can sweep."""
 
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -8,23 +9,28 @@ import pyarrow as pa
 
 from embertier.kernels.cpu.bitmaps import set_bits
 from embertier.kernels.layout import LANES, Array
+from embertier.search import decimals
 
-INTEGER, FLOAT, STRING, BOOLEAN, TIME, NOTHING = (
-    *("integers", "floats", "strings", "booleans", "timestamps", "only nulls"),
+INTEGER, DECIMAL, FLOAT, STRING, BOOLEAN, TIME, NOTHING = (
+    *("integers", "decimals", "floats", "strings", "booleans", "timestamps", "only nulls"),
 )
+NUMBERS = INTEGER, DECIMAL, FLOAT
+NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 Zeros = Callable[[int, Any], Array]
 _STEP = 1 << 18  # values whose truths stay in the cache until they are packed
-_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_LEAST_LITTER = 1024
 
 
-def _form(kind: Any) -> tuple[str, Any, int]:
-    """What the values are, the type that holds them here, and the nanoseconds in a tick."""
+def form_of(kind: Any) -> tuple[str, Any, int | Fraction]:
+    """What the values are, the type that holds them here, and what 1 in that type stands for."""
     if pa.types.is_timestamp(kind):
-        return TIME, pa.int64(), _NANOSECONDS[kind.unit]
-    if pa.types.is_date(kind):
-        return (
-            (TIME, pa.int32(), 86_400 * 10**9) if kind == pa.date32() else (TIME, pa.int64(), 10**6)
-        )
+        return TIME, pa.int64(), NANOSECONDS[kind.unit]
+    if pa.types.is_date32(kind):
+        return TIME, pa.int32(), NANOSECONDS["D"]
+    if pa.types.is_date64(kind):
+        return TIME, pa.int64(), NANOSECONDS["ms"]
+    if pa.types.is_decimal(kind):
+        return DECIMAL, pa.int64(), Fraction(10) ** -kind.scale
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
         return INTEGER if pa.types.is_integer(kind) else FLOAT, kind, 1
     if kind == pa.large_string():
@@ -33,32 +39,53 @@ def _form(kind: Any) -> tuple[str, Any, int]:
 
 
 class Cells:
-    """A string is its number in `words`, where it may stand more than once.
+    """A string is its number in `words`, where it may stand more than once. A time or a decimal
+    is a whole number of `tick`, which for a time is in nanoseconds.
 
-    In a column of lists, `values` has all their items, and `owners` the position of each.
+    In a column of lists, `values` has all their items, and `owners` the position of each, or -1
+    for one that is null or was replaced. A position's items lie together.
     """
 
     def __init__(self, kind: Any, zeros: Zeros = np.zeros) -> None:
         self.type, self._zeros = kind, zeros
         self.lists = isinstance(kind, pa.LargeListType)
-        self.kind, self._held, self.tick = _form(kind.value_type if self.lists else kind)
+        self.kind, self._held, self.tick = form_of(kind.value_type if self.lists else kind)
         self.values: Array = np.zeros(0, pa.array([], self._held).to_numpy().dtype)
         self.owners, self._items = np.zeros(0, np.int32), 0
+        self._firsts, self._lengths = np.zeros(0, np.int64), np.zeros(0, np.int32)  # by position
         self.known = np.zeros(0, np.int64)  # a bit for each position that is not null
         self.words = pa.chunked_array([], pa.large_string())
+        self.is_key = False
         self.hashed = False  # whether the integers are the keys of strings
-        self.litter = 0  # what replaced values have left in `words`
+        self._late_words = self._dead_items = 0
 
     @property
     def holding(self) -> str:
-        return f"lists of {self.kind}" if self.lists else self.kind
+        return (
+            "string keys" if self.hashed else f"lists of {self.kind}" if self.lists else self.kind
+        )
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [self.values, self.owners, self._firsts, self._lengths, self.known]
+
+    @property
+    def is_littered(self) -> bool:
+        """Whether replaced values have left enough behind to pay for reading it all again."""
+        litter = 32 * self._late_words + 4 * self._dead_items
+        return litter > max(self._items, LANES * len(self.known), 32 * _LEAST_LITTER)
 
     def fit(self, size: int) -> None:
         """Have room for so many positions."""
-        if size > LANES * len(self.known):
-            size += size // 64 // LANES * LANES
-            self.known = np.pad(self.known, (0, size // LANES - len(self.known)))
-            self.values = self.values if self.lists else self._grown(self.values, size)
+        if size <= LANES * len(self.known):
+            return
+        size += size // 64 // LANES * LANES
+        self.known = np.pad(self.known, (0, size // LANES - len(self.known)))
+        if self.lists:
+            self._firsts = self._grown(self._firsts, size)
+            self._lengths = self._grown(self._lengths, size)
+        else:
+            self.values = self._grown(self.values, size)
 
     def _grown(self, old: Array, size: int) -> Array:
         new = self._zeros(size, old.dtype)
@@ -70,42 +97,70 @@ class Cells:
         set_bits(self.known, positions, False)
         set_bits(self.known, positions[np.asarray(column.is_valid())], True)
         if not self.lists:
-            self.values[positions] = self.plain(column, fresh)
+            values = self.plain(column, fresh)  # which may replace `self.values`
+            self.values[positions] = values
             return
-        items, size = column.flatten(), self._items
-        owners = np.repeat(positions, column.value_lengths().fill_null(0).to_numpy())
-        known = ~np.asarray(items.is_null(nan_is_null=True))
-        owners, items = owners[known], items.filter(known)
         if not fresh:
-            kept = np.flatnonzero(~np.isin(self.owners[:size], positions))
-            size = len(kept)
-            self.values[:size], self.owners[:size] = self.values[kept], self.owners[kept]
-        end = self._items = size + len(owners)
+            self._forget_items(positions)
+        items, start = column.flatten(), self._items
+        values, lengths = self.plain(items, fresh), column.value_lengths().fill_null(0).to_numpy()
+        self._firsts[positions] = start + np.cumsum(lengths) - lengths
+        self._lengths[positions] = lengths
+        end = self._items = start + len(items)
         if end > len(self.values):
-            self.values, self.owners = (
-                self._grown(a, end + end // 4) for a in (self.values, self.owners)
-            )
-        self.values[size:end], self.owners[size:end] = self.plain(items, fresh), owners
+            self.values = self._grown(self.values, end + end // 4)
+            self.owners = self._grown(self.owners, end + end // 4)
+        self.values[start:end] = values
+        self.owners[start:end] = np.where(items.is_valid(), np.repeat(positions, lengths), -1)
+
+    def _forget_items(self, positions: Array) -> None:
+        lengths = self._lengths[positions]
+        shifts = np.repeat(self._firsts[positions] - (np.cumsum(lengths) - lengths), lengths)
+        self.owners[shifts + np.arange(len(shifts))] = -1
+        self._dead_items += len(shifts)
 
     def plain(self, column: Any, fresh: bool) -> Array:
-        if self.kind != STRING:
-            values: Array = column.cast(self._held).fill_null(0).to_numpy()
-            return values
+        """An Arrow array in the form of `values`."""
+        if self.kind == STRING:
+            return self._coded(column, fresh)
+        if self.kind == DECIMAL:
+            return self._unscaled(column)
+        values: Array = column.cast(self._held).fill_null(0).to_numpy()
+        return values
+
+    def _coded(self, column: Any, fresh: bool) -> Array:
         coded, before = column.dictionary_encode(), len(self.words)
-        self.words = pa.chunked_array([*self.words.chunks, coded.dictionary])
-        self.litter += 0 if fresh else max(len(coded.dictionary), 256)
+        chunks = [*self.words.chunks, coded.dictionary]
+        while not fresh and len(chunks) > 1 and len(chunks[-2]) <= 2 * len(chunks[-1]):
+            chunks[-2:] = [pa.concat_arrays(chunks[-2:])]
+        self.words = pa.chunked_array([chunk for chunk in chunks if len(chunk)], pa.large_string())
+        self._late_words += 0 if fresh else len(coded.dictionary)
         return np.asarray(coded.indices.fill_null(-before).to_numpy() + before)
+
+    def _unscaled(self, column: Any) -> Array:
+        values, width = decimals.unscaled(column), column.type.byte_width
+        if decimals.is_wide(values) and not decimals.is_wide(self.values):
+            narrow, self.values = self.values, self._zeros(len(self.values), values.dtype)
+            for start in range(0, len(narrow), _STEP):
+                span = slice(start, start + _STEP)
+                self.values[span] = decimals.widened(narrow[span], width)
+        return values if values.dtype == self.values.dtype else decimals.widened(values, width)
 
     def where(self, test: Callable[[Array], Array], size: int) -> Array:
         """A bit for each of `size` positions: whether its value, or any item of it, passes."""
-        bits, end = np.zeros(size // LANES, np.int64), self._items if self.lists else size
-        for start in range(0, end, _STEP):
-            own = slice(start, min(start + _STEP, end))
-            truths = test(self.values[own])
-            if self.lists:
-                set_bits(bits, self.owners[own][truths].astype(np.int64), True)
-            else:
-                bits.view(np.uint8)[own.start // 8 : own.stop // 8] = np.packbits(
-                    truths, bitorder="little"
-                )
+        if not self.lists:
+            return packed(lambda span: test(self.values[span]), size)
+        bits = np.zeros(size // LANES, np.int64)
+        for start in range(0, self._items, _STEP):
+            span = slice(start, min(start + _STEP, self._items))
+            set_bits(bits, self.owners[span][test(self.values[span])].astype(np.int64), True)
         return bits
+
+
+def packed(truths_in: Callable[[slice], Array], size: int) -> Array:
+    """A bit for each of `size` positions, from the truths of one span after another."""
+    bits = np.empty(size // 8, np.uint8)
+    for start in range(0, size, _STEP):
+        stop = min(start + _STEP, size)
+        bits[start // 8 : stop // 8] = np.packbits(truths_in(slice(start, stop)), bitorder="little")
+    return bits.view(np.int64)

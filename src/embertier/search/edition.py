@@ -113,9 +113,9 @@ class Edition:
             raise StateError("the table was replaced by one of another dim during this call")
 
     def sizes(self) -> dict[str, int]:
-        view, cells = self.view, list(self.masks.cells.values())
+        view, cells = self.view, self.masks.held
         arrays = [view.base.buffer, view.delta.buffer, view.alive]
-        arrays += [array for own in cells for array in (own.values, own.owners, own.known)]
+        arrays += [array for column in cells for array in column.arrays]
         ram = sum(array.nbytes for array in arrays if self._room.holds(array))
         return {
             "gpu": self.on_device.size_bytes if self.on_device else 0,

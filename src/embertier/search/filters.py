@@ -3,123 +3,57 @@
 NOT is pushed down to the tests, so each node needs only the rows for which it is true.
 """
 
-import math
 import operator
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping
-from datetime import date, datetime
-from decimal import Decimal
-from fractions import Fraction
-from functools import reduce
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from embertier.errors import BadTypeError, BadValueError
+from embertier.errors import BadTypeError
 from embertier.kernels.layout import LANES, Array
-from embertier.search import syntax
-from embertier.search.cells import BOOLEAN, FLOAT, INTEGER, NOTHING, STRING, TIME, Cells
-from embertier.search.syntax import (
-    COLUMN,
-    PARAMETER,
-    Filter,
-    Joined,
-    Moment,
-    Node,
-    Not,
-    Operand,
-    Test,
+from embertier.search import comparisons, syntax
+from embertier.search.cells import DECIMAL, FLOAT, NOTHING, NUMBERS, STRING, TIME, Cells
+from embertier.search.comparisons import MIRRORED, SIGNS, as_float, is_unsigned
+from embertier.search.syntax import COLUMN, PARAMETER, Joined, Moment, Node, Not, Operand, Test
+from embertier.search.values import NULL, Bound, Group, Value, ValueList, value_of
+
+Columns = Callable[[str], Any]  # gives the cells of a column, by its name as a filter spells it
+Groups = list[tuple[Operand, Group]]
+_NO_ORDER_OF_KEYS = (
+    "keys are ordered as int64, where those from 2**63 up are negative; to order them as unsigned, "
+    "set them as a uint64 attribute too"
 )
-from embertier.store.ids import Strings
-
-MAX_VALUES = 1 << 20  # in a parameter that is a list
-_FEW = 8
-_SIGNS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "=": operator.eq,
-}
-_ARROW = {"<": pc.less, "<=": pc.less_equal, ">": pc.greater, ">=": pc.greater_equal, "=": pc.equal}
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "=": "="}
-_HUGE = 1 << 100
 
 
-class Value(NamedTuple):
-    """A number of any type has the kind FLOAT, and a time is in nanoseconds."""
-
-    kind: str
-    value: Any
-
-
-def _value(given: Any) -> Value:
-    if isinstance(given, str):
-        given.encode()
-        return Value(STRING, given)
-    if isinstance(given, bool | np.bool_):
-        return Value(BOOLEAN, int(given))
-    if given is None or type(given).__name__ == "NAType" or (given != given) is True:
-        return Value(NOTHING, None)
-    if isinstance(given, np.datetime64 | np.floating) and np.isnan(given):
-        return Value(NOTHING, None)
-    if isinstance(given, np.datetime64):
-        if np.datetime_data(given.dtype)[0] == "ns":
-            return Value(TIME, int(given.astype(np.int64)))
-        return Value(TIME, 1000 * int(given.astype("M8[us]").astype(np.int64)))
-    if isinstance(given, date):
-        moment = given if isinstance(given, datetime) else datetime(*given.timetuple()[:3])
-        return Value(TIME, Moment.of(moment, getattr(given, "nanosecond", 0)))
-    if isinstance(given, Moment):
-        return Value(TIME, given)
-    if isinstance(given, Integral | Decimal):
-        return Value(FLOAT, given if isinstance(given, Decimal) else int(given))
-    if isinstance(given, Real):
-        return Value(FLOAT, float(given))
-    raise TypeError
-
-
-class Bound(NamedTuple):
-    """A filter with the values of its parameters, by name. It can be hashed."""
-
-    text: str
-    values: tuple[tuple[str, bool, tuple[Value, ...]], ...]  # (name, is a list, values)
-
-
-def bind(text: str, params: Mapping[str, Any]) -> Bound:
-    values = {}
-    for _, name, place in syntax.parse(text).parameters:
-        if name not in params:
-            raise BadValueError(syntax.pointing(text, place, f"params has no {name!r}"))
-        given = params[name]
-        given = given.tolist() if type(given).__name__ == "Tensor" else given
-        given = given.to_pylist() if isinstance(given, pa.Array | pa.ChunkedArray) else given
-        given = given[()] if isinstance(given, np.ndarray) else given
-        many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-        try:
-            if many and len(given) > MAX_VALUES:
-                problem = f"a list may have {MAX_VALUES} values, and this has {len(given)}"
-                raise BadValueError(syntax.pointing(text, place, problem))
-            values[name] = name, many, tuple(map(_value, given if many else [given]))
-        except (TypeError, UnicodeError):
-            problem = f"{given!r:.60} is no number, text, boolean or time, nor a list of them"
-            raise BadTypeError(syntax.pointing(text, place, problem)) from None
-    return Bound(text, tuple(values.values()))
-
-
-def evaluate(bound: Bound, columns: Mapping[str, Cells], size: int) -> Array:
+def evaluate(bound: Bound, columns: Columns, size: int) -> Array:
     """A bit for each of `size` positions. `columns` has all that the filter names."""
-    own = syntax.parse(bound.text)
-    return _Evaluation(own, bound, columns, size).truth(own.root, False)
+    return _Evaluation(bound, columns, size).truth(syntax.parse(bound.text).root, False)
+
+
+def _are_alike(kind: str, other: str) -> bool:
+    return kind == other or (kind in NUMBERS and other in NUMBERS)
+
+
+def _mismatch(test: Test, cells: Cells, group: Group) -> str:
+    """Why a column cannot be compared with some values, if it cannot."""
+    if not (_are_alike(cells.kind, group.kind) or (cells.hashed and group.kind == STRING)):
+        kind = "a number" if group.kind in NUMBERS else f"a {group.kind[:-1]}"
+        return f"{test.subject.value!r} has {cells.kind}, and cannot be compared with {kind}"
+    if cells.hashed and group.kind in NUMBERS and all(0 < n < 2**32 for n in group.values):
+        return "this table has string keys, and these numbers are no hashes; give them as text"
+    is_order_of_keys = cells.is_key and test.sign[0] in "<>" and group.kind == DECIMAL
+    if is_order_of_keys and is_unsigned(group.values[0]) and cells.values.min(initial=0) < 0:
+        return _NO_ORDER_OF_KEYS
+    return ""
 
 
 class _Evaluation:
-    def __init__(self, own: Filter, bound: Bound, columns: Mapping[str, Cells], size: int) -> None:
-        self._text, self._columns, self._size = own.text, columns, size
-        self._parameters = {name: (many, values) for name, many, values in bound.values}
+    def __init__(self, bound: Bound, columns: Columns, size: int) -> None:
+        self._text, self._columns, self._size = bound.text, columns, size
+        self._parameters = dict(bound.parameters)
 
     def _wrong(self, operand: Operand, problem: str) -> BadTypeError:
         return BadTypeError(syntax.pointing(self._text, operand.place, problem))
@@ -138,103 +72,117 @@ class _Evaluation:
             bits: Array = reduce(join, (self.truth(part, negated) for part in node.parts))
             return bits
         subject, sign, others = node.subject, node.sign, node.others
-        named = [own for own in others if own.role == COLUMN]
+        named = list({other.value: other for other in others if other.role == COLUMN}.values())
         if sign == "IN" and named:
-            tests: list[Node] = [Test(subject, "=", [own]) for own in named]
-            tests.append(Test(subject, "IN", [own for own in others if own.role != COLUMN]))
+            tests: list[Node] = [Test(subject, "=", [column]) for column in named]
+            tests.append(Test(subject, "IN", [other for other in others if other.role != COLUMN]))
             return self.truth(Joined(False, tests), negated)
         if named and subject.role != COLUMN:
-            return self.truth(Test(named[0], _MIRRORED[sign], [subject]), negated)
+            return self.truth(Test(named[0], MIRRORED[sign], [subject]), negated)
         if named:
             return self._of_columns(subject, sign, named[0], negated)
         if subject.role != COLUMN:
             return self._all(self._of_constants(node) is (not negated))
         return self._of_column(node, negated)
 
-    def _values(self, operand: Operand, sign: str) -> tuple[Value, ...]:
-        if operand.role != PARAMETER:
-            try:
-                return (_value(operand.value),)
-            except UnicodeError:
-                raise self._wrong(operand, "this text is not valid Unicode") from None
-        many, values = self._parameters[operand.value]
-        if many and sign != "IN":
+    def _given(self, operand: Operand) -> Value | ValueList:
+        if operand.role == PARAMETER:
+            return self._parameters[operand.value]
+        try:
+            return value_of(operand.value)
+        except UnicodeError:
+            raise self._wrong(operand, "this text is not valid Unicode") from None
+
+    def _single(self, operand: Operand) -> Value:
+        if isinstance(given := self._given(operand), ValueList):
             raise self._wrong(operand, "this parameter is a list, which goes only after IN")
-        return values
+        return given
+
+    def _groups(self, test: Test) -> Groups:
+        """The values on the right, each group with the operand where it begins."""
+        groups: Groups = []
+        singles: dict[str, tuple[Operand, list[Any]]] = {}
+        for operand in test.others:
+            given = self._given(operand) if test.sign == "IN" else self._single(operand)
+            if isinstance(given, ValueList):
+                groups += [(operand, group) for group in given.groups]
+            else:
+                singles.setdefault(given.kind, (operand, []))[1].append(given.value)
+        return groups + [(first, Group(kind, values)) for kind, (first, values) in singles.items()]
 
     def _of_constants(self, test: Test) -> bool | None:
         if test.sign == "NULL":  # of a list too, as in `:ids IS NULL OR id IN :ids`
-            name = test.subject.value
-            many = test.subject.role == PARAMETER and self._parameters[name][0]
-            return not many and self._values(test.subject, "")[0].kind == NOTHING
-        (subject,), truths = self._values(test.subject, ""), set[bool | None]()
-        for operand in test.others:
-            for other in self._values(operand, test.sign):
-                if NOTHING in (subject.kind, other.kind):
-                    truths.add(None)
-                elif subject.kind != other.kind:
-                    raise self._wrong(operand, "expected a column, or two values of one type")
-                else:
-                    truths.add(_SIGNS.get(test.sign, operator.eq)(subject.value, other.value))
+            return self._given(test.subject) == NULL
+        (kind, subject), truths = self._single(test.subject), set[bool | None]()
+        for operand, group in self._groups(test):
+            if NOTHING in (kind, group.kind):
+                truths.add(None)
+            elif not _are_alike(kind, group.kind):
+                raise self._wrong(operand, "expected a column, or two values of one type")
+            else:
+                sides = [subject, *group.values]
+                first, *others = map(as_float, sides) if FLOAT in (kind, group.kind) else sides
+                truths.update(SIGNS.get(test.sign, operator.eq)(first, other) for other in others)
         return True in truths or (None if None in truths else False)
 
     def _of_column(self, test: Test, negated: bool) -> Array:
-        cells, sign = self._columns[test.subject.value], test.sign
+        cells, sign = self._columns(test.subject.value), "=" if test.sign == "IN" else test.sign
         if sign == "NULL":
             return self._known(cells).copy() if negated else ~self._known(cells)
-        if (cells.lists or cells.hashed) and sign not in ("=", "IN"):
+        if (cells.lists or cells.hashed) and sign != "=":
             what = "lists" if cells.lists else "string keys"
             raise self._wrong(test.subject, f"{what} take =, != and IN, and not {sign}")
-        values = [
-            self._fitted(test.subject, cells, operand, value)
-            for operand in test.others
-            for value in self._values(operand, sign)
-        ]
-        if not values:  # SQL has it that nothing is in an empty list, not even a null
+        if not (groups := self._groups(test)):  # nothing is in an empty list, not even a null
             return self._all(negated)
-        given = [value for value in values if value is not None]
-        if (negated and len(given) < len(values)) or not given or cells.kind == NOTHING:
-            return self._known(cells) & -(negated and None not in values)
-        bits = cells.where(_test_for(cells, sign, given), self._size)
+        bits: Array | None = None
+        for group in self._comparable(test, cells, groups):
+            passing = cells.where(comparisons.sweep_for(cells, sign, group), self._size)
+            bits = passing if bits is None else np.bitwise_or(bits, passing, out=bits)
+        has_null = any(group.kind == NOTHING for _, group in groups)
+        if (negated and has_null) or bits is None:
+            return self._known(cells) & -(negated and not has_null)
         return np.bitwise_and(~bits if negated else bits, self._known(cells), out=bits)
 
-    def _fitted(self, subject: Operand, cells: Cells, operand: Operand, given: Value) -> Any:
-        """The value in the column's own units, or None."""
-        if cells.kind == TIME and given.kind == STRING:
+    def _comparable(self, test: Test, cells: Cells, groups: Groups) -> Iterator[Group]:
+        """Those that are not null. One that the column cannot be compared with is refused."""
+        for operand, group in groups:
+            if NOTHING in (group.kind, cells.kind):
+                continue
+            if (cells.kind, group.kind) == (TIME, STRING):
+                if TIME not in group.fitted:
+                    group.fitted[TIME] = Group(TIME, self._times(test, operand, group))
+                group = group.fitted[TIME]
+            if problem := _mismatch(test, cells, group):
+                raise self._wrong(operand, problem)
+            yield group
+
+    def _times(self, test: Test, first: Operand, texts: Group) -> Iterator[Moment]:
+        for text in texts.values:
             try:
-                given = Value(TIME, Moment.written(given.value))
+                yield Moment.written(text)
             except ValueError:
-                problem = "expected a time such as '2024-05-31' or '2024-05-31 18:30'"
-                raise self._wrong(operand, problem) from None
-        if cells.hashed and given.kind == STRING:
-            text = np.frombuffer(bytearray(given.value.encode()), np.uint8)
-            return int(Strings(text, np.array([0, len(text)])).hashes()[0])
-        if given.kind == NOTHING or cells.kind == NOTHING:
-            return given.value
-        if given.kind != (FLOAT if cells.kind == INTEGER else cells.kind):
-            kind = "a number" if given.kind == FLOAT else f"a {given.kind[:-1]}"
-            problem = f"{subject.value!r} has {cells.kind}, and cannot be compared with {kind}"
-            raise self._wrong(operand, problem)
-        return Fraction(given.value, cells.tick) if cells.kind == TIME else given.value
+                alike = (other for other in test.others if self._given(other) == (STRING, text))
+                raise self._wrong(next(alike, first), f"expected {syntax.A_TIME}") from None
 
     def _of_columns(self, left: Operand, sign: str, right: Operand, negated: bool) -> Array:
-        a, b = self._columns[left.value], self._columns[right.value]
-        kinds = {a.kind, b.kind}
-        if NOTHING in kinds:
+        a, b = self._columns(left.value), self._columns(right.value)
+        if NOTHING in (a.kind, b.kind):
             return self._all(False)
-        if a.lists or b.lists or (len(kinds) > 1 and kinds != {INTEGER, FLOAT}):
-            raise self._wrong(right, f"{a.holding} cannot be compared with {b.holding}")
-        x, y = (own.values[: self._size] for own in (a, b))
-        if a.kind == STRING and len(a.words) and len(b.words):
-            truths = np.asarray(_ARROW[sign](a.words.take(x), b.words.take(y)))
-        else:
-            tick = min(a.tick, b.tick)
-            x, y = (
-                v * np.int64(c.tick // tick) if c.tick > tick else v for c, v in ((a, x), (b, y))
-            )
-            truths = _SIGNS[sign](x, y)
-        bits: Array = np.packbits(truths != negated, bitorder="little").view(np.int64)
-        return np.bitwise_and(bits, self._known(a) & self._known(b), out=bits)
+        unlike = f"{a.holding} cannot be compared with {b.holding}"
+        if a.lists or b.lists or not _are_alike(a.kind, b.kind):
+            raise self._wrong(right, unlike)
+        if sign != "=" and a is not b and (a.is_key or b.is_key):
+            keys, other = (a, b) if a.is_key else (b, a)
+            if keys.hashed:
+                raise self._wrong(right, f"string keys take =, != and IN, and not {sign}")
+            is_uint64 = other.values.dtype == np.uint64
+            if is_uint64 and is_unsigned(int(other.values.max())) and keys.values.min() < 0:
+                raise self._wrong(right, _NO_ORDER_OF_KEYS)
+        try:
+            bits = comparisons.of_columns(a, sign, b, self._size)
+        except pa.ArrowInvalid:
+            raise self._wrong(right, f"no decimal has room for {a.type} and {b.type}") from None
+        return np.bitwise_and(~bits if negated else bits, self._known(a) & self._known(b), out=bits)
 
 
 def reached(bound: Bound, name: str, cells: Cells, cuts: list[Any]) -> Array:
@@ -242,67 +190,38 @@ def reached(bound: Bound, name: str, cells: Cells, cuts: list[Any]) -> Array:
 
     Nulls lie in the first range.
     """
-    own = syntax.parse(bound.text)
-    bits = _Reach(own, bound, name, cells, cuts).truth(own.root, False)
+    bits = _Reach(bound, name, cells, cuts).truth(syntax.parse(bound.text).root, False)
     return np.unpackbits(bits.view(np.uint8), count=len(cuts) + 1, bitorder="little").view(bool)
 
 
 class _Reach(_Evaluation):
     """A position stands for a range, and is true unless no row in it can pass."""
 
-    def __init__(self, own: Filter, bound: Bound, name: str, cells: Cells, cuts: list[Any]) -> None:
-        super().__init__(own, bound, {name: cells}, (len(cuts) // LANES + 1) * LANES)
+    def __init__(self, bound: Bound, name: str, cells: Cells, cuts: list[Any]) -> None:
+        super().__init__(bound, {name: cells}.get, (len(cuts) // LANES + 1) * LANES)
         self._cuts = cuts
 
     def _of_columns(self, left: Operand, sign: str, right: Operand, negated: bool) -> Array:
         return self._all(True)
 
     def _of_column(self, test: Test, negated: bool) -> Array:
-        cells, ordered = self._columns.get(test.subject.value), test.sign[0] in "<>"
+        cells, ordered = self._columns(test.subject.value), test.sign[0] in "<>"
         if not cells or (negated and not ordered):
             return self._all(True)
-        given = [
-            self._fitted(test.subject, cells, operand, value)
-            for operand in test.others
-            for value in self._values(operand, test.sign)
-        ]
-        given = [value for value in given if value is not None]
-        if cells.kind == FLOAT:
-            with np.errstate(over="ignore"):
-                given = (
-                    np.array([float(Decimal(v)) for v in given]).astype(cells.values.dtype).tolist()
-                )
-        homes = [0] if test.sign == "NULL" else [bisect_right(self._cuts, own) for own in given]
-        truths = np.isin(places := np.arange(self._size), homes)
-        if ordered and homes:
-            truths = places <= homes[0] if (test.sign[0] == "<") != negated else places >= homes[0]
+        truths = np.zeros(self._size, bool)
+        truths[0] = test.sign == "NULL"
+        is_below = (test.sign[0] == "<") != negated
+        for group in self._comparable(test, cells, self._groups(test)):
+            for first, last in self._homes(cells, group):
+                if ordered:
+                    first, last = (0, last) if is_below else (first, self._size)
+                truths[first : last + 1] = True
         return np.packbits(truths, bitorder="little").view(np.int64)
 
-
-def _test_for(cells: Cells, sign: str, values: list[Any]) -> Callable[[Array], Array]:
-    equality = sign in ("=", "IN")
-    if cells.kind == STRING:
-        if equality:
-            passing = np.asarray(pc.is_in(cells.words, pa.array(values, pa.large_string())))
-        else:
-            passing = np.asarray(_ARROW[sign](cells.words, pa.scalar(values[0], pa.large_string())))
-        if np.count_nonzero(passing) > _FEW:
-            return passing.take
-        return _among(np.flatnonzero(passing).astype(np.int32))
-    kind = cells.values.dtype
-    if cells.kind == FLOAT:  # rounded as the column's values were, so that 0.1 finds its float32
-        with np.errstate(over="ignore"):
-            numbers = np.array([float(Decimal(value)) for value in values]).astype(kind)
-        return _among(numbers) if equality else lambda own: _SIGNS[sign](own, numbers[0])
-    values = [min(max(value, -_HUGE), _HUGE) for value in values]
-    if equality:
-        low, high = np.iinfo(kind).min, np.iinfo(kind).max
-        return _among(np.array([int(v) for v in values if low <= v <= high and v == int(v)], kind))
-    whole = math.ceil(values[0]) if sign in ("<", ">=") else math.floor(values[0])
-    return lambda own: _SIGNS[sign](own, whole)
-
-
-def _among(wanted: Array) -> Callable[[Array], Array]:
-    if 0 < len(wanted) <= _FEW:
-        return lambda own: reduce(operator.ior, (own == value for value in wanted))
-    return lambda own: np.isin(own, wanted)
+    def _homes(self, cells: Cells, group: Group) -> Any:
+        """The first and the last range in which each value, or what equals it, may lie."""
+        if "homes" not in group.fitted:  # a call has one column that shards go by
+            ends = map(sorted, comparisons.spans(cells, group))
+            home = partial(bisect_right, self._cuts)
+            group.fitted["homes"] = {(home(low), home(high)) for low, high in ends}
+        return group.fitted["homes"]

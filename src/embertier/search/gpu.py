@@ -156,6 +156,7 @@ class _Batch:
         best = order.masked_fill(~valid, _LAST).topk(k, largest=False).indices
         scores = self._fields[0].view(torch.float32).gather(1, best)
         scores = (scores * self._put(self._queries["unit"].copy())[:, None]).float()
+        scores = scores.clamp(-1, 1) if self._edition.view.unit else scores
         hits[0][self._numbers, :k] = copy.keys[positions.gather(1, best)] * valid[:, :k]
         hits[1][self._numbers, :k] = scores.masked_fill(~valid[:, :k], -torch.inf)
         hits[2][self._numbers] = self._counts.clamp(max=k).long()

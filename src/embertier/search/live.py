@@ -4,8 +4,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from embertier.store.column import LiveTable
 from embertier.store.engine import Engine
 from embertier.store.locks import uninterrupted
 
+Turn = Callable[[], AbstractContextManager[object]]
 _RETRY_SECONDS = 30.0
 
 _log = logging.getLogger("embertier")
@@ -33,10 +34,12 @@ class _Cancelled(Exception):
 class LiveIndex:
     """All changes are made under the catalog's `writing`, and a search holds `reading` shared."""
 
-    def __init__(self, engine: Engine, room: Room, name: str, share: Share | None) -> None:
+    def __init__(
+        self, engine: Engine, room: Room, name: str, share: Share | None, between_reads: Turn
+    ) -> None:
         self._engine, self._catalog, self.room, self.name = engine, engine.catalog, room, name
         self.edition: Edition | None = None
-        self._share = share
+        self._share, self._between_reads = share, between_reads
         self._own_sample: tuple[Array, int] | None = None  # a reader's, which no file has
         self._saved_for = 0  # the commit that the attached files claim to be up to date with
         self._thread, self._wanted = threading.Thread(), object()  # the rebuild that may land
@@ -232,7 +235,7 @@ class LiveIndex:
                     raise _Cancelled
 
             edition = rebuild.run(check)
-            with self._changing():
+            with self._between_reads(), self._changing():
                 check()
                 self._land(edition)
         except (_Cancelled, NotFoundError):

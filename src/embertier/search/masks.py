@@ -1,6 +1,7 @@
 """The attributes that filters have named, kept in step with a view, and their recent bitmaps."""
 
 import difflib
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,29 +14,39 @@ from embertier.search import filters, syntax
 from embertier.search.attributes import KEY, Attributes
 from embertier.search.cells import Cells
 from embertier.search.room import Room
-from embertier.search.view import Eligible, View
+from embertier.search.values import Bound
+from embertier.search.view import Eligible, View, positions_in
 
-_STEP = 1 << 20  # positions
-_RECENT_BYTES, _RECENT = 8 << 20, 256
-_MOST_LITTER = 1 << 16
+_STEP_BLOCKS = 1 << 14
+_LEAST_BEHIND = 4096  # changed keys that a column of any size may wait with
+_RECENT_BYTES, _RECENT, _RECENT_VALUES = 8 << 20, 256, 64
+_HINTED_LENGTH = 100  # difflib is quadratic
 
 
 class Masks:
-    """`of` only reads. The other methods are called with `writing` held."""
+    """`has` and `of` only read. The other methods are called with `writing` held."""
 
     def __init__(self, view: View, attributes: Attributes, room: Room, text_keys: bool) -> None:
         self._view, self.attributes, self._room, self._text_keys = view, attributes, room, text_keys
-        self.cells: dict[str, Cells] = {}
-        self._spelled: dict[str, Cells] = {}  # by their names as filters have them
+        self.cells: dict[str, Cells] = {}  # those that are up to date, which searches may read
+        self._behind: dict[str, tuple[Cells, array[int]]] = {}  # with the keys that have changed
         self._delta_rows = view.delta_rows
-        self._recent: dict[filters.Bound | None, Eligible] = {}
+        self._recent: dict[Bound | None, Eligible] = {}
+
+    @property
+    def held(self) -> list[Cells]:
+        return [*self.cells.values(), *(cells for cells, _ in list(self._behind.values()))]
+
+    def _spelled(self, spelling: str) -> Cells | None:
+        name = self.attributes.named(spelling)
+        return None if name is None else self.cells.get(name)
 
     def has(self, texts: Iterable[str]) -> bool:
         return all(
-            own.value in self._spelled for text in texts for own in syntax.parse(text).columns
+            self._spelled(column.value) for text in texts for column in syntax.parse(text).columns
         )
 
-    def of(self, bound: filters.Bound | None) -> Eligible:
+    def of(self, bound: Bound | None) -> Eligible:
         view = self._view
         if not (known := self._recent.get(bound)):
             bits = view.alive
@@ -45,7 +56,7 @@ class Masks:
             known = view.eligible(bits)
             if len(self._recent) >= min(_RECENT_BYTES // bits.nbytes + 2, _RECENT):
                 self._recent.clear()
-            if not bound or sum(len(values) for *_, values in bound.values) < LANES:
+            if not bound or sum(given.weight for _, given in bound.parameters) < _RECENT_VALUES:
                 self._recent[bound] = known
         return known
 
@@ -53,43 +64,48 @@ class Masks:
         """Have the columns that these filters name."""
         for text in texts:
             for _, spelling, place in syntax.parse(text).columns:
-                if spelling not in self._spelled:
-                    name = self._named(spelling, text, place)
-                    if name not in self.cells:
-                        self.cells[name] = self._read(name)
-                    self._spelled[spelling] = self.cells[name]
+                if (name := self.attributes.named(spelling)) is None:
+                    raise self._unknown(spelling, text, place)
+                if name not in self.cells:
+                    self.cells[name] = self._caught_up(name) or self._read(name)
 
     def follow(self, attributes: Attributes) -> None:
-        """Take on the view's new positions, and other attributes. No search is running."""
+        """Take on the view's new positions, and other attributes. No search is running.
+
+        A column only notes what has changed, until a filter names it again.
+        """
         view, before = self._view, self.attributes
-        self.attributes, self._recent, self._spelled = attributes, {}, {}
-        self.cells = {
-            name: cells
-            for name, cells in self.cells.items()
-            if cells.type == self._type(name) and cells.litter < _MOST_LITTER
-        }
+        self.attributes, self._recent = attributes, {}
         keys = view.delta.keys[self._delta_rows : view.delta_rows]
         self._delta_rows = view.delta_rows
-        if self.cells:
-            keys = np.union1d(keys, attributes.differences(before))
-            positions = view.locate(keys)
-            keys, positions = keys[positions >= 0], positions[positions >= 0]
-        for name, cells in self.cells.items():
-            cells.fit(view.size)
-            if len(keys):
-                cells.put(positions, self._values(name, keys))
+        behind = self._behind | {name: (cells, array("q")) for name, cells in self.cells.items()}
+        keys = np.append(keys, attributes.differences(before)) if behind else keys
+        self.cells, self._behind = {}, {}
+        for name, (cells, changed) in behind.items():
+            is_cheaper = len(changed) + len(keys) <= max(view.size // 16, _LEAST_BEHIND)
+            if is_cheaper and cells.type == self._type(name) and not cells.is_littered:
+                changed.frombytes(keys.tobytes())
+                self._behind[name] = cells, changed
 
-    def _named(self, spelling: str, text: str, place: int) -> str:
-        """As in SQL, case matters only if it tells two columns apart."""
+    def _caught_up(self, name: str) -> Cells | None:
+        if name not in self._behind:
+            return None
+        cells, changed = self._behind.pop(name)
+        keys = np.unique(np.frombuffer(changed, np.int64))
+        positions = self._view.locate(keys)
+        cells.fit(self._view.size)
+        if (found := positions >= 0).any():
+            cells.put(positions[found], self._values(name, keys[found]))
+        return cells
+
+    def _unknown(self, spelling: str, text: str, place: int) -> BadValueError:
         names = [KEY, *self.attributes.types]
         alike = [name for name in names if name.casefold() == spelling.casefold()]
-        if spelling in names or len(alike) == 1:
-            return spelling if spelling in names else alike[0]
-        close = alike or difflib.get_close_matches(spelling, names)
+        close = alike or difflib.get_close_matches(spelling[:_HINTED_LENGTH], names)
         hint = f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(names[:20])}"
         quotes = "; text goes in single quotes" if text[place] == '"' else ""
         problem = f"there is no attribute {spelling!r:.60} ({hint}{quotes})"
-        raise BadValueError(syntax.pointing(text, place, problem))
+        return BadValueError(syntax.pointing(text, place, problem))
 
     def _type(self, name: str) -> Any:
         return pa.int64() if name == KEY else self.attributes.types.get(name)
@@ -99,10 +115,12 @@ class Masks:
 
     def _read(self, name: str) -> Cells:
         view, cells = self._view, Cells(self._type(name), self._room.zeros)
-        cells.hashed = self._text_keys and name == KEY
+        cells.is_key, cells.hashed = name == KEY, self._text_keys and name == KEY
         cells.fit(view.size)
-        end = view.base.size + view.delta_rows
-        for start in range(0, end, _STEP):
-            keys = view.keys_between(start, min(start + _STEP, end))
-            cells.put(start + np.arange(len(keys)), self._values(name, keys), fresh=True)
+        for part, before in ((view.base, 0), (view.delta, view.base.size)):
+            for block in range(0, part.shape.blocks, _STEP_BLOCKS):
+                positions = LANES * block + positions_in(part.filled[block : block + _STEP_BLOCKS])
+                if len(positions):
+                    column = self._values(name, part.keys[positions])
+                    cells.put(before + positions, column, fresh=True)
         return cells

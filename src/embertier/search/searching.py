@@ -9,8 +9,8 @@ import numpy as np
 from embertier.kernels.layout import Array
 from embertier.search import query
 from embertier.search.edition import Edition
-from embertier.search.filters import Bound
 from embertier.search.part import Part
+from embertier.search.values import Bound
 from embertier.search.view import View, count_bits
 from embertier.store.workers import Workers
 
@@ -49,6 +49,7 @@ def tasks(edition: Edition, request: Request) -> Iterator[tuple[query.Task, Arra
     band = calibration.band_for(k, recall) if request.rescore else 0.0
     excluded, cuts = _exclusions(view, request.exclude) if request.exclude else (None, None)
     step = max(_MASK_BYTES // view.alive.nbytes, 1)
+    useful = np.asarray(request.vectors.any(axis=1))
     for first in range(0, len(request.filters), step):
         sets = [edition.masks.of(own) for own in request.filters[first : first + step]]
         places, which = np.arange(size), request.which
@@ -62,7 +63,7 @@ def tasks(edition: Edition, request: Request) -> Iterator[tuple[query.Task, Arra
             z = np.where(many, np.maximum(z, np.array(safe)[which]), z)
         masks = [own.bits for own in sets]
         own = query.Task(request.vectors, most, z, band, masks, which, excluded, cuts)
-        if not (useful := np.asarray(request.vectors.any(axis=1))).all():
+        if not useful[places].all():
             # All rows tie for a query of zeros, so only the lowest keys can be among its hits.
             zeros, places = places[~useful[places]], places[useful[places]]
             count = most + (0 if cuts is None else int(np.diff(cuts).max()))
@@ -84,7 +85,9 @@ def _extract(view: View, bits: Array) -> Part | None:
 
 def on_host(edition: Edition, request: Request, workers: Workers) -> Any:
     view, found = edition.view, query.Found.nothing(len(request.vectors), request.k)
+    is_estimated = False
     for task, places in tasks(edition, request):
+        is_estimated |= not task.band
         if len(task.masks) == 1 and len(places) >= _EXTRACT_QUERIES:
             task.extract = _extract(view, task.masks[0])
 
@@ -95,5 +98,7 @@ def on_host(edition: Edition, request: Request, workers: Workers) -> Any:
             workers.each(work, np.array_split(places, threads))
         else:
             work(places)
+    if view.unit and is_estimated:  # an int8 estimate may lie beyond any cosine
+        np.clip(found.scores, -1, 1, out=found.scores, where=found.scores > -np.inf)
     edition.waste += len(request.vectors) * view.delta_rows
     return found

@@ -1,6 +1,7 @@
 """The filter language: from text to a tree that knows nothing of columns' types or values."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -11,8 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 from embertier.errors import BadValueError
 
 MAX_LENGTH, MAX_DEPTH = 65_536, 64
+A_TIME = "a time such as '2024-05-31' or '2024-05-31 18:30'"
+# No repeat gives back what it has taken, so a token costs no more than its length.
 _TOKEN = re.compile(
-    r"""\s*(?:(?P<number>[-+]?\s*(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,4})?(?![\w.]))
+    r"""\s*+(?:(?P<number>[-+]?\s*+(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?+(?![\w.]))
     |(?P<string>'(?:[^']|'')*+')|(?P<quoted>"(?:[^"]|"")*+")|(?P<parameter>:\w+)
     |(?P<word>[^\W\d]\w*)|(?P<sign><=|>=|<>|!=|==|[=<>(),])|(?P<end>\Z)|(?P<other>.))""",
     re.VERBOSE | re.DOTALL,
@@ -34,9 +37,14 @@ class Moment(int):
         return cls(1000 * (since // timedelta(microseconds=1)) + nanoseconds)
 
     @classmethod
-    def written(cls, text: str) -> "Moment":
+    def written(cls, text: str, as_date: bool = False) -> "Moment":
+        if re.match(r"[0-9-]{10}[-+]", text):
+            raise ValueError("Python would take the zone of a date for its time")
+        time = datetime.fromisoformat(text)
+        if as_date:
+            return cls.of(datetime(time.year, time.month, time.day), 0)
         finer = re.search(r"[.,][0-9]{6}([0-9]{1,3})", text)
-        return cls.of(datetime.fromisoformat(text), int(finer[1].ljust(3, "0")) if finer else 0)
+        return cls.of(time, int(finer[1].ljust(3, "0")) if finer else 0)
 
 
 class Operand(NamedTuple):
@@ -70,10 +78,9 @@ Node: TypeAlias = Test | Not | Joined
 
 @dataclass
 class Filter:
-    text: str
     root: Node
-    columns: list[Operand]
-    parameters: list[Operand]
+    columns: list[Operand]  # each where it is first named
+    parameters: list[tuple[Operand, int]]  # likewise, with how often it is
 
 
 def pointing(text: str, place: int, problem: str) -> str:
@@ -191,7 +198,8 @@ class _Parser:
         kind, token, symbol, place = self._kind, self._token, self._symbol, self._place
         value: Any
         if kind == "number":
-            role, value = CONSTANT, Decimal("".join(token.split()))
+            digits = "".join(token.split())  # as in SQL, an exponent makes it a float
+            role, value = CONSTANT, float(digits) if "e" in digits.lower() else Decimal(digits)
         elif kind in ("string", "quoted"):
             role = CONSTANT if kind == "string" else COLUMN
             value = token[1:-1].replace(2 * token[0], token[0])
@@ -206,22 +214,33 @@ class _Parser:
         self._advance()
         if symbol in ("DATE", "TIMESTAMP", "TIMESTAMPTZ") and self._kind == "string":
             try:
-                role, value = CONSTANT, Moment.written(self._token[1:-1])
+                role, value = CONSTANT, Moment.written(self._token[1:-1], symbol == "DATE")
             except ValueError:
-                raise self._expected("a time such as '2024-05-31' or '2024-05-31 18:30'") from None
+                raise self._expected(A_TIME) from None
             self._advance()
         self.operands.append(Operand(role, value, place))
         return self.operands[-1]
 
 
-@lru_cache(256)
-def parse(text: str) -> Filter:
-    if len(text) > MAX_LENGTH:
-        raise BadValueError(
-            f"the filter has {len(text)} characters, and the most is {MAX_LENGTH}; give a long "
-            "list as a parameter, as in `id IN :ids`"
-        )
+def _parse(text: str) -> Filter:
     parser = _Parser(text)
     root = parser.whole()
-    named = ([own for own in parser.operands if own.role == role] for role in (COLUMN, PARAMETER))
-    return Filter(text, root, *named)
+    firsts: dict[tuple[int, str], Operand] = {}
+    named = (operand for operand in parser.operands if operand.role != CONSTANT)
+    uses = Counter(firsts.setdefault(operand[:2], operand) for operand in named)
+    columns = [operand for operand in uses if operand.role == COLUMN]
+    return Filter(root, columns, [pair for pair in uses.items() if pair[0].role == PARAMETER])
+
+
+# A tree is many times the size of its text, so fewer long ones are remembered.
+_PARSERS = {most: lru_cache((1 << 18) // most)(_parse) for most in (1024, 8192, MAX_LENGTH)}
+
+
+def parse(text: str) -> Filter:
+    for most, parser in _PARSERS.items():
+        if len(text) <= most:
+            return parser(text)
+    raise BadValueError(
+        f"the filter has {len(text)} characters, and the most is {MAX_LENGTH}; give a long "
+        "list as a parameter, as in `id IN :ids`"
+    )
