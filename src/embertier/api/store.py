@@ -1,11 +1,11 @@
 """The public `open` and Store."""
 
-import copy
 import logging
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -15,7 +15,7 @@ from embertier.api.indexes import Indexes
 from embertier.api.table import Table
 from embertier.errors import BadTypeError, BadValueError, NotFoundError
 from embertier.kernels.cpu.jit import is_compiling
-from embertier.store import history, ids, tables
+from embertier.store import history, ids, tables, vocabulary
 from embertier.store.engine import Engine
 from embertier.store.manifest import IDS, ROWS
 from embertier.store.options import Options, PlacementArgument
@@ -132,7 +132,7 @@ class Store:
     @property
     def meta(self) -> dict[str, Any]:
         """A copy of what the last commit with `meta=` was given."""
-        return copy.deepcopy(self._catalog.version.meta)
+        return deepcopy(self._catalog.version.meta)
 
     @property
     def tags(self) -> dict[str, int]:
@@ -241,6 +241,9 @@ class Store:
     ) -> int:
         return self._engine.commit(meta, files, tag)
 
+    def _hashing_counts(self, name: str) -> dict[str, int]:
+        return vocabulary.hashing_counts(self._catalog, name)
+
     def rollback(self) -> None:
         """Forget all that is not committed."""
         self._engine.rollback()
@@ -277,12 +280,16 @@ class Store:
         self._indexes.tidy()
         return version
 
-    def snapshot(self, path: str | os.PathLike[str], *, optimizer_state: bool = True) -> None:
-        """Copy the last commit to a folder, as a store of its own.
+    def snapshot(
+        self, path: str | os.PathLike[str], *, optimizer_state: bool = True, copy: bool = False
+    ) -> None:
+        """Put the last commit in a folder, as a store of its own.
 
-        Done again, it copies only what is new, and the copy's readers can `refresh` to it.
+        Done again, it adds only what is new, and that folder's readers can `refresh` to it. On one
+        file system the two share their files, and so any damage to them. For a backup, pass
+        `copy=True`: it checks and copies every file that would be shared.
         """
-        history.snapshot(self._catalog, values.as_path(path), optimizer_state)
+        history.snapshot(self._catalog, values.as_path(path), optimizer_state, copy)
 
     def compact(self) -> None:
         """Reclaim all the space of committed deletions and overwrites, except what tags keep."""

@@ -8,7 +8,7 @@ from embertier.api import reads
 from embertier.api.keys import as_keys
 from embertier.api.values import as_floats, is_mean
 from embertier.kernels.layout import Array
-from embertier.store import ids, tables
+from embertier.store import ids, tables, vocabulary
 from embertier.store.engine import Engine
 from embertier.store.manifest import IDS, ColumnState
 from embertier.store.options import whole_number
@@ -60,6 +60,9 @@ class Table:
 
     def _counts(self) -> dict[str, int]:
         return {role: own.count for role, own in self._catalog.table(self._name).columns.items()}
+
+    def _collision_rate(self) -> float:
+        return vocabulary.collision_rate(self._store._hashing_counts(self._name))
 
     def __repr__(self) -> str:
         if self._name not in self._catalog.tables:

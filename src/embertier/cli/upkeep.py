@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from embertier.api.store import Store
+from embertier.api.values import check_name
 from embertier.cli import output
 from embertier.cli.options import At, Gpu, Json, Ram, StorePath, Threads, reader, writer
 from embertier.store.folder import DATA
@@ -27,6 +28,13 @@ def _describe(store: Store) -> dict[str, dict[str, Any]]:
 
 def _folder_bytes(path: Path) -> int:
     return sum(file.stat().st_size for file in (path / DATA).iterdir())
+
+
+def _check_tag(path: Path, name: str, must_exist: bool) -> None:
+    """Before a writer opens the store, which joins the shards of a sharded one."""
+    check_name(name, "tag")
+    if must_exist:
+        reader(path, "1MiB", None, 1, at=name).close()
 
 
 def info(
@@ -101,6 +109,7 @@ def tag(
     as_json: Json = False,
 ) -> None:
     """Keep the last commit under a name."""
+    _check_tag(path, name, must_exist=delete)
     with writer(path, ram, gpu, threads) as store:
         (store.untag if delete else store.tag)(name)
         summary = f"Removed {name!r}." if delete else f"{name!r} keeps version {store.version}."
@@ -116,6 +125,7 @@ def restore(
     as_json: Json = False,
 ) -> None:
     """Commit a new version with the content of a tag."""
+    _check_tag(path, name, must_exist=True)
     with writer(path, ram, gpu, threads) as store:
         version = store.restore(name)
     output.show(as_json, {"version": version}, f"Version {version} has the content of {name!r}.")
@@ -129,8 +139,11 @@ def snapshot(
     gpu: Gpu = None,
     threads: Threads = None,
     as_json: Json = False,
+    copy: Annotated[
+        bool, Option("--copy", help="For a backup: share no file with the store, as links do.")
+    ] = False,
 ) -> None:
-    """Copy the last commit as a store of its own. Run again, it copies only what is new."""
+    """Keep the last commit as a store of its own. Run again, it adds only what is new."""
     with reader(path, ram, gpu, threads, at) as store:
-        store.snapshot(out)
+        store.snapshot(out, copy=copy)
         output.show(as_json, {"version": store.version}, f"{out} has version {store.version}.")

@@ -15,7 +15,8 @@ from embertier.distributed.resharding import Resharding, Source
 from embertier.errors import BadValueError, LockedError
 from embertier.store import shards
 from embertier.store.files import storage_errors
-from embertier.store.folder import DATA, LOCK, Folder, lock, random_name
+from embertier.store.folder import DATA, Folder, random_name
+from embertier.store.folder_lock import LOCK, lock
 from embertier.store.hotset import HOT
 from embertier.store.manifest import ROWS, Manifest, Shard, dump, load_manifest
 from embertier.store.shards import MANIFEST

@@ -48,6 +48,7 @@ class Resharding:
         self._ranks, self._layout, self._sources, self._target = ranks, layout, sources, target
         self._source_of: dict[str, Source] = {}
         self._runs: dict[Any, tuple[tuple[Run, ...], int]] = {}  # which versions may share
+        self._dealt_runs: dict[Run, Run] = {}
         self._blobs: dict[Blob, Blob] = {}
         self._homes: dict[str, int] = {}
 
@@ -79,7 +80,10 @@ class Resharding:
             if rows.uid not in self._homes:
                 self._homes[rows.uid] = self._layout.choose(name, None, rows.home, placed)
             placed.append(replace(rows, home=(home := self._homes[rows.uid])))
-            columns = {r: self._column(r, c, home, whole.number) for r, c in table.columns.items()}
+            columns = {
+                role: self._column(role, state, home, whole.number, bool(tag))
+                for role, state in table.columns.items()
+            }
             tables[name] = replace(table, columns=columns)
         tables = {name: tables[name] for name in whole.tables}
         return replace(whole, tables=tables, files=self._files(whole.files))
@@ -92,8 +96,24 @@ class Resharding:
                 self._blobs[blob] = self._target.write_blob(content, ".bin")
         return {name: self._blobs[blob] for name, blob in files.items()}
 
-    def _column(self, role: str, state: ColumnState, home: int, version: int) -> ColumnState:
-        if (key := (state.uid, state.runs)) not in self._runs:
+    def _run_by_run(self, role: str, state: ColumnState, home: int) -> tuple[tuple[Run, ...], int]:
+        """So that tags go on sharing their runs. A string's chunks may not be in one, though."""
+        for run in state.runs:
+            if run not in self._dealt_runs:
+                source, width = self._source_of[run[0].name], max(s.width for s in run)
+                parts = self._parts(source.folder, width, [run], role, home)
+                batches = self._dealt(source, parts, [])
+                self._dealt_runs[run] = write_run(self._target, width, batches)
+        runs = tuple(filter(None, (self._dealt_runs[run] for run in state.runs)))
+        stamps = map(stamps_in, Disk(self._target, state.width, runs).scan())
+        return runs, sum(int(np.count_nonzero(batch & 1 == 0)) for batch in stamps)
+
+    def _column(
+        self, role: str, state: ColumnState, home: int, version: int, is_tagged: bool
+    ) -> ColumnState:
+        if (key := (state.uid, state.runs)) not in self._runs and is_tagged and role != IDS:
+            self._runs[key] = self._run_by_run(role, state, home)
+        elif key not in self._runs:
             runs, alive = [], list[int]()
             for source in self._sources:
                 if own := [run for run in state.runs if self._source_of[run[0].name] is source]:

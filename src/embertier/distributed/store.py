@@ -224,6 +224,11 @@ class ShardedStore(Store):
         given = (json.dumps(meta), list(files.items()), tag, stamps) if not self.rank else ()
         return int(self._all("commit", *given)[0])
 
+    def _hashing_counts(self, name: str) -> dict[str, int]:
+        parts = self._all("local", "_hashing_counts", name)
+        parts = [parts[rank] for rank in self._layout.counted(self[name]._home)]
+        return {role: sum(part[role] for part in parts) for role in parts[0]}
+
     def rollback(self) -> None:
         self._all("local", "rollback")
 
@@ -244,9 +249,9 @@ class ShardedStore(Store):
         return version
 
     @collective
-    def snapshot(self, path: Any, *, optimizer_state: bool = True) -> None:
+    def snapshot(self, path: Any, *, optimizer_state: bool = True, copy: bool = False) -> None:
         """To one plain store. The first rank makes it, and must see all shards in its folder."""
-        self._all("snapshot", str(values.as_path(path)), bool(optimizer_state))
+        self._all("snapshot", str(values.as_path(path)), bool(optimizer_state), *[True][:copy])
 
     def compact(self) -> None:
         self._all("local", "compact")

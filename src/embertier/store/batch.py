@@ -1,7 +1,7 @@
 """The rows that one batch of a model needs, from tables of one form. In training, it makes them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ from embertier.kernels.layout import ABSENT, MISS, WANTED, Array
 from embertier.store import ids, vocabulary
 from embertier.store.column import RAM, Change, Column
 from embertier.store.engine import Engine
+from embertier.store.locks import uninterrupted
 from embertier.store.manifest import IDS
 from embertier.store.segment import found_addresses, row_addresses
 from embertier.store.vocabulary import Vocabulary
@@ -110,7 +111,7 @@ class Batch:
     def _reading(self) -> Iterator[list[Column]]:
         """New rows are written last, since that may evict the others."""
         engine = self._engine
-        with engine.writing() if self._learning else nullcontext():
+        with engine.writing() if self._learning else uninterrupted():
             for i in self._learning:
                 vocabulary.prepare(engine, *self._tables[i])
             with engine.catalog.reading.shared():
@@ -150,7 +151,8 @@ class Batch:
             (name, own), share = self._tables[i], self.shares[i]
             if own.hash_rows:
                 table = engine.catalog.table(name)
-                self._changes.append(vocabulary.note_hashed(engine, table, self._ids[i]))
+                noted = vocabulary.note_hashed(engine, table, self._ids[i], own.hash_rows)
+                self._changes.append(noted)
             if self.found is None or self.found[share].all():
                 continue
             places = share.start + np.flatnonzero(~self.found[share])

@@ -12,10 +12,11 @@ from embertier.store.disk import Disk
 from embertier.store.files import MappedFile
 from embertier.store.folder import Folder, random_name
 from embertier.store.host import HostTiers
-from embertier.store.locks import SharedLock
+from embertier.store.locks import ReadingLock
 from embertier.store.manifest import ROWS, Blob, ColumnState, TableState, Version
 from embertier.store.options import Options, Placement
 from embertier.store.segment import keys_in
+from embertier.store.signals import Uninterrupted
 
 if TYPE_CHECKING:
     from embertier.store.gpu import GpuTier
@@ -29,13 +30,14 @@ class Catalog:
 
     `writing` puts all changes in one order. A lookup holds `reading` shared from start to end, and
     whatever changes an answer holds it exclusively, for as short a time as it can. Locks are taken
-    in this order: the compactor's, `writing`, `reading`, the GPU tier's, the RAM latch.
+    in this order: the compactor's, `writing`, `reading`, the GPU tier's, the RAM latch. Signals'
+    handlers are held back under `writing` and `reading`, so each finds the store between two calls.
     """
 
     def __init__(self, folder: Folder, options: Options, host: HostTiers, gpu: "GpuTier | None"):
         self.folder, self.options, self.host, self.gpu = folder, options, host, gpu
-        self.writing = threading.RLock()
-        self.reading = SharedLock()
+        self.writing = Uninterrupted(threading.RLock())
+        self.reading = ReadingLock()
         self.version = Version()  # the last commit
         self.store_id = folder.manifest.store
         self.writer_id = random_name()
@@ -44,6 +46,7 @@ class Catalog:
         self.pending = False  # whether anything differs from the last commit
         self.unusable = ""  # why, once it is so
         self.sweeps = 0  # one follows each change to the set of files
+        self.pinned: set[str] = set()  # files that a tag is about to name
         self._numbers: set[int] = set()
         self._stamps = count(int(self.writer_id[:15], 16))
 
@@ -79,7 +82,7 @@ class Catalog:
     def sweep(self, strays: bool = False) -> None:
         spills = [s.name for column in self.columns() for run in column.spills for s in run]
         files = [blob.name for column in self.columns() for blob in column.files.values()]
-        self.folder.sweep(spills + files, strays)
+        self.folder.sweep([*spills, *files, *self.pinned], strays)
         self.sweeps += 1
 
     def add_columns(

@@ -53,6 +53,7 @@ class Column:
         self.files = state.files  # replaced whole on each change
         self.mapped: list[MappedFile] = []  # pending files, which a forked child may yet read
         self.due: Schedule | None = None
+        self.hashed_ids: float | None = None  # that a column of counts stands for, once known
 
     def lay_out(self, fields: dict[str, int]) -> None:
         """Set the training state that follows each row, in every tier."""

@@ -8,88 +8,26 @@ spills are never merged together, so this never commits a user's writes.
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from embertier.errors import Error
-from embertier.kernels.layout import RECORD_EXTRA, Array
+from embertier.store import layering, merges
 from embertier.store.catalog import Catalog
 from embertier.store.column import Column
 from embertier.store.disk import LOWEST_RANK, Disk
-from embertier.store.files import trim_heap
+from embertier.store.files import mappings_share, trim_heap
+from embertier.store.layering import Rewritten
 from embertier.store.locks import uninterrupted
-from embertier.store.manifest import ColumnState, Run, Segment
-from embertier.store.segment import stamps_in, write_run, write_segment
+from embertier.store.manifest import ColumnState, Run
+from embertier.store.merges import MAX_RUNS as MAX_RUNS
+from embertier.store.merges import MAX_SPACE as MAX_SPACE
+from embertier.store.merges import Erasing, Merge, position
+from embertier.store.segment import write_segment
+from embertier.store.workers import Workers
 
-_FAN_IN = 4
-_AIM_RUNS, MAX_RUNS = 10, 20
-_AIM_SPACE, MAX_SPACE = 1.5, 3.0  # records for each row
-_SLACK_BYTES = 1 << 20  # less garbage than this is not worth a merge
 _RETRY_SECONDS, _TRIM_SECONDS = 30.0, 0.5
 
 _log = logging.getLogger("embertier")
-
-
-def _records(run: Run) -> int:
-    """About how many records of a run are in use; ranks are spread evenly."""
-    return sum(s.count * (s.last - s.low + 1) // (s.last - s.first + 1) for s in run)
-
-
-def _wasteful(column: Column, runs: Sequence[Run], rows: int, ratio: float) -> bool:
-    return sum(map(_records, runs)) > ratio * rows + _SLACK_BYTES // (column.width + RECORD_EXTRA)
-
-
-def _choose(runs: Sequence[Run]) -> Sequence[Run]:
-    """Neighbouring runs of about one size, so that a record is rewritten once for each fourfold."""
-    sizes = [_records(run) for run in runs]
-    for start in range(len(runs) - _FAN_IN + 1):
-        if sizes[start] * (_FAN_IN - 1.5) <= sum(sizes[start + 1 :]):
-            return runs[start:]
-    if len(runs) > _AIM_RUNS:
-        start = min(range(len(runs) - _FAN_IN + 1), key=lambda i: sum(sizes[i : i + _FAN_IN]))
-        return runs[start : start + _FAN_IN]
-    return ()
-
-
-class _Erasing:
-    """Drops the tombstones from a stream of records, and notes the newest."""
-
-    def __init__(self) -> None:
-        self.horizon = 0
-
-    def __call__(self, batches: Iterator[Array]) -> Iterator[Array]:
-        for batch in batches:
-            stamps = stamps_in(batch)
-            dead = stamps & 1 == 1
-            if dead.any():
-                self.horizon = max(self.horizon, int(stamps[dead].max()) >> 1)
-            yield batch[~dead] if dead.any() else batch
-
-
-@dataclass
-class _Merge:
-    column: Column
-    inputs: tuple[Run, ...]  # what is left of them
-    erase: bool  # drop tombstones; only for a merge that includes the oldest run
-    output: Run = ()
-
-    @property
-    def runs(self) -> tuple[Run, ...]:
-        return (*self.inputs, self.output) if self.output else self.inputs
-
-    def after(self, segment: Segment | None) -> "_Merge":
-        if segment is None:
-            return replace(self, inputs=())
-        low = segment.last + 1
-        left = [
-            tuple(replace(s, low=max(s.low, low)) for s in run if s.last >= low)
-            for run in self.inputs
-        ]
-        return replace(self, inputs=tuple(filter(None, left)), output=(*self.output, segment))
-
-
-def _position(runs: tuple[Run, ...], part: tuple[Run, ...]) -> int | None:
-    return next((i for i in range(len(runs)) if runs[i : i + len(part)] == part), None)
 
 
 class Compactor:
@@ -98,9 +36,10 @@ class Compactor:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._stepping = threading.RLock()  # a signal handler may commit between steps
-        self._merges: list[_Merge] = []  # unfinished; the last goes on first
+        self._merges: list[Merge] = []  # unfinished; the last goes on first
         self._thread: threading.Thread | None = None
         self._stopped = False
+        self._compacting = False  # while `compact` runs; only a signal's handler can find it so
         self._retry_at = self._trim_at = 0.0
 
     def keep_up(self) -> None:
@@ -123,40 +62,74 @@ class Compactor:
         self._stopped = False
 
     def compact(self) -> None:
-        """Leave each committed column as one run, with no trace of a deleted or replaced row."""
-        catalog = self._catalog
-        with self._stepping, catalog.writing:
-            catalog.check_usable()
-            catalog.folder.check_writable()
-            self._merges.clear()
-            for column in catalog.columns():
-                if _untidy(column.state):
-                    self._merges.append(_Merge(column, column.state.runs, erase=True))
-                    while self._merges:
-                        with uninterrupted():
-                            self._advance(self._merges[-1])
-            for name in list(catalog.folder.manifest.tags):
-                with uninterrupted():
-                    self._compact_tag(name)
-            catalog.sweep(strays=True)
+        """Leave the last commit no trace of a deleted or replaced row, and a tag none of a deleted.
 
-    def _compact_tag(self, name: str) -> None:
-        """A tag keeps its rows, but not those that were deleted before it was set."""
+        A column ends as one run, or two if it shares rows with tags.
+        """
+        catalog, folder = self._catalog, self._catalog.folder
+        with self._stepping, catalog.writing.lock:  # handlers run between changes, and may commit
+            catalog.check_usable()
+            folder.check_writable()
+            if self._compacting:
+                return
+            try:
+                self._compacting = True
+                self._merges.clear()
+                with catalog.writing:
+                    self._retag({})
+                    tagged = list(map(folder.tagged, folder.manifest.tags))
+                    families = layering.families(catalog.version, tagged)
+                rewritten: Rewritten = {}
+                for family in families:
+                    rewritten.setdefault(family[0].state.uid, {}).update(self._tidy(family))
+                with catalog.writing:
+                    self._retag(rewritten)
+            finally:
+                with catalog.writing:
+                    self._compacting = False
+                    catalog.pinned.clear()
+                    catalog.sweep(strays=True)
+
+    def _tidy(self, family: list[layering.Member]) -> dict[layering.Runs, ColumnState]:
+        """Put the head on new runs, if it is of the family. Gives what tags may have for theirs."""
+        catalog, state = self._catalog, family[-1].state
+        columns = (column for column in catalog.columns() if column.state.uid == state.uid)
+        column = next(columns, None) if family[-1].is_head else None
+        if column and len(family) == 1:
+            is_untidy = len(state.runs) > 1 or merges.has_waste(state)
+            return self._merge_whole(column, state) if is_untidy else {}
+        if not any(member.is_untidy for member in family):
+            return {}
+        states = layering.Layering(catalog, family).write()
+        with catalog.writing:
+            if column and self._is_current(merge := Merge(column, state.runs, erase=True)):
+                after = states[state.runs]
+                self._install(merge, replace(merge, inputs=after.runs), after.horizon)
+        return states
+
+    def _merge_whole(self, column: Column, state: ColumnState) -> dict[layering.Runs, ColumnState]:
+        """Step by step, which needs little spare disk."""
+        merge: Merge | None = Merge(column, state.runs, erase=True)
+        while merge and merge.inputs:
+            with uninterrupted():
+                if merge := self._advance(merge):
+                    self._catalog.pinned.update(segment.name for segment in merge.output)
+        horizon = column.state.horizon
+        return {state.runs: replace(state, runs=merge.runs, horizon=horizon)} if merge else {}
+
+    def _retag(self, rewritten: Rewritten) -> None:
+        """Move the tags to the new runs. Those of the last commit get all its files."""
+        self._catalog.check_usable()
         folder = self._catalog.folder
-        before, head = folder.tagged(name), folder.manifest.head
-        after = head if before.number == head.number else before.with_columns(self._erased)
-        if after != before:
-            tags = {**folder.manifest.tags, name: folder.write_tag(after)}
+        head, tags = folder.manifest.head, dict(folder.manifest.tags)
+        for name in tags:
+            before = folder.tagged(name)
+            after = head if before.number == head.number else layering.moved(before, rewritten)
+            if after != before:
+                tags[name] = folder.write_tag(after)
+        if tags != folder.manifest.tags:
             folder.publish(folder.prepare(replace(folder.manifest, tags=tags)))
             self._catalog.sweep()
-
-    def _erased(self, state: ColumnState) -> ColumnState:
-        if not any(s.tombstones or s.low > s.first for run in state.runs for s in run):
-            return state  # rewriting it would only stop it sharing files with other versions
-        folder, erasing = self._catalog.folder, _Erasing()
-        run = write_run(folder, state.width, erasing(Disk(folder, state.width, state.runs).scan()))
-        horizon = max(state.horizon, erasing.horizon)
-        return replace(state, runs=(run,) if run else (), horizon=horizon)
 
     def _run(self) -> None:
         while True:
@@ -187,77 +160,82 @@ class Compactor:
 
     def _overdue(self) -> bool:
         with self._catalog.writing:
-            return any(
-                max(len(column.state.runs), len(column.spills)) > MAX_RUNS
-                or _wasteful(column, column.state.runs, column.state.count, MAX_SPACE)
-                for column in self._catalog.columns()
-            )
+            is_crowded = mappings_share() > 5 / 8
+            return is_crowded or any(map(merges.is_overdue, self._catalog.columns()))
 
-    def _next(self) -> _Merge | None:
+    def _next(self) -> Merge | None:
         """The merge to take a step of. New small runs come first, so they cannot pile up."""
-        if self._catalog.folder.failure or time.monotonic() < self._retry_at:
+        if self._compacting or self._catalog.folder.failure or time.monotonic() < self._retry_at:
             return None
         self._merges = [merge for merge in self._merges if self._is_current(merge)]
         for column in self._catalog.columns():
-            if merge := self._plan(column):
+            busy = {run for merge in self._merges if merge.column is column for run in merge.runs}
+            if merge := merges.plan(column, busy):
                 return merge
         return self._merges[-1] if self._merges else None
 
-    def _is_current(self, merge: _Merge) -> bool:
+    def _is_current(self, merge: Merge) -> bool:
         """False once a rollback, a restore or a drop has taken its runs away."""
         column = merge.column
-        places = _position(column.state.runs, merge.runs), _position(column.spills, merge.runs)
+        places = position(column.state.runs, merge.runs), position(column.spills, merge.runs)
         return places != (None, None) and column in self._catalog.columns()
 
-    def _plan(self, column: Column) -> _Merge | None:
-        busy = {run for merge in self._merges if merge.column is column for run in merge.runs}
-        state = column.state
-        if not busy.intersection(state.runs) and _wasteful(
-            column, state.runs, state.count, _AIM_SPACE
-        ):
-            # Tombstones keep the change feed whole, so they stay until they weigh too much.
-            tombstones = sum(segment.tombstones for run in state.runs for segment in run)
-            return _Merge(column, state.runs, erase=tombstones > state.count // 4)
-        for runs in (column.spills, state.runs):
-            start = max((i + 1 for i, run in enumerate(runs) if run in busy), default=0)
-            if chosen := _choose(runs[start:]):
-                return _Merge(column, tuple(chosen), erase=False)
-        return None
-
-    def _advance(self, merge: _Merge) -> None:
+    def _advance(self, merge: Merge) -> Merge | None:
+        """Write one segment. Gives what is left to do, or None if the step came to nothing."""
         catalog, folder, column = self._catalog, self._catalog.folder, merge.column
         with catalog.writing:
             if not self._is_current(merge):
                 self._merges = [m for m in self._merges if m is not merge]
-                return
+                return None
             width = max(segment.width for run in merge.inputs for segment in run)
             inputs = Disk(folder, width, merge.inputs)
-            committed = _position(column.state.runs, merge.runs) is not None
-        erasing = _Erasing()
+            committed = position(column.state.runs, merge.runs) is not None
+            erasing = Erasing() if committed else self._forgetting(merge)
         batches = inputs.scan(start=merge.output[-1].last + 1 if merge.output else LOWEST_RANK)
-        batches = erasing(batches) if merge.erase else batches
+        batches = erasing(batches) if erasing and (merge.erase or not committed) else batches
         segment = write_segment(folder, width, batches, paced=committed)
         made = [segment.name] if segment else []
         try:
             if committed:
                 folder.sync_files(made)  # the slow part, which need not hold up the writer
             with catalog.writing:
-                if self._is_current(merge):
+                erased = erasing.horizon if erasing else 0
+                if self._is_current(merge) and (committed or not erased or self._forgot(column)):
                     after = merge.after(segment)
-                    self._install(merge, after, erasing.horizon)
+                    self._install(merge, after, erased if committed else 0)
                     made = []
                     self._merges = [m for m in self._merges if m is not merge]
                     self._merges += [after] if after.inputs else []
                     catalog.sweep()
+                    return after
+            return None
         finally:
             if not folder.failure:
                 folder.remove(made)
 
-    def _install(self, merge: _Merge, after: _Merge, horizon: int) -> None:
+    def _forgetting(self, merge: Merge) -> Erasing | None:
+        """For a merge of spills: a tombstone is needed only over a row in an older run."""
+        column, workers = merge.column, Workers(1)
+        older = column.state.runs + column.spills[: position(column.spills, merge.runs)]
+        disk = Disk(self._catalog.folder, 0, older)
+        can_forget = merges.may_forget_keys(column)
+        return Erasing(lambda keys: disk.read(keys, workers)[1]) if can_forget else None
+
+    def _forgot(self, column: Column) -> bool:
+        """Tell those who rely on the feed that it lacks some uncommitted deletions, if it may."""
+        if not merges.may_forget_keys(column):
+            return False
+        if behind := [watch for watch in column.watches if watch.see_feed and not watch.lost]:
+            with self._catalog.reading.exclusive():
+                for watch in behind:
+                    watch.moved(onward=False)
+        return True
+
+    def _install(self, merge: Merge, after: Merge, horizon: int) -> None:
         catalog, folder, column = self._catalog, self._catalog.folder, merge.column
 
         def swap(runs: tuple[Run, ...]) -> tuple[Run, ...]:
-            at = _position(runs, merge.runs)
+            at = position(runs, merge.runs)
             return runs if at is None else runs[:at] + after.runs + runs[at + len(merge.runs) :]
 
         state, spills = column.state, swap(column.spills)
@@ -273,7 +251,3 @@ class Compactor:
             take_on()
         else:
             folder.publish(folder.prepare(replace(folder.manifest, head=version)), take_on)
-
-
-def _untidy(state: ColumnState) -> bool:
-    return len(state.runs) > 1 or sum(s.count for run in state.runs for s in run) != state.count

@@ -1,6 +1,5 @@
 """An open store: its life from open to close, and its commits."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from embertier.errors import BadValueError, CorruptionError, StateError
+from embertier.errors import CorruptionError, Error, StateError
 from embertier.store import forking, history, hotset
 from embertier.store.catalog import Catalog
 from embertier.store.compaction import Compactor
 from embertier.store.folder import Folder
 from embertier.store.host import HostTiers
 from embertier.store.locks import uninterrupted
-from embertier.store.manifest import Version
+from embertier.store.manifest import Blob, Version
 from embertier.store.options import Options
-from embertier.store.sizing import cost_of
+from embertier.store.placing import settle_placement
 from embertier.store.warming import Warmer
 from embertier.store.workers import Workers
 from embertier.store.writer import Writer
@@ -25,8 +24,6 @@ from embertier.store.writer import Writer
 T = TypeVar("T")
 Files = Mapping[str, bytes | None]
 _HOT_SET_SECONDS = 300.0
-
-_log = logging.getLogger("embertier")
 
 
 class Engine:
@@ -45,7 +42,12 @@ class Engine:
             from embertier.store.gpu import GpuTier
 
             gpu = GpuTier(options.gpu_bytes, options.device, host)
-        self.folder = Folder(path, not readonly, turn)
+        caches = {"ram": host.slots} | ({"gpu": gpu.slots} if gpu else {})
+
+        def accept(version: Version) -> None:
+            settle_placement(options, caches, version, not readonly)
+
+        self.folder = Folder(path, not readonly, turn, lambda manifest: accept(manifest.head))
         self.catalog = Catalog(self.folder, options, host, gpu)
         self.writer = Writer(self.catalog)
         self.compactor = Compactor(self.catalog)
@@ -54,37 +56,17 @@ class Engine:
         self.participants: list[Callable[[], None]] = []
         self.peers: Any = None  # if this is a shard, what layers and optimizers go through
         self.at = at
+        self._tagged: tuple[list[Blob], Version] = [], Version()  # as it was last read
         self._depth = 0
         self._hot_set_saved = time.monotonic()
         try:
+            if readonly:
+                accept(self._on_newest(self.newest))
             self._on_newest(self.follow)
-            self._check_placement()
         except BaseException:
             self.folder.unlock()
             raise
         forking.watch(self)
-
-    def _check_placement(self) -> None:
-        options = self.catalog.options
-        unknown = set(options.placements) - set(self.catalog.tables)
-        if unknown and not self.folder.writable:  # a writer may be about to create them
-            _log.warning("placement names %s, but there is no such table", sorted(unknown))
-        for name, tier in (("ram", self.catalog.host), ("gpu", self.catalog.gpu)):
-            whole = [c for c in self.catalog.columns() if c.placement.whole == name]
-            if tier and not tier.slots.could_hold((c.stride, c.count) for c in whole):
-                needed = sum(column.count * cost_of(column.width) for column in whole)
-                problem = (
-                    f"the tables placed wholly in {name} need over {needed} bytes, more than its "
-                    f'budget holds; raise {name}=, or place them in "{name}+disk"'
-                )
-                if not options.plan.ram:
-                    raise BadValueError(problem)
-                _log.warning("the plan was for smaller tables, so they are cached: %s", problem)
-                for table, own in options.placements.items():
-                    if own.whole == name:
-                        options.placements[table] = replace(own, ram=True, whole=None)
-                for column in whole:
-                    column.placement = replace(column.placement, ram=True, whole=None)
 
     def _on_newest(self, attempt: Callable[[], T]) -> T:
         """A writer may remove a file after a reader has read its name; the reader tries again."""
@@ -97,16 +79,36 @@ class Engine:
 
     def newest(self) -> Version:
         """The version of the manifest as it was last read, or the tagged one."""
-        return self.folder.manifest.head if self.at is None else self.folder.tagged(self.at)
+        if self.at is None:
+            return self.folder.manifest.head
+        if (files := self.folder.files_of_tag(self.at)) != self._tagged[0]:
+            self._tagged = files, self.folder.tagged(self.at)
+        return self._tagged[1]
+
+    def _differs(self, version: Version) -> bool:
+        if version is not self.catalog.version and version == self.catalog.version:
+            self.catalog.version = version  # so that the next comparison is one of identity
+        return version is not self.catalog.version or self.catalog.pending
+
+    def is_behind(self) -> bool:
+        """Whether `refresh` would move, or fail. No lookup waits for this."""
+        with self.catalog.writing:
+            self.catalog.check_usable()
+            if self.folder.writable:
+                return False
+            try:
+                self.folder.reload()
+                return self._differs(self.newest())
+            except Error:
+                return True
 
     def follow(self) -> None:
-        catalog, version = self.catalog, self.newest()
-        if version != catalog.version or catalog.pending:
-            catalog.move_to(version)
-        catalog.store_id = self.folder.manifest.store
+        if self._differs(version := self.newest()):
+            self.catalog.move_to(version)
+        self.catalog.store_id = self.folder.manifest.store
 
     def refresh(self) -> int:
-        with uninterrupted(), self.catalog.writing:
+        with self.catalog.writing:
             self.catalog.check_usable()
             if not self.folder.writable:
                 self.folder.reload()
@@ -116,7 +118,7 @@ class Engine:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """The frame of every call that writes."""
-        with uninterrupted(), self.catalog.writing:
+        with self.catalog.writing:
             self.catalog.check_usable()
             self.folder.check_writable()
             sweeps = self.catalog.sweeps
@@ -162,7 +164,7 @@ class Engine:
         """
         catalog, folder = self.catalog, self.folder
         # Not `writing()`, whose end may wait for the compactor while the caller holds this lock.
-        with uninterrupted(), catalog.writing:
+        with catalog.writing:
             catalog.check_usable()
             folder.check_writable()
             try:
@@ -179,7 +181,7 @@ class Engine:
                 catalog.sweep()
 
     def rollback(self) -> None:
-        with uninterrupted(), self.catalog.writing:
+        with self.catalog.writing:
             self.catalog.check_usable()
             if self.catalog.pending:
                 self.catalog.move_to(self.catalog.version)
@@ -238,9 +240,13 @@ class Engine:
             pass
 
     def close(self, discard: bool) -> None:
+        with uninterrupted():
+            self.compactor.stop()
+            self._close(discard)
+
+    def _close(self, discard: bool) -> None:
         catalog, folder = self.catalog, self.folder
-        self.compactor.stop()
-        with uninterrupted(), catalog.writing:
+        with catalog.writing:
             if catalog.unusable:
                 return
             if catalog.pending and folder.writable and not folder.failure and not discard:

@@ -5,10 +5,9 @@ removed only after a durable manifest has stopped naming it.
 """
 
 import fcntl
+import logging
 import os
 import secrets
-import socket
-import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -17,58 +16,41 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from embertier.errors import BadValueError, LockedError, NotFoundError, StateError, StorageError
-from embertier.store import shards
-from embertier.store.files import MappedFile, damaged, storage_errors
-from embertier.store.manifest import (
-    Blob,
-    Manifest,
-    Tag,
-    Version,
-    dump,
-    load_version,
-)
+from embertier.errors import BadValueError, NotFoundError, StateError, StorageError
+from embertier.kernels.cpu import merge
+from embertier.store import mounts, shards
+from embertier.store.files import MappedFile, damaged, flush_to_device, storage_errors
+from embertier.store.folder_lock import LOCK as LOCK
+from embertier.store.folder_lock import lock, was_written_here
+from embertier.store.manifest import Blob, Manifest, Tag, Version, dump, load_version
 from embertier.store.shards import MANIFEST, PREPARED
 
-LOCK, DATA = "LOCK", "data"
+DATA = "data"
 _DATA_PATTERN = "[0-9a-f]" * 32 + ".*"
+_COPY_BYTES = 8 << 20
+
+_log = logging.getLogger("embertier")
 
 
 def random_name() -> str:
     return secrets.token_hex(16)
 
 
-def _who() -> str:
-    return f"process {os.getpid()} on {socket.gethostname()}"
-
-
-def lock(path: Path, token: str = "") -> BinaryIO:
-    """Be a folder's writer until the file is closed. Others find `token` in it."""
-    file = (path / LOCK).open("a+b", buffering=0)
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        with file:
-            holder = os.pread(file.fileno(), 400, 0).decode(errors="replace").partition("\n")[0]
-        holder = f"this very {holder}" if holder == _who() else holder
-        raise LockedError(
-            f"{path} is open for writing in {holder or 'another process'}; "
-            "close it there, or open it with readonly=True"
-        ) from None
-    with suppress(OSError):  # a full disk must not keep out the writer who would free it
-        file.truncate(0)
-        file.write(f"{_who()}\n{token}".encode())
-    return file
-
-
 class Folder:
     """One writer may have it open, beside any number of readers. The writer calls in turn.
 
     A reader sees a folder of shards as one store, and a writer makes it one. If this is a shard
-    itself, it opens at the `turn` that the others have reached.
+    itself, it opens at the `turn` that the others have reached. A writer's `accept` may
+    refuse the manifest that it finds, before anything has changed.
     """
 
-    def __init__(self, path: Path, writable: bool, turn: int = 0) -> None:
+    def __init__(
+        self,
+        path: Path,
+        writable: bool,
+        turn: int = 0,
+        accept: Callable[[Manifest], None] = lambda _: None,
+    ) -> None:
         self.path = path.absolute()
         self.data = self.path / DATA
         # After a failed fsync or a half-made commit, nothing on disk can be trusted.
@@ -80,16 +62,19 @@ class Folder:
         self._tag_files: dict[Blob, set[str]] = {}
         self._in_use: set[str] = set()
         self._text, self._turn = b"", turn
+        self._fingerprint: object = None  # of the files that were last read
         self._shards: dict[Path, Manifest] = {}
+        self._on_nfs = False  # and a reader, whose files a writer may remove
         # Set for a change that all shards make. It returns once all have prepared theirs.
         self.vote: Callable[[], None] | None = None
         with storage_errors(self.path):
             self.check_kind(self.path, writable)
             try:
                 if writable:
-                    self._take_over()
+                    self._take_over(accept)
                 else:
                     self.reload()
+                    self._mind_nfs()
             except BaseException:
                 self.unlock()
                 raise
@@ -109,12 +94,26 @@ class Folder:
         if not writable:
             raise BadValueError(f"there is no store at {path}")
 
-    def _take_over(self) -> None:
+    def _mind_nfs(self) -> None:
+        self._on_nfs = mounts.is_on_nfs(self.path)
+        if self._on_nfs and not was_written_here(self.path):
+            _log.warning(
+                "%s is on NFS, where a writer on another host can remove files under this reader, "
+                "which then fails or gets SIGBUS; beside a writer, read a snapshot on a local disk",
+                self.path,
+            )
+
+    def _take_over(self, accept: Callable[[Manifest], None]) -> None:
+        def look() -> None:
+            if (self.path / MANIFEST).exists() or shards.survey(self.path):
+                self.reload()
+                accept(self.manifest)
+
         created = [level for level in (self.path, *self.path.parents) if not level.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        if (self.path / MANIFEST).exists() or shards.survey(self.path):
-            self.reload()  # refuse what is not ours before adding a file to it
+        look()  # refuse what is not ours before adding a file to it
         self._lock = lock(self.path)
+        look()  # another writer may have been here meanwhile
         if not (self.path / MANIFEST).exists() and shards.survey(self.path):
             self._take_in_shards()
         if not (self.path / MANIFEST).exists():
@@ -131,7 +130,7 @@ class Folder:
         self.sweep(strays=True)
 
     def _take_in_shards(self) -> None:
-        """Their files are linked, and no row is copied."""
+        """Their files are linked where the file system can, and then no row is copied."""
         with ExitStack() as held:
             for folder in shards.whole_set(self.path):
                 held.enter_context(lock(folder))
@@ -141,7 +140,8 @@ class Folder:
             for version in (self.manifest.head, *tagged.values()):
                 for name in version.file_names():
                     if not (self.data / name).exists():
-                        os.link(self._place_of(name), self.data / name)
+                        place = self._place_of(name)
+                        self.take(MappedFile(place, place.stat().st_size), link=True)
             self.sync(self.data)
             self._shards, tags = {}, {name: self.write_tag(own) for name, own in tagged.items()}
             self.publish(self.prepare(replace(self.manifest, tags=tags)))
@@ -159,20 +159,19 @@ class Folder:
             self._lock = None
 
     def reload(self) -> bool:
-        """Read the manifest, and say whether it has changed."""
+        """Read the manifest if it has changed, and say whether it has."""
+        if (fingerprint := shards.fingerprint(self.path)) == self._fingerprint:
+            return False
+        before = self._text, self._shards
         if not (self.path / MANIFEST).exists() and (found := shards.whole_set(self.path)):
-            if changed := found != self._shards:
-                parts = list(found.values())
-                head = shards.joined([own.head for own in parts])
-                self.manifest = replace(parts[-1], head=head, shard=None)
-                self._shards, self._text = found, b""
-            return changed
-        with storage_errors(self.path):
-            if (self.path / MANIFEST).read_bytes() == self._text and self._text:
-                return False
-        before, (self.manifest, self._text) = self._text, shards.read(self.path, self._turn)
-        self._shards = {}
-        return self._text != before
+            parts = list(found.values())
+            head = shards.joined([part.head for part in parts])
+            self.manifest = replace(parts[-1], head=head, shard=None)
+            self._text, self._shards = b"", found
+        else:
+            (self.manifest, self._text), self._shards = shards.read(self.path, self._turn), {}
+        self._fingerprint = fingerprint
+        return (self._text, self._shards) != before
 
     def _place_of(self, name: str) -> Path:
         places = (folder / DATA / name for folder in self._shards)
@@ -181,12 +180,14 @@ class Folder:
     def map(self, name: str, size: int) -> MappedFile:
         mapped = self._mapped.get(name)
         if mapped is None:
-            mapped = self._mapped[name] = MappedFile(self._place_of(name), size)
+            mapped = self._mapped[name] = MappedFile(self._place_of(name), size, self._on_nfs)
         return mapped
 
+    def files_of_tag(self, name: str) -> list[Blob]:
+        return [self.tag(name).file, *(shard.tags[name].file for shard in self._shards.values())]
+
     def tagged(self, name: str) -> Version:
-        blobs = [self.tag(name).file, *(own.tags[name].file for own in self._shards.values())]
-        files = [(self.map(blob.name, blob.size), blob.crc) for blob in blobs]
+        files = [(self.map(blob.name, blob.size), blob.crc) for blob in self.files_of_tag(name)]
         own, *parts = (load_version(file.read(crc), file.path) for file, crc in files)
         return shards.joined(parts) if parts else own
 
@@ -216,6 +217,26 @@ class Folder:
             raise
         self._unsynced.add(name)
 
+    def take(self, file: MappedFile, link: bool) -> None:
+        """Have another folder's data file under its name. The caller syncs `data`.
+
+        A copy replaces any file of that name, and only once it is whole and durable.
+        """
+        if link:
+            with suppress(OSError):  # another file system, one with no links, or the file is gone
+                os.link(file.path, self.data / file.path.name)
+                return
+        with self.create(draft := random_name() + ".copy") as copy:
+            for start in range(0, file.size, _COPY_BYTES):
+                stop = min(start + _COPY_BYTES, file.size)
+                file.check_size()
+                merge.read_ahead(file.address + start, stop - start)
+                copy.write(file.view(start, stop))
+        self.sync(self.data / draft)
+        with storage_errors(self.data):
+            (self.data / draft).replace(self.data / file.path.name)
+        self._unsynced.remove(draft)
+
     def adopt(self, names: Iterable[str]) -> None:
         """Let the next sweep remove these new files, unless something names them by then."""
         self._in_use.update(names)
@@ -242,9 +263,7 @@ class Folder:
         with storage_errors(path):
             descriptor = os.open(path, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
-                if sys.platform == "darwin":  # where fsync stops at the drive's own cache
-                    fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                flush_to_device(descriptor)
             except OSError as error:
                 self.failure = error
                 raise
@@ -304,7 +323,7 @@ class Folder:
 
         With `strays`, look through the folder too. Then no file may be in the making.
         """
-        if self.failure:
+        if self.failure or not self.writable:  # once it is closed, the files are another writer's
             return
         in_use = self._named_by(self.manifest).union(spills)
         if strays:

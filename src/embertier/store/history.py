@@ -1,20 +1,20 @@
 """Bringing back a tagged version, and copying a version to another folder."""
 
 import hashlib
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from embertier.errors import BadValueError
-from embertier.kernels.cpu import merge, records
+from embertier.kernels.cpu import records
 from embertier.kernels.layout import Array
 from embertier.store import hotset
 from embertier.store.catalog import Catalog
 from embertier.store.disk import Disk
 from embertier.store.files import MappedFile
 from embertier.store.folder import Folder
-from embertier.store.manifest import COUNTS, Blob, ColumnState, Origin, Segment, Version
+from embertier.store.manifest import COUNTS, Blob, ColumnState, Manifest, Origin, Segment, Version
 from embertier.store.segment import (
     SegmentFile,
     found_addresses,
@@ -22,8 +22,6 @@ from embertier.store.segment import (
     write_run,
     write_segment,
 )
-
-_COPY_BYTES = 8 << 20
 
 
 def restored(catalog: Catalog, tagged: Version) -> Version:
@@ -65,7 +63,8 @@ def map_files(
     return list(segments.values()), blobs
 
 
-def snapshot(catalog: Catalog, path: Path, optimizer_state: bool) -> None:
+def snapshot(catalog: Catalog, path: Path, optimizer_state: bool, copy: bool) -> None:
+    """With `copy`, the target ends up sharing no file with any other folder."""
     source = catalog.folder
     with catalog.writing:
         catalog.check_usable()
@@ -76,26 +75,41 @@ def snapshot(catalog: Catalog, path: Path, optimizer_state: bool) -> None:
     whole, version = version, version if optimizer_state else version.with_columns(_without_state)
     if path.resolve().is_relative_to(source.path.resolve()):
         raise BadValueError(f"{path} is inside the store; put the snapshot somewhere else")
-    target = Folder(path, writable=True)
-    try:
-        held = target.manifest
+
+    def accept(held: Manifest) -> None:
         if held.head.number and held.origin != Origin(store, held.head.number):
             raise BadValueError(
                 f"{path} has commits that did not come from this store, and a snapshot would "
                 "lose them; use an empty folder"
             )
-        files = {file.segment.name: file.file for file in segments}
-        for segment, copy in zip(whole.segments(), version.segments(), strict=True):
-            if copy == segment:
-                _transfer(files[segment.name], target)
-            elif not (target.data / copy.name).exists():
-                batches = Disk(source, copy.width, [(replace(segment, low=segment.first),)]).scan()
-                write_segment(target, copy.width, batches, copy)
-        for file in blobs.values():
-            _transfer(file, target)
+
+    def transfer(file: MappedFile, verify: Callable[[], object]) -> None:
+        place = target.data / file.path.name
+        if not place.exists() or (copy and _is_shared(place)):
+            file.check_size()
+            if copy:  # damage must not take the place of a sound backup
+                verify()
+            target.take(file, link=not copy)
+
+    target = Folder(path, writable=True, accept=accept)
+    try:
+        files = {file.segment.name: file for file in segments}
+        for segment, narrow in zip(whole.segments(), version.segments(), strict=True):
+            if narrow == segment:
+                transfer(files[segment.name].file, files[segment.name].verify)
+            elif not (target.data / narrow.name).exists():
+                uncut = Disk(source, narrow.width, [(replace(segment, low=segment.first),)])
+                write_segment(target, narrow.width, uncut.scan(), narrow)
+        for blob, file in blobs.items():
+            transfer(file, partial(file.whole, blob.crc))
         target.sync(target.data)
         origin = Origin(store, version.number)
-        target.publish(target.prepare(replace(held, head=version, origin=origin)))
+        target.publish(target.prepare(replace(target.manifest, head=version, origin=origin)))
+        if copy:
+            target.sweep()
+            for place in filter(_is_shared, list(target.data.iterdir())):  # which its own tags keep
+                target.take(MappedFile(place, place.stat().st_size), link=False)
+            target.sync(target.data)
         hotset.copy(source, target)
     finally:
         target.sweep(strays=True)
@@ -124,15 +138,5 @@ def _without_state(column: ColumnState) -> ColumnState:
     return replace(column, runs=runs, fields={}, steps=steps)
 
 
-def _transfer(file: MappedFile, target: Folder) -> None:
-    if (target.data / file.path.name).exists():
-        return
-    file.check_size()
-    try:
-        os.link(file.path, target.data / file.path.name)
-    except OSError:  # another file system, or the file was compacted away meanwhile
-        with target.create(file.path.name) as copy:
-            for start in range(0, file.size, _COPY_BYTES):
-                stop = min(start + _COPY_BYTES, file.size)
-                merge.read_ahead(file.address + start, stop - start)
-                copy.write(file.view(start, stop))
+def _is_shared(file: Path) -> bool:
+    return file.stat().st_nlink > 1

@@ -1,55 +1,13 @@
-"""Locking that is cheap for readers, and changes that a signal cannot leave half done."""
+"""Locking that is cheap for readers, and that a signal's handler cannot get in the middle of."""
 
-import _signal as signal  # type: ignore[import-not-found]
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from types import FrameType
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-# `signal` wraps these calls in enum conversions, which cost several times more than they do.
-_SIGNALS = [
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
-    *(signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2),
-]
+from embertier.store.signals import Uninterrupted, may_call_store, uninterrupted
 
-
-class _State(threading.local):
-    holding = False
-
-
-_main = _State()
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold back signal handlers, which may raise or call the store, until the block ends."""
-    if threading.current_thread() is not threading.main_thread() or _main.holding:
-        yield
-        return
-    handlers: dict[int, Any] = {n: h for n in _SIGNALS if callable(h := signal.getsignal(n))}
-    held: dict[int, FrameType | None] = {}
-
-    def hold(number: int, frame: FrameType | None) -> None:
-        if _main.holding:
-            held[number] = frame
-        else:  # before all are swapped, or after some are back
-            handlers[number](number, frame)
-
-    try:
-        for number in handlers:
-            signal.signal(number, hold)
-        _main.holding = True
-        yield
-    finally:
-        _main.holding = False
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if held:
-            with ExitStack() as last:  # each runs, even if another raises
-                for number, frame in held.items():
-                    last.callback(handlers[number], number, frame)
+__all__ = ["ReadingLock", "SharedLock", "uninterrupted"]
 
 
 class SharedLock:
@@ -65,7 +23,7 @@ class SharedLock:
         self._local = threading.local()
         self._locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 
-    def shared(self) -> "threading.RLock":
+    def shared(self) -> AbstractContextManager[object]:
         """The lock to hold while reading."""
         if self._writers:
             with self._gate:
@@ -89,3 +47,13 @@ class SharedLock:
                 yield
             finally:
                 self._writers -= 1
+
+
+class ReadingLock(SharedLock):
+    """The one that a read takes first. Handlers that may call the store wait for its end."""
+
+    def shared(self) -> AbstractContextManager[object]:
+        if self._writers or (lock := getattr(self._local, "lock", None)) is None:
+            with uninterrupted():  # a handler must not find the gate taken
+                lock = super().shared()
+        return Uninterrupted(lock) if may_call_store() else lock

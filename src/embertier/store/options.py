@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from embertier.errors import BadTypeError, BadValueError
+from embertier.store import cgroups
 from embertier.store.plans import Plan, usable_gpu
 
 MIN_BUDGET_BYTES = 1 << 20
@@ -50,22 +50,14 @@ def parse_budget(value: object, name: str) -> int:
 
 def default_ram_bytes() -> int:
     """Half of the machine's memory, or of the tightest limit on this process's control groups."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 2 * MAX_BUDGET_BYTES]
-    root, own = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-    for line in own.read_text().splitlines() if own.exists() else []:
-        group = Path(line.split(":", 2)[2].lstrip("/"))
-        for level in (group, *group.parents):
-            old = root / "memory" / level / "memory.limit_in_bytes"
-            for file in (root / level / "memory.max", old):
-                if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
-                    limits.append(int(text))
-    return min(limits) // 2
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical, cgroups.memory_limit_bytes() or physical, 2 * MAX_BUDGET_BYTES) // 2
 
 
 def default_threads() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may run on, as far as its control groups give it their time."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, cgroups.cpu_limit() or MAX_THREADS, MAX_THREADS)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Segment files: how they are laid out, written and checked. docs/format.md gives the bytes."""
 
 import mmap
-import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -11,7 +10,7 @@ import numpy as np
 
 from embertier.kernels.cpu import merge, records
 from embertier.kernels.layout import ABSENT, RECORD_EXTRA, RECORD_HEAD, Array
-from embertier.store.files import damaged
+from embertier.store.files import damaged, flush_to_device
 from embertier.store.folder import Folder, random_name
 from embertier.store.manifest import FORMAT_VERSION, Run, Segment
 
@@ -138,7 +137,7 @@ def write_segment(
                 if not (held := (held + taken) % len(unwritten)):
                     file.write(unwritten.data)
                     if paced and not file.tell() % _PACE_BYTES:
-                        os.fsync(file.fileno())
+                        flush_to_device(file.fileno())
             count, newest, tombstones = count + len(batch), max(newest, commit), tombstones + dead
             if count >= most:
                 break

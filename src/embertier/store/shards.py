@@ -4,6 +4,7 @@ Each shard is a store. All prepare a change, and publish it once all have. So a 
 soon as one shard has published it, and any other then has it at least prepared.
 """
 
+import os
 import re
 import shutil
 from collections.abc import Iterable, Sequence
@@ -46,6 +47,25 @@ def read(folder: Path, turn: int = 0) -> tuple[Manifest, bytes]:
             if (manifest.shard.turn if manifest.shard else 0) >= turn:
                 return manifest, text
     raise damaged(folder, "it lacks a commit that the other shards have")
+
+
+def _identity(file: Path) -> tuple[object, ...] | None:
+    """Inodes are reused and clocks are coarse, so the first line's checksum is part of it."""
+    try:
+        descriptor = os.open(file, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        status = os.fstat(descriptor)
+        return status.st_ino, status.st_size, status.st_mtime_ns, os.read(descriptor, 32)
+    finally:
+        os.close(descriptor)
+
+
+def fingerprint(root: Path) -> object:
+    """What is cheap to find, and differs after any commit or change of tags in a store."""
+    with storage_errors(root):
+        return _identity(root / MANIFEST) or {f: _identity(f / MANIFEST) for f in folders_in(root)}
 
 
 def survey(root: Path) -> list[Manifest]:

@@ -9,14 +9,18 @@ import numpy as np
 
 from embertier.errors import BadValueError
 from embertier.kernels.cpu import hashing, optimize
-from embertier.kernels.layout import INT8, MAX_WIDTH, Array
+from embertier.kernels.layout import INT8, MAX_WIDTH, RECORD_HEAD, Array
 from embertier.store import tables
+from embertier.store.catalog import Catalog
 from embertier.store.column import Change, Column, LiveTable
 from embertier.store.engine import Engine
 from embertier.store.manifest import COUNTS, ROWS, SEEN
 
 MAX_MIN_COUNT = 1 << 24  # counts are float32
 _COUNTS_SPEC = (1, "float32", 0.0)
+_EXACT_IDS = 1 << 14  # so many hashed ids are counted exactly, or `hash_rows` if that is more
+_SAMPLE_IDS = 1 << 12  # the count of the others has a standard error of 1 / sqrt(2 * this)
+_DRAW_SALT = 0x6A09E667F3BCC908  # so that an id's draw says nothing of its row
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,8 @@ def prepare(engine: Engine, name: str, vocabulary: Vocabulary) -> LiveTable:
         table = catalog.table(name)
     for column in table.trained if vocabulary.expire_after else ():
         add_field(engine, column, SEEN, 8)
+    if vocabulary.hash_rows and (column := table.columns[COUNTS]).hashed_ids is None:
+        column.hashed_ids = hashed_ids(catalog, column)
     return table
 
 
@@ -85,11 +91,47 @@ def _counts(engine: Engine, column: Column, keys: Array) -> Array:
     return np.where(found, stored.view(np.float32)[:, 0], 0).astype(np.int64)
 
 
-def note_hashed(engine: Engine, table: LiveTable, ids: Array) -> Change:
-    """The change that adds ids to those that were ever hashed into the table."""
-    column, distinct = table.columns[COUNTS], hashing.Distinct(ids).keys
-    fresh = distinct[_counts(engine, column, distinct) == 0]
-    return _sighted(column, fresh, np.ones((len(fresh), 1), np.float32), len(fresh))
+def hashed_ids(catalog: Catalog, column: Column) -> float:
+    """How many ids the records of `note_hashed` stand for. The caller holds `writing`."""
+
+    def total(stored: Array) -> float:
+        return float(stored[:, :4].copy().view(np.float32).sum(dtype=np.float64))
+
+    with catalog.reading.shared():
+        dirty = np.unique(np.array(column.dirty, np.int64))
+        new, is_new = catalog.host.peek(column, dirty)
+        old, is_old = column.disk.read(dirty, catalog.host.workers)
+        on_disk = sum(total(batch[:, RECORD_HEAD:]) for batch in column.disk.scan())
+    return on_disk - total(old[is_old]) + total(new[is_new])
+
+
+def note_hashed(engine: Engine, table: LiveTable, ids: Array, hash_rows: int) -> Change:
+    """The change that counts the new ids among those that are hashed into the table.
+
+    At first each gets a record. From then on the chance of one falls as the count grows, and a
+    record holds the number of ids that it stands for. An id's hash decides, so one that was passed
+    over is never taken later. The records then grow by _SAMPLE_IDS for each e-fold of ids.
+    """
+    column, exact = table.columns[COUNTS], max(hash_rows, _EXACT_IDS)
+    counted = column.hashed_ids
+    assert counted is not None  # `prepare` has seen to it
+
+    def weight() -> float:
+        return 1 + max(counted - exact, 0) / _SAMPLE_IDS
+
+    fresh = hashing.Distinct(ids).keys
+    hashing.to_ranks(draws := fresh ^ _DRAW_SALT)
+    draws = draws.view(np.uint64) / 2.0**64
+    chosen = np.flatnonzero(draws * weight() < 1)
+    chosen = chosen[_counts(engine, column, fresh[chosen]) == 0]
+    weights = np.zeros((len(fresh), 1), np.float32)
+    while len(chosen):  # in steps, so that one large batch is bounded too
+        taken, chosen = np.split(chosen, [int(max(exact - counted, 0)) + _SAMPLE_IDS // 4])
+        weights[taken] = weight()
+        counted += float(weights[taken].sum(dtype=np.float64))
+        chosen = chosen[draws[chosen] * weight() < 1]
+    column.hashed_ids, kept = counted, np.flatnonzero(weights)
+    return _sighted(column, fresh[kept], weights[kept], len(kept))
 
 
 def admit(
@@ -118,3 +160,11 @@ def collision_rate(counts: dict[str, int]) -> float:
     """The share of the hashed ids that came to a row which another had already."""
     ids = counts.get(COUNTS, 0)
     return max(ids - counts[ROWS], 0) / max(ids, 1)
+
+
+def hashing_counts(catalog: Catalog, name: str) -> dict[str, int]:
+    """A table's rows, and the ids that were hashed onto them."""
+    with catalog.writing:
+        table = catalog.table(name)
+        ids = hashed_ids(catalog, table.columns[COUNTS]) if COUNTS in table.columns else 0
+        return {ROWS: table.rows.count, COUNTS: round(ids)}

@@ -12,6 +12,7 @@ from embertier.kernels.layout import WANTED, Array
 from embertier.store import hotset
 from embertier.store.catalog import Catalog
 from embertier.store.column import Column
+from embertier.store.locks import uninterrupted
 from embertier.store.segment import keys_in
 from embertier.store.workers import Workers, start
 
@@ -35,17 +36,19 @@ class Warmer:
 
         With `hold` they stay WANTED until a training step has used them.
         """
-        self._places.acquire()
         copies = [(column, keys.copy()) for column, keys in wanted]
-        future = start(self._thread, partial(self._prefetch, copies, hold))
-        future.add_done_callback(lambda _: self._places.release())
+        with uninterrupted():
+            self._places.acquire()
+            future = start(self._thread, partial(self._prefetch, copies, hold))
+            future.add_done_callback(lambda _: self._places.release())
         return future
 
     @property
     def has_room(self) -> bool:
         """Whether a prefetch would be taken at once."""
-        if free := self._places.acquire(blocking=False):
-            self._places.release()
+        with uninterrupted():
+            if free := self._places.acquire(blocking=False):
+                self._places.release()
         return free
 
     def warm(

@@ -17,7 +17,8 @@ _PIECES_PER_THREAD = 4  # threads take pieces as they come free, so a late one h
 def start(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
     """Once the main thread has returned, pools take no more work, so it is done at once."""
     try:
-        return pool.submit(work)
+        with uninterrupted():  # the pool's locks cannot be taken twice
+            return pool.submit(work)
     except RuntimeError:
         done: Future[T] = Future()
     try:
