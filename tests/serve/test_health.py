@@ -34,6 +34,7 @@ def watch(channel, service):
     return channel.unary_stream("/grpc.health.v1.Health/Watch")(probe(service), 120)
 
 
+@pytest.mark.slow
 def test_grpc_probes_need_no_token_and_watchers_hear_of_changes(path):
     with et.open(path) as store:
         fill(store, "t", [1])

@@ -3,9 +3,13 @@
 import asyncio
 import gzip
 import json
+import socket
+import ssl
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from urllib.request import HTTPSHandler, ProxyHandler, build_opener
 
 import grpc
 import numpy as np
@@ -94,6 +98,7 @@ def assert_answers(server):
         assert_same_bits(reply["OUTPUT0"], rows_for([5], DIM)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["binary", "grpc"])
 def test_large_requests_that_do_not_fit_together_take_turns(server, protocol):
     keys = keys_for(24 * MIB)
@@ -182,6 +187,7 @@ def test_clients_that_stop_reading_are_counted_and_then_dropped(server):
             next(call)
 
 
+@pytest.mark.slow
 def test_unread_replies_fill_the_queue(store):
     with services.server(store.path, "--max-queue", 2) as server, ExitStack() as held:
         statuses = []
@@ -251,6 +257,49 @@ def test_a_slow_reader_that_keeps_reading_gets_its_whole_reply(server):
     assert rows_for(keys_for(24 * MIB), DIM).tobytes() in reply
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a socket's progress")
+def test_a_grpc_client_on_a_slow_link_gets_its_whole_reply(server):
+    def relay(source, target, pause_seconds):
+        with suppress(OSError):
+            while part := source.recv(64 << 10):
+                target.sendall(part)
+                time.sleep(pause_seconds)
+
+    with ThreadPoolExecutor(2) as pool, socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        with grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)]) as channel:
+            call = channel.unary_unary(INFER).future(grpc_lookup(16 * MIB))
+            with listener.accept()[0] as near, connect(server.grpc, 128 << 10) as far:
+                pool.submit(relay, near, far, 0)
+                pool.submit(relay, far, near, 0.02)
+                try:
+                    assert rows_for(keys_for(16 * MIB), DIM).tobytes() in call.result()
+                finally:
+                    for end in (near, far):
+                        end.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.mark.slow
+def test_a_client_that_stops_reading_is_dropped_under_tls_too(store, certificate):
+    flags = "--tls-cert", certificate[0], "--tls-key", certificate[1], "--client-timeout", 2
+    context = ssl.create_default_context(cafile=certificate[0])
+    with services.server(store.path, *flags) as server:
+
+        def dropped():
+            url = f"https://{server.http}/metrics"
+            opener = build_opener(ProxyHandler({}), HTTPSHandler(context=context))
+            with opener.open(url) as reply:
+                return b'dropped_clients_total{protocol="http",worker="0"} 1' in reply.read()
+
+        with context.wrap_socket(
+            connect(server.http, 4096), server_hostname="127.0.0.1"
+        ) as stalled:
+            stalled.sendall(http_lookup(20 * MIB))
+            assert stalled.recv(12).endswith(b"200")
+            until(dropped)
+
+
 def test_claims_wait_for_room_and_large_ones_leave_some_to_small_ones(monkeypatch):
     monkeypatch.setattr(memory, "_WAIT_SECONDS", 0.05)
 
@@ -265,8 +314,8 @@ def test_claims_wait_for_room_and_large_ones_leave_some_to_small_ones(monkeypatc
         with pytest.raises(Refusal, match="hold 1500 bytes") as raised:
             await second.reserve(101)
         assert raised.value.status == 429
-        waiting = asyncio.ensure_future(second.reserve(700))
-        await asyncio.sleep(0)
+        pool.long_jobs, waiting = 1, asyncio.ensure_future(second.reserve(700))
+        await asyncio.sleep(0.2)
         with pytest.raises(Refusal):
             await third.reserve(700)
         first.retain()

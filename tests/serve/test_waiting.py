@@ -194,7 +194,7 @@ def test_a_rebuilt_index_waits_for_a_search_and_lookups_do_not(server, store, as
 def _nested(keys):
     form = {"name": "KEYS", "datatype": "INT64", "shape": [len(keys), 1]}
     counts = {"name": "NUMKEYS", "datatype": "INT32", "shape": [1], "data": [len(keys)]}
-    return json.dumps({"inputs": [form | {"data": keys[:, None].tolist()}, counts]})
+    return json.dumps({"inputs": [form | {"data": keys[:, None].tolist()}, counts]}, indent=0)
 
 
 def _lookup(keys, **parameters):
@@ -268,7 +268,7 @@ def test_lookups_go_on_while_a_model_is_loaded(path, tmp_path, aside):
             until(lambda: client.stock.is_model_ready("m.predict"))
 
 
-@pytest.mark.parametrize("value", ["1", "1.5", "{}", "[]"])
+@pytest.mark.parametrize("value", ["1", "1.5", "{}", "[]", "[7]"])
 def test_other_threads_run_all_through_the_parsing_of_large_json(value):
     """Python is entered at least once for each value, and can switch threads there."""
     from embertier.serve import json_text

@@ -5,11 +5,14 @@ on their data in pieces.
 """
 
 import asyncio
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from embertier.serve.memory import Claim
+from embertier.serve.refusal import Refusal
 
 T = TypeVar("T")
 _INLINE_COST, _LIGHT_COST = 32 << 10, 1 << 20
@@ -25,7 +28,21 @@ class Chores:
     async def do(self, cost: int, claim: Claim, work: Callable[[], T]) -> T:
         if cost <= _INLINE_COST:
             return work()
-        return await on_thread(self._light if cost <= _LIGHT_COST else self._heavy, claim, work)
+        if cost <= _LIGHT_COST:
+            return await on_thread(self._light, claim, work)
+        return await on_thread(self._heavy, claim, partial(_uncollected, work))
+
+
+def _uncollected(work: Callable[[], T]) -> T:
+    """A pass of the collector over millions of parsed objects would stop all threads."""
+    gc.disable()
+    try:
+        return work()
+    except Refusal as refusal:
+        refusal.__traceback__ = refusal.__context__ = None  # which hold those objects
+        raise
+    finally:
+        gc.enable()
 
 
 async def on_thread(thread: ThreadPoolExecutor, claim: Claim, work: Callable[[], T]) -> T:

@@ -15,7 +15,7 @@ _HOOKS: dict[str, Any] = {
 
 
 class _InPython(json.JSONDecoder):
-    """For lists there is no hook."""
+    """For many lists that begin with no number, as there is no hook for lists."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,7 +26,8 @@ def parse(text: str | bytes | bytearray) -> Any:
     """Raises ValueError or RecursionError."""
     if len(text) <= _AT_ONCE_LETTERS:
         return json.loads(text)
-    lists = text.count("[") if isinstance(text, str) else text.count(b"[")
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    lists = data.count(b"[") - sum(data.count(b"[%c" % start) for start in b"-0123456789")
     return json.loads(text, **_HOOKS) if lists <= _FEW_LISTS else json.loads(text, cls=_InPython)
 
 

@@ -7,7 +7,7 @@ from typing import Self
 from embertier.serve.refusal import Refusal
 
 _SMALL_BYTES = 8 << 20
-_WAIT_SECONDS = 5.0  # in a line that does not move
+_WAIT_SECONDS = 5.0  # in a line that only clients hold up
 
 
 class Memory:
@@ -18,6 +18,7 @@ class Memory:
         self.waiting: dict[asyncio.Future[None], tuple[Claim, int]] = {}
         self._small_bytes = min(_SMALL_BYTES, limit_bytes // 16)
         self._large_bytes = limit_bytes - limit_bytes // 8
+        self.long_jobs = 0  # under way, and so sure to give their memory back
         self._grants = 0
         self._counting = threading.Lock()
 
@@ -45,7 +46,7 @@ class Memory:
             while not granted.done():
                 before = self._grants
                 await asyncio.wait([granted], timeout=_WAIT_SECONDS)
-                if self._grants == before:
+                if self._grants == before and not self.long_jobs:
                     raise self.refusal()
         finally:
             self.waiting.pop(granted, None)

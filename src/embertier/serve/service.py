@@ -134,11 +134,13 @@ class Service:
         await call.claim.reserve(job.needed_bytes)
         served = batcher.operation.served
         self.queued += 1
+        self.memory.long_jobs += job.is_long
         try:
             is_alone = served.model.ranks is None
             answer = await (batcher.submit(job) if is_alone else _unless_silent(batcher, job))
         finally:
             self.queued -= 1
+            self.memory.long_jobs -= job.is_long
         if isinstance(answer, Refusal):
             raise answer
         outputs, version = answer
