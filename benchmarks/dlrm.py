@@ -16,8 +16,8 @@ from benchmarks.measure import Result, race
 from embertier import models, nn, optim
 from embertier.formats.click_schema import Roles, infer
 from embertier.formats.clicks import ClickLog
-from embertier.formats.tabular import TableFile
 from embertier.formats.synthetic import power_law
+from embertier.formats.tabular import TableFile
 
 BATCH, DENSE, HIDDEN = 2048, 13, [512, 256]
 NAMES = [f"C{i}" for i in range(len(KAGGLE_SIZES))]

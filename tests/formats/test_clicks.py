@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import json
 from decimal import Decimal
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 import embertier as et
 from embertier.formats import ids as id_rules
 from embertier.formats import text as text_rules
-from embertier.formats.click_schema import CRITEO, LABEL_NAMES, Roles, infer
+from embertier.formats.click_schema import CRITEO, LABEL_NAMES, Roles, Schema, infer
 from embertier.formats.clicks import ClickLog
 from embertier.formats.tabular import TableFile, files_in
 
@@ -78,6 +79,12 @@ def quoted(text):
             f"{i}," * bool(i) + own for i, own in enumerate(text.splitlines(True))
         ),
         quoted,
+        lambda text: text.replace(",", "::"),
+        lambda text: text.replace(",0,", ",-1,"),
+        lambda text: text + "Total,0.25,2,,\nChecked by Ann\n",
+        lambda text: text.replace(
+            "user,price,label,tags", "user:token,price:float,label:float,tags"
+        ),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, change):
@@ -95,12 +102,16 @@ def test_parquet_compression_and_many_files_read_the_same(tmp_path):
         "user": ["7", "007", "-3", str(2**63 - 1)],
     }
     pq.write_table(pa.table(columns), tmp_path / "log.pq", row_group_size=3)
+    with pa.ipc.new_file(tmp_path / "log.feather", pa.table(columns).schema) as file:
+        file.write_table(pa.table(columns))
+    objects = "\n".join(map(json.dumps, pa.table(columns).to_pylist()))
+    forms = tmp_path / "log.pq", tmp_path / "log.feather", saved(tmp_path, objects, "log.json")
     (parts := tmp_path / "parts").mkdir()
     saved(parts, gzip.compress("".join(lines[:2]).encode()), "day_2.GZ")
     saved(parts, bz2.compress("".join(lines[2:]).encode()), "day_10.bz2")
     for name, text in (("_SUCCESS", "x"), ("day_3", ""), ("day_4", lines[0])):
         saved(parts, text, name)
-    for other in (tmp_path / "log.pq", parts):
+    for other in (*forms, parts):
         assert read(other, like=clean, size=3) == read(clean, size=3)
 
 
@@ -165,6 +176,10 @@ def test_a_fault_is_named(tmp_path, old, new, message):
         ("user,price,label\n1001,15,5,1\n1002,25,5,0\n", "line 2 has more than 3 cells"),
         ('label\tquery\n1\t"cheap tv\n0\tphone\n0\ttv 55"\n', "line 2 has a quote that runs on"),
         ('label,user_id\n1,"1,001"\n0,"2,002"\n', "may mark thousands or lists"),
+        ("label,ad\n-1,5\n1,6\n0,7\n", "row 4 .* the label is '0'; expected -1 or 1"),
+        ("1 0:3:1 1:20:0.5\n0 1:20:0.7\n", "sparse format of libffm"),
+        ("+1 3:1 20:0.5\n-1 qid:4 20:0.7 # note\n", "sparse format of libsvm"),
+        ("1 |u u0 |a ad0 price:0.5\n-1 2 'tag|u u1 |a ad1\n", "sparse format of Vowpal Wabbit"),
         ("label,user_id\n1,1.23457E+15\n0,1.23458E+15\n", "may have lost digits"),
     ],
 )
@@ -216,6 +231,43 @@ def test_other_spellings_of_an_id_agree_and_a_rounded_one_is_refused():
     for rounded in (["1.23457E+11"], [2.0**60]):
         with pytest.raises(et.Error, match="lost digits"):
             id_rules.keys(pa.array(rounded), str)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "flags", "lists"),
+    [
+        ("seen", ["3 1 4", "1"], {}, [[3, 1, 4], [1]]),
+        ("seen", ["101 205 333", "205 101 333"], {}, [[101, 205, 333], [205, 101, 333]]),
+        ("seen", ["3^1^4", "1"], {}, [[3, 1, 4], [1]]),
+        ("seen", ["3|1", "1", "4"], {}, [[3, 1], [1], [4]]),
+        ("seen", ["N1 N2", "N3"], {}, [["N1", "N2"], ["N3"]]),
+        ("seen:token_seq", ["red big", "red"], {}, [["red", "big"], ["red"]]),
+        ("seen", ["red big", "red"], {"lists": ["seen"]}, [["red", "big"], ["red"]]),
+        ("seen", ["New York", "Oslo"], {}, [["New York"], ["Oslo"]]),
+        ("seen", ["Mug | Large", "Cup", "Pot"], {}, [["Mug | Large"], ["Cup"], ["Pot"]]),
+    ],
+)
+def test_which_columns_are_lists(tmp_path, name, written, flags, lists):
+    path = saved(tmp_path, f"label,{name}\n" + "".join(f"1,{cell}\n" for cell in written))
+    (batch,) = ClickLog([path], infer(TableFile(path, ["label"]), Roles(**flags)), True).batches(9)
+    wanted = id_rules.key_lists(pa.array(lists), str)
+    assert batch.keys.tolist() == wanted.values.to_pylist()
+    assert batch.offsets.tolist() == wanted.offsets.to_pylist()
+
+
+def test_a_schema_of_the_first_format_reads_cells_as_it_was_trained_on_them(tmp_path):
+    names = ["label:float", "price:float", "tags:token_seq", "seen"]
+    schema = Schema(names, False, names[0], ids=names[1:], header=names)
+    path = saved(tmp_path, "\t".join(names) + "\n1\t10\ta0 b0\t3^1\n")
+    (batch,) = ClickLog([path], schema, True).batches(9)
+    assert batch.keys.tolist() == [10, *et.hash_keys(["a0 b0", "3^1"])]
+
+
+@pytest.mark.parametrize("footer", ["(2 rows)", "2 rows selected.", "End of report", "Total"])
+def test_a_footer_gets_no_score(tmp_path, footer):
+    clean = saved(tmp_path, "user,ad,label\nann,5,1\nbo,6,0\n")
+    with_footer = saved(tmp_path, f"user,ad\nann,5\nbo,6\n\n{footer}\n", "b.csv")
+    assert read(with_footer, like=clean, labels=False) == read(clean, labels=False)
 
 
 def test_flags_name_columns(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import embertier as et
 from embertier.formats.interactions import Columns, read_interactions
 from embertier.formats.items import read_items
+from embertier.formats.text import Hints
 
 ROWS = [
     (2, 30, datetime(2020, 1, 13, 13, 5)),
@@ -60,6 +61,11 @@ def histories(paths, **columns):
         log("", "{0}::{1}::5::{3}"),
         log().replace("2020-02-01 00:00:00", "2020-02-01T13:00:00+02:00"),
         "1 10 20 30\n2 10 30\n",
+        log("user,item,last_seen_dt"),
+        log("user,item,date,time_ms", "{0},{1},{2:%Y%m%d},{3}000"),
+        log("", "{0:4}{1:6} {3}"),
+        "2\n5\n" + log("", "{0}\t{1}\t{3}"),
+        log("", '{{"user_id": {0}, "item_id": {1}, "ts": "{2}"}}'),
         "Our users\r\n\r\n2,10,30,\r\n1,10,20,30\r\n,,,\r\n",
     ],
 )
@@ -73,6 +79,23 @@ def test_parquet_and_several_files_and_flags(tmp_path):
     pq.write_table(table[:3], paths[0])
     paths[1].write_bytes(gzip.compress(b"when,what,who\n2019-12-31,10,2\n2020-02-01 12:30,30,1\n"))
     assert histories(paths, user="WHO", item="what", time="when") == EXPECTED
+
+
+def test_one_layout_holds_for_all_files(tmp_path):
+    def files(*contents):
+        for number, content in enumerate(contents):
+            (tmp_path / f"{number}.csv").write_text(content)
+        return [tmp_path / f"{number}.csv" for number in range(len(contents))]
+
+    table, last, lines = "1,10,5\n1,20,4\n2,10,3\n", "1,30,5\n2,30,4\n", "1 10 20 30\n2 10 30\n"
+    assert histories(files(table, last)) == EXPECTED
+    assert histories(files("item,user\n10,1\n20,1\n10,2\n", "30,1\n30,2\n")) == EXPECTED
+    assert histories(files("1 10 20\n2 10\n", "1 30\n2 30\n")) == EXPECTED
+    for unclear in ((last, last), (table, lines)):
+        with pytest.raises(et.Error, match="--user and --item, or pass --format sequences"):
+            histories(files(*unclear))
+    data = read_interactions(files(last, last), Columns(), Hints("sequences"))
+    assert data.items[data.taken].tolist() == [30, 5, 30, 5, 30, 4, 30, 4]
 
 
 def test_ids_that_are_no_plain_integers_stay_strings(tmp_path):
@@ -91,6 +114,10 @@ def test_ids_that_are_no_plain_integers_stay_strings(tmp_path):
         (log() + "1,1.23457E+17,2020-01-01\n", "row 7 of .*rounded.*in full$"),
         ("user,item,date\n1,1,01/02/2020\n1,2,02/01/2020\n", "the day or the month first"),
         ("user,item\n", "no rows"),
+        (log("", "{0},{2:%Y-%m-%dT%H:%M}Z,{1},0"), "times in column 1, .* give --item"),
+        (log("", "{0},{3},{1}"), "times in column 1, .* give --item"),
+        ("1\tU7\t3/14/2021 9:05 AM\tS1 S2\n2\tU8\t3/14/2021 1:20 PM\tS2\n", "4 cells a row"),
+        (log(line="{0},{1},18-Mar-55"), "row 2 .* of this century or of the last"),
     ],
 )
 def test_what_is_unclear_is_named(tmp_path, text, message):
@@ -140,6 +167,19 @@ RECORDS = [dict(zip(ITEMS, row, strict=True)) for row in zip(*ITEMS.values(), st
             "1,2,NA,['Western'],,3.0,8,False,2020-02-01\n",
         ),
         ("a.parquet", None),
+        ("a.json", "\n".join(json.dumps(row, default="{:%d %b %Y}".format) for row in RECORDS)),
+        (
+            "a.dat",
+            "id::title::genres::year::price::zip::new::added\n"
+            "1::Heat, The::{Crime,Drama}::1995::2.5::007::true::2020-01-13\n"
+            "2::NA::{Western}::\\N::3::8::false::2020-02-01\nPOSTAGE::x::x::x::x::x::x::x\n",
+        ),
+        (
+            "a.item",
+            "id:token\ttitle:token\tgenres:token_seq\tyear:token\tprice:float\tzip\tnew\tadded\n"
+            "1\tHeat, The\tCrime Drama\t1995\t2.5\t007\ttrue\t2020-01-13\n"
+            "2\tNA\tWestern\t\t3\t8\tfalse\t2020-02-01\n",
+        ),
     ],
 )
 def test_items_in_any_form_have_the_same_attributes(tmp_path, name, text):
@@ -163,6 +203,25 @@ def test_items_that_are_unclear_are_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(et.Error, match=message):
         read_items(tmp_path / name, "int", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "columns"),
+    [
+        ("id,maker\n1,NULL\n2,Acme\n", {}, {"maker": [None, "Acme"]}),
+        ("id,title\n1,Mug | Large\n2,Cup\n", {}, {"title": ["Mug | Large", "Cup"]}),
+        ("id,g\n1,War|Noir\n2,(none)\n", {}, {"g": [["War", "Noir"], ["(none)"]]}),
+        ("id,g\n1,[{'id': 4}]\n2,[]\n", {}, {"g": ["[{'id': 4}]", "[]"]}),
+        ('id,g\n1,"a, b c"\n2,d\n', {"lists": ["g"]}, {"g": [["a", "b c"], ["d"]]}),
+        ("1\tTin\n2\tOak\n", {}, {"column1": ["Tin", "Oak"]}),
+        ("Tin\t1\nOak\t2\n", {"given_names": ["name", "id"]}, {"name": ["Tin", "Oak"]}),
+        ('{"id": 1, "more": {"a": 1}}\n{"id": 2, "n": 5}\n{"id": "x"}\n', {}, {"n": [None, 5]}),
+    ],
+)
+def test_the_cells_of_items(tmp_path, text, options, columns):
+    (tmp_path / "a.txt").write_text(text)
+    found, _ = read_items(tmp_path / "a.txt", "int", None, **options)
+    assert pa.table(found).to_pydict() == {"key": [1, 2], **columns}
 
 
 def test_row_numbers_do_not_make_a_log_look_like_one_user_a_line(tmp_path):

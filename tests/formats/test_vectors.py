@@ -1,6 +1,7 @@
 """Files that other programs wrote come in exactly, and ours are read back by those programs."""
 
 import gzip
+import json
 import pickle
 from decimal import Decimal
 
@@ -14,12 +15,13 @@ import torch
 
 import embertier as et
 from embertier.formats.batches import Export, Reading
+from embertier.formats.text import Hints
 from embertier.formats.vectors import export_file, import_file
 from tests.expected import EDGE_KEYS, assert_holds, assert_same_bits, fill, rows_for
 
 ROWS = np.array([[0.5, -1.25, 3], [2, 0.125, -4.5], [1.5, 8, 0.75]], np.float32)
 KEYS, NUMBERS = [7, -1, 2**63 - 1], [0, 1, 2]
-WORDS = ["007", 'a "b", c', "=1+1", "é√😀", "nan", "x\ny", " pad "]
+WORDS = ["007", 'a "b", c', "=1+1", "é√😀", "nan", "x\ny", "x\r\ny", " pad "]
 
 
 @pytest.fixture
@@ -210,6 +212,25 @@ TEXT = {
         "a 0,5 -1,25 3\nb 2 0,125 -4,5\nc 1,5 8 0,75\n",
         list("abc"),
     ),
+    "word2vec with titles": (
+        "3 3\nLow Tide 0.5 -1.25 3\nWeb 2.0 2 0.125 -4.5\n  1.5 8 0.75\n",
+        ["Low Tide", "Web 2.0", " "],
+    ),
+    "two colons": (CLEAN.replace(",", "::"), KEYS),
+    "a usual name beside a title": (
+        "title,productId,f0,f1,f2\n" + "".join(f"t,{line}\n" for line in BODY.split()),
+        KEYS,
+    ),
+    "RecBole": (
+        "iid:token\te:float_seq\n0\t0.5 -1.25 3\n1\t2 0.125 -4.5\n2\t1.5 8 0.75\n",
+        NUMBERS,
+    ),
+    "JSON lines": (
+        "".join(f'{{"id": {k}, "e": {row}}}\n' for k, row in zip(KEYS, ROWS.tolist(), strict=True)),
+        KEYS,
+    ),
+    "a JSON object": (json.dumps(dict(zip("abc", ROWS.tolist(), strict=True))), list("abc")),
+    "a footer": (CLEAN + "(3 rows)\n", KEYS),
     "numpy.savetxt": ("".join(f"{a:e} {b:e} {c:e}\n" for a, b, c in ROWS), NUMBERS),
 }
 
@@ -219,6 +240,21 @@ def test_text_as_people_save_it(store, tmp_path, case):
     text, keys = TEXT[case]
     (tmp_path / "a.csv").write_bytes(text.encode())
     assert_is(load(store, tmp_path / "a.csv"), keys)
+
+
+def test_flags_settle_what_a_file_leaves_open(store, tmp_path):
+    (tmp_path / "a.data").write_text("a\t1,2\nb\t3,4\n", "utf-16")
+    with pytest.raises(et.Error, match="--format 'xls' is unknown here; give one of csv, tsv"):
+        load(store, tmp_path / "a.data", hints=Hints("xls"))
+    table = load(store, tmp_path / "a.data", hints=Hints("tsv", "utf-16"), tensor="column1")
+    assert_is(table, ["a", "b"], [[1, 2], [3, 4]])
+
+
+def test_a_total_among_string_keys_is_pointed_out(store, tmp_path):
+    (tmp_path / "a.csv").write_text("id,v0,v1\na,0.5,1.5\nTotal,0.5,1.5\n")
+    told = []
+    assert len(load(store, tmp_path / "a.csv", hints=Hints(tell=told.append))) == 2
+    assert told[-1].endswith("is read as data, though 'Total' may be a summary.")
 
 
 def test_a_string_late_in_the_file_makes_all_keys_strings(store, tmp_path):
@@ -279,6 +315,15 @@ BAD = {
     "gap.csv": (text("key,v0,v1,v2\n1,NA,0.2,0.3\n2,NA,0.4,0.5\n"), "'v0': 'NA' is no number"),
     "elided.csv": (text("id,e\n1,[0.1 0.2 ... 0.3]\n"), "cut short"),
     "total.csv": (text(CLEAN + "Total,4,6.875,-0.75\n"), "row 4, .* summary"),
+    "last-total.csv": (text(CLEAN + "Total,4,6.875,-0.75"), "row 4, .* summary"),
+    "beside.csv": (
+        text("title,ref,x,y\na,701,0.1,0.2\nb,702,0.3,0.4\n"),
+        "'title', 'ref' could be",
+    ),
+    "pair.tsv": (text("a\t1,2\nb\t3,4\n"), "'1,2' may be one number or two.* --tensor"),
+    "brackets.csv": (text("id,x,y\na,(0.5),1.5\nb,(0.25),(2)\n"), r"'\(0.5\)' is no number"),
+    "minus.csv": (text("id,x,y\na,\u22120.5,\u22121\n"), "'\u22120.5' is no number"),
+    "ragged.jsonl": (text('{"e": [1, 2]}\n{"e": [1]}\n'), "row 2, .* expected 2 values"),
     "no-ids.csv": (text("id,x\n,0.5\n,1.5\n"), "row 1, .* empty"),
     "sku.csv": (text(",sku,e0,e1\n0,101,0.1,0.2\n1,205,0.3,0.4\n"), "'sku' holds whole numbers"),
     "title.csv": (text("title,e0,e1\nUp,0.1,0.2\nUp,0.3,0.4\n"), "repeat in the column 'title'"),

@@ -42,6 +42,7 @@ DATE = (
 _ID = r"([a-z]+_?[0-9]+|0|[1-9][0-9]*)"
 _GAPS = {"^": r"[\w-]+", ";": _ID, ",": r"[a-z]+_?[0-9]+", " ": _ID}
 _SPACED_THOUSANDS = r"[0-9]{1,2}( [0-9]{3})+|[0-9]{3} [0-9]{3}"
+EMPTY, _NAN = pa.scalar(""), pa.scalar("nan")  # to make one costs more than a call that takes it
 _LABELS = {"0": 0, "1": 1, "true": 1, "yes": 1, "false": 0, "no": 0, "-1": -1}
 
 
@@ -64,9 +65,9 @@ def first(mask: Any) -> int:
     return int(pc.index(mask, True).as_py())
 
 
-def may_hold(text: Any, letter: bytes) -> bool:
-    """Far quicker than a search of each cell."""
-    return letter in bytes(text.buffers()[2] or b"")
+def may_hold(text: Any, letter: str) -> bool:
+    """Far quicker than a search of each cell. A slice has all the text of its array."""
+    return letter.encode() in bytes(text.buffers()[2] or b"")
 
 
 def as_text(column: Any) -> Any:
@@ -77,7 +78,7 @@ def as_text(column: Any) -> Any:
 
 def present(column: Any) -> Any:
     """Trimmed text, with null for every spelling of a missing value."""
-    text = pc.utf8_trim_whitespace(column.cast(pa.string()))
+    text = pc.utf8_trim_whitespace(as_text(column).cast(pa.string()))
     return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(MISSING)), None, text)
 
 
@@ -94,25 +95,27 @@ def kind_of(column: Any) -> Kind:
         return Kind.EMPTY
     if types.is_floating(kind):
         return Kind.FRACTION
-    if gap_of(text) or share(text, r"[0-9]+(,[0-9]+){2,}") > share(text, THOUSANDS):
+    has_commas = may_hold(text, ",")
+    if gap_of(text) or (has_commas and share(text, r"\d+(,\d+){2,}") > share(text, THOUSANDS)):
         return Kind.LIST
     # A stray word among numbers is an error to report, and no reason to take them for ids.
     if (numbers := share(text, _NUMBER)) > 0.5:
-        if share(text, rf"{_NUMBER}(\|{_NUMBER})+"):
+        if may_hold(text, "|") and share(text, rf"{_NUMBER}(\|{_NUMBER})+"):
             return Kind.LIST
         whole = share(text, f"{WHOLE.pattern}|[0-9]+e[0-9]+|{ROUND_NUMBER}")
         return Kind.WHOLE if whole == numbers else Kind.FRACTION
-    for pattern, least, found in (
-        (_FORMATTED, 0.5, Kind.FRACTION),
-        (DATE, 0.9, Kind.DATE),
-        (r"""(\[\s*)?\{\s*['"][^'"]*['"]\s*:.*|\[\s*\[.*""", 0.1, Kind.OTHER),
-        (r"\[.*[0-9]\.[0-9].*\]", 0.5, Kind.VECTOR),
-        (r"\[.*\]", 0.5, Kind.LIST),
-    ):
-        if share(text, pattern) > least:
-            return found
-    in_braces = share(text, r"[{(].*[})]") > 0.5 and share(text, ".*,.*")
-    return Kind.LIST if in_braces or _has_several(text) else Kind.TEXT
+    if share(text, _FORMATTED) > 0.5:
+        return Kind.FRACTION
+    if share(text, DATE) > 0.9:
+        return Kind.DATE
+    if not any(may_hold(text, letter) for letter in "[{(|"):
+        return Kind.TEXT
+    if share(text, r"""(\[\s*)?\{\s*['"][^'"]*['"]\s*:.*|\[\s*\[.*""") > 0.1:
+        return Kind.OTHER  # objects, or lists in lists
+    if share(text, r"\[.*[0-9]\.[0-9].*\]") > 0.5:
+        return Kind.VECTOR
+    is_wrapped = share(text, r"\[.*\]") > 0.5 or (has_commas and share(text, r"[{(].*[})]") > 0.5)
+    return Kind.LIST if is_wrapped or _has_several(text) else Kind.TEXT
 
 
 def _has_several(text: Any) -> bool:
@@ -127,13 +130,11 @@ def _has_several(text: Any) -> bool:
 
 def gap_of(column: Any, is_list: bool = False) -> str:
     """What stands between the ids in a cell, as in "3^1^4", if that is not a bar or a bracket."""
-    if column.type not in TEXTS:
-        return ""
-    text = present(column).drop_null()
+    gaps = [gap for gap in ("|", *_GAPS) if column.type in TEXTS and may_hold(column, gap)]
     if is_list:
-        gaps = (gap for gap in ("|", *_GAPS) if pc.any(pc.match_substring(text, gap)).as_py())
-        return next(gaps, "").strip("|")
-    for gap, part in _GAPS.items():
+        return "" if gaps[:1] in ([], ["|"]) else gaps[0]
+    for gap in filter(_GAPS.get, gaps):
+        text, part = present(column), _GAPS[gap]
         several = share(text, f"{part}({re.escape(gap)}{part})+")
         is_number = gap == " " and share(text, _SPACED_THOUSANDS) >= several
         if several > 0.05 and several + share(text, part) > 0.99 and not is_number:
@@ -182,7 +183,9 @@ def floats(text: Any, place: Place, decimal_commas: bool = True) -> Array:
 def numbers(column: Any, place: Place, decimal_commas: bool) -> Array:
     """Finite float32, or NaN for a missing value."""
     try:
-        plain = pc.if_else(pc.equal(column, ""), "nan", column) if column.type in TEXTS else column
+        plain = (
+            pc.if_else(pc.equal(column, EMPTY), _NAN, column) if column.type in TEXTS else column
+        )
         values: Array = plain.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
     except pa.ArrowException:
         if column.type not in TEXTS:
@@ -196,8 +199,8 @@ def numbers(column: Any, place: Place, decimal_commas: bool) -> Array:
 
 def labels(column: Any) -> Array:
     """Float32 0, 1 or -1, and NaN for anything else."""
-    text = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(column)))
+    coded = as_text(column).fill_null("").dictionary_encode()
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(coded.dictionary))
     text = pc.replace_substring_regex(text, r"^(?:\+|(-))?([01])([.,]0*)?(e[-+]?0+)?$", r"\1\2")
     places = pc.index_in(text, pa.array(_LABELS, text.type)).fill_null(len(_LABELS)).to_numpy()
-    values: Array = np.array([*_LABELS.values(), np.nan], np.float32)[places]
-    return values
+    return np.array([*_LABELS.values(), np.nan], np.float32).take(places).take(coded.indices)

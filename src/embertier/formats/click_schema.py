@@ -100,7 +100,7 @@ class _Sample:
             stop = lead + len(CRITEO)
             dense, ids = kinds[lead:][:_CRITEO_DENSE], kinds[lead + _CRITEO_DENSE : stop]
             after = [i for i in range(stop, size) if kinds[i] != Kind.EMPTY]
-            labels = [i for i in (*range(lead), *after) if self.is_label(i)][-1:]
+            labels = [i for i in (*range(min(lead, size)), *after) if self.is_label(i)][-1:]
             if not ids or any(kind not in _NUMERIC for kind in dense) or after not in ([], labels):
                 continue
             if Kind.TEXT in ids:  # in text, the last cells of every row may be left out
@@ -151,8 +151,6 @@ def _criteo_names(log: TableFile, sample: _Sample, former: dict[str, str]) -> li
 
 def infer(log: TableFile, roles: Roles) -> Schema:
     _check_not_sparse(log)
-    if not log.has_rows:
-        raise BadValueError(f"{log.path} has no rows")
     sample = _Sample(log)
     criteo = _criteo_names(log, sample, {})
 

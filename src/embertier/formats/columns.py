@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Sequence
+from functools import lru_cache
 
 from embertier.errors import BadValueError
 from embertier.formats.batches import Reading
@@ -32,6 +33,7 @@ def untyped(name: str) -> tuple[str, str]:
     return (bare, kind) if is_typed else (name.strip(), "")
 
 
+@lru_cache(1 << 14)
 def _folded(name: str) -> str:
     return untyped(name)[0].casefold()
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ from pyarrow import csv
 
 from embertier.errors import BadValueError
 from embertier.formats import cells, columns, ids, parquet, text
-from embertier.formats.batches import Batch, Export, Reading
+from embertier.formats.batches import Batch, Export, Reading, batch_rows
 from embertier.formats.cells import NUMBER, WHOLE, Kind
 from embertier.formats.columns import NO_KEY
 from embertier.formats.layout import Layout
-from embertier.formats.tabular import TableFile, format_of
+from embertier.formats.tabular import MAX_COLUMNS, TableFile, format_of
 from embertier.kernels.layout import Array
 
 WORD2VEC = ("vec", "w2v")  # these begin with a line of "rows dim"
@@ -29,8 +30,11 @@ _TELLING_ROWS = 8  # in fewer, values may look like ids by chance
 
 def _kind(column: Any, is_first: bool) -> Kind:
     """A stray word among values must be reported, and not make its column the key."""
-    if not len(filled := column.filter(pc.not_equal(column, ""))):
+    if not len(filled := column.filter(pc.not_equal(column, cells.EMPTY))):
         return Kind.EMPTY
+    with suppress(pa.ArrowInvalid):  # a row may have thousands of columns, which are mostly so
+        if np.modf(filled.cast(pa.float64()))[0].any():
+            return Kind.FRACTION
     whole, numbers = (cells.share(filled, pattern.pattern) for pattern in (WHOLE, NUMBER))
     if numbers < 1:
         values = numbers + cells.share(filled, _NEGATIVE)
@@ -77,6 +81,7 @@ def _text_rows(
 
 
 def _read_table(file: TableFile, layout: Layout, reading: Reading) -> Iterator[Batch]:
+    file.tell()
     sample = _sample(layout)
     names = file.names or [f"{columns.UNNAMED}{i}" for i in range(file.width)]
     kinds = [_kind(column, not i) for i, column in enumerate(sample)]
@@ -100,7 +105,7 @@ def _read_table(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
             and {*np.diff(np.array(counts))} == {1}
         ):
             reading.notes.append(f"Column {edge} counts up like an id, but was read as a value.")
-    with_commas = sum(cells.may_hold(sample[i], b",") for i in values)
+    with_commas = sum(cells.may_hold(sample[i], ",") for i in values)
     is_list, decimal_commas = (
         kinds[values[0]] == Kind.VECTOR,
         file.decimal_commas or with_commas > 1,
@@ -109,7 +114,7 @@ def _read_table(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
     for block, lines in file.blocks():
         place = partial(parquet.place, before, [names[i] for i in values], len(lines))
         joined = pa.concat_arrays([block[i] for i in values])
-        may_be_decimal = decimal_commas or not cells.may_hold(joined, b",")
+        may_be_decimal = decimal_commas or not cells.may_hold(joined, ",")
         rows = _text_rows(joined, place, dim, is_list, may_be_decimal)
         rows = rows if is_list else rows.reshape(-1, len(lines)).T
         place = partial(parquet.place, before, [names[key or 0]], len(lines))
@@ -143,6 +148,7 @@ def _read_words(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
     else:
         has_words = _has_words(layout, _sample(layout), reading)
         dim = layout.width - has_words
+    batch_rows(dim)
     first = layout.rows[-1][0]  # among words, "1.5" is one too
     to_keys = ids.TextKeys(
         reading.key_type, first.lstrip("-").isdecimal() or not ids.exact_integer(first)
@@ -178,6 +184,8 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
     file = TableFile(path, [reading.key_column or "key"], reading.hints, of_numbers=True)
     if not file.layout:
         return parquet.read_typed(file, reading)
+    if file.width > MAX_COLUMNS:
+        batch_rows(file.width)  # refuses them
     is_spaced = file.separator == text.SPACES
     return (_read_words if is_spaced else _read_table)(file, file.layout, reading)
 

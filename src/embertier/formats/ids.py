@@ -16,7 +16,7 @@ from embertier.formats.cells import NUMBER, WHOLE, Place, first, matches
 from embertier.kernels.cpu.text import keys_of
 from embertier.kernels.layout import Array
 
-_MISSING = pa.array(["NA", *cells.NULLS], pa.binary())
+_MISSING = pa.array([None, "NA", *cells.NULLS], pa.binary())
 _PLAIN_INTEGER = r"0|-?[1-9][0-9]{0,19}"
 
 
@@ -138,8 +138,8 @@ def keys(column: Any, place: Place) -> Array:
             return whole
     if "binary" not in str(column.type):
         column = _without_exponents(column.cast(pa.string()), place)
-    column, found = column.cast(pa.binary()).fill_null(b""), np.empty(len(column), np.int64)
-    if pc.any(missing := pc.is_in(column, _MISSING)).as_py():
+    column, found = column.cast(pa.binary()), np.empty(len(column), np.int64)
+    if (missing := pc.is_in(column, _MISSING)).true_count:
         column = pc.if_else(missing, b"", column)
     _, offsets, text = column.buffers()
     keys_of(text.address if text else 0, offsets.address + 4 * column.offset, found)
@@ -158,7 +158,7 @@ def key_lists(column: Any, place: Place, gap: str = "") -> Any:
 
 def check_ungrouped(column: Any, place: Place) -> None:
     """Among integer ids as text, "1,001" would be taken for another id than 1001."""
-    if cells.may_hold(column, b","):
+    if cells.may_hold(column, ","):
         i = first(matches(text := cells.present(column), cells.THOUSANDS))
         if i >= 0 and cells.share(text, f"{WHOLE.pattern}|{cells.THOUSANDS}") == 1:
             raise BadValueError(
@@ -175,7 +175,7 @@ def _rounded(column: Any, place: Place, i: int) -> BadValueError:
 
 
 def _without_exponents(text: Any, place: Place) -> Any:
-    if not cells.may_hold(text, b"+"):
+    if not cells.may_hold(text, "+"):
         return text
     found = matches(text, r"-?[0-9]([.,][0-9]+)?e\+[0-9]{1,3}").fill_null(False)
     written = []

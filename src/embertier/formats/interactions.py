@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from embertier.errors import BadValueError
 from embertier.formats import cells, columns, ids, text, times
 from embertier.formats.columns import USUAL
+from embertier.formats.layout import SEPARATORS
 from embertier.formats.tabular import FORMATS, Block, Sheet, TableFile, about, check_format
 from embertier.formats.text import NO_HINTS, Hints
 from embertier.kernels.layout import Array
@@ -67,6 +68,7 @@ def _first_lines(file: TableFile) -> tuple[Any, int]:
 def _sequence_blocks(file: TableFile) -> Iterator[tuple[Path, Block]]:
     if not file.layout:
         raise BadValueError(f"{file.path} is no plain text, so it cannot be read as {SEQUENCES}")
+    file.hints.tell(f"Reading {file.path} as {SEQUENCES}.")
     with about(file.path):
         for block, line in text.blocks(file.path, file.hints.encoding, _first_lines(file)[1]):
             rows, lines, *_ = text.words(block, line)
@@ -77,9 +79,8 @@ def _sequence_blocks(file: TableFile) -> Iterator[tuple[Path, Block]]:
 
 def _as_sequences(file: TableFile) -> tuple[set[int], set[str]] | None:
     """The lengths of a file's lines and their users, unless it can only be a table."""
-    if not file.layout or all(
-        columns.named(file.labels, None, USUAL[r]) is not None for r in ("user", "item")
-    ):
+    names = {*map(columns.plain, file.names or ())}
+    if not file.layout or (names & {*USUAL["user"]} and names & {*USUAL["item"]}):
         return None
     rows, start = _first_lines(file)
     users, lengths = set[str](), set[int]()
@@ -99,8 +100,9 @@ def _as_sequences(file: TableFile) -> tuple[set[int], set[str]] | None:
         if file.names:
             return None
         raise BadValueError(
-            f"{file.path} is a table with {file.width} cells a row, in which no value of the "
-            f"first column comes twice, so that may not be the user; {_SETTLE}"
+            f"{file.path} is a table with {file.width} cells a row between "
+            f"{SEPARATORS[file.separator]}, whose first column never repeats, so it may not be "
+            f"the user; {_SETTLE}"
         )
     return lengths, users
 

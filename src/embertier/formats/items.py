@@ -75,7 +75,7 @@ def _keys(column: Any, place: cells.Place, key_type: str, file: TableFile) -> tu
     rows = np.flatnonzero(may_be_in_log)
     if len(words := np.flatnonzero(~may_be_in_log)):
         file.hints.tell(
-            f"The log's ids are integers, so {len(words):,} rows are left out, such as "
+            f"The log's ids are integers, so rows with others are left out: {len(words):,}, from "
             f"{place(words[0])}: {text[words[0]].as_py()!r:.40}."
         )
     keys = ids.TextKeys(key_type)(text.take(rows), lambda i: place(rows[i]))

@@ -4,13 +4,19 @@ import re
 import statistics
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
 
 from embertier.errors import BadValueError
 from embertier.formats import cells, columns, text
 from embertier.formats.cells import NUMBER, WHOLE
 from embertier.formats.text import SPACES, Hints
+from embertier.kernels.layout import Array
 
 SEPARATORS = {  # in order of preference
     "\t": "tabs",
@@ -28,6 +34,10 @@ _FILLED_LINE = re.compile(r"\n*+.*+\n?")
 _HEAD_LINES, _MAX_TITLES, _LAST_ROWS = 200, 20, 9
 _VALUE = re.compile(rf"{cells.NUMBER_LIST}|{cells.DATE}|true|false|yes|no", re.I | re.S)
 _COUNTS = re.compile(r"(?![01]$)[0-9]+( [0-9]+){,2}")
+_FOOTER = (
+    r"\(?[0-9,]+ (rows?|records?)\b.*|(rows|records|count):.*|```"
+    r"|(#|end of|generated|exported|source:) .*"
+)
 Row = list[str]
 
 
@@ -40,6 +50,34 @@ class Layout:
     rows: list[Row]  # the first ones of the data
     width: int
     head: str  # the first lines of the file
+    of_numbers: bool
+
+    def data_among(self, found: list[Any]) -> tuple[Array, list[tuple[int, str]]]:
+        """Which rows are not empty, the header again, or a footer; and remarks on some rows."""
+        first, *others = found
+        is_data = np.ones(len(first), bool)
+        # Where files were joined, the header comes again, and its first name may have a BOM.
+        names = [pair for pair in zip(found, self.names or (), strict=False) if pair[1]]
+        if (names := names[1:] or names) and pc.index(*names[0]).as_py() >= 0:
+            is_data &= np.asarray(reduce(pc.or_, (pc.not_equal(*pair) for pair in names)))
+        if not others:
+            return is_data, []
+        # Below numbers, a total is a footer, and so is any sentence that stands alone at the end.
+        firsts = [bool(NUMBER.fullmatch(row[0])) for row in self.rows]
+        below_numbers, remarks = firsts[0] and 2 * sum(firsts) >= len(firsts), []
+        is_odd = np.array(cells.matches(first, f"|{_FOOTER}|{cells.SUMMARY}"))
+        is_odd[-3:] |= below_numbers & np.asarray(cells.matches(first[-3:], r"\PN.* .*"))
+        if len(odd := np.flatnonzero(is_odd)):
+            is_footer = reduce(pc.and_, (pc.equal(c.take(odd), cells.EMPTY) for c in others))
+            if below_numbers and not self.of_numbers:
+                is_footer = pc.or_(is_footer, cells.matches(first.take(odd), cells.SUMMARY))
+            is_data[odd[np.asarray(is_footer)]] = False
+            for i in odd[-3:]:
+                if (cell := first[i].as_py()) and not is_data[i]:
+                    remarks.append((i, f"is no row of data, and is left out: {cell!r:.40}"))
+                elif i == len(first) - 1 and re.fullmatch(cells.SUMMARY, cell, re.I):
+                    remarks.append((i, f"is read as data, though {cell!r:.40} may be a summary"))
+        return is_data, remarks
 
 
 def _head(path: Path, encoding: str | None) -> str:
@@ -51,10 +89,10 @@ def _head(path: Path, encoding: str | None) -> str:
 
 
 def _rows(head: str, separator: str) -> tuple[list[Row], list[int]]:
-    found = text.split(head, 1, separator, is_last=False)
-    rows = [[cell.strip() for cell in row] for row in found.cells.to_pylist()]
-    kept = [i for i, row in enumerate(rows) if any(row) or len(row) == 1]
-    return [rows[i] for i in kept], found.lines[kept].tolist()
+    rows, lines, *_ = text.split(head, 1, separator, is_last=False)
+    found = [list(map(str.strip, row)) for row in rows.to_numpy(zero_copy_only=False)]
+    kept = [i for i, row in enumerate(found) if any(row) or len(row) == 1]
+    return [found[i] for i in kept], lines[kept].tolist()
 
 
 def _values(row: Row) -> Row:
@@ -108,7 +146,10 @@ def _is_title(row: Row, below: list[Row], of_numbers: bool) -> bool:
     if _filled(row) == 1 and _COUNTS.fullmatch(first):  # of users or rows, above a full table
         return len(row) < typical and len({len(r) for r in last if len(r) > 1}) == 1
     if of_numbers:
-        is_full = len(row) in (len(last[-1]), len(below[0]) - bool(_values(below[0])))
+        is_full = len(row) in (
+            statistics.mode(map(len, last[::-1])),
+            len(below[0]) - bool(_values(below[0])),
+        )
         is_full &= _filled(row[1:]) >= typical - 2 and 2 * _filled(row) > typical
         numbers = statistics.median_high(len(_values(r)) for r in last)
         return not is_full and 2 * len(_values(row)) < numbers
@@ -140,11 +181,14 @@ def _is_header(row: Row, below: list[Row], known: Collection[str], of_numbers: b
         for cell, later in zip(row, below[0] if below else (), strict=False)
         if _values([later]) and not _values([cell]) and cell.lower() not in cells.MISSING
     ]
-    if not values or len(above_values) > len(values):
+    is_named = any(columns.plain(name) in known for name in {*names} - {*values})
+    if not values:  # among ids that are all words, a name is what does not come again
+        again = (a == b != "" for r in below if r != row for a, b in zip(row, r, strict=False))
+        return is_named or of_numbers or not any(again)
+    if len(above_values) > len(values):
         return True
     if of_numbers:
         return _numbers_its_columns(row, below, known)
-    is_named = any(columns.plain(name) in known for name in names if name not in values)
     counted = list(map(str, range(len(values))))
     if values == counted and len(values) > 1:
         return is_named or (names == counted and len(names) > 2)
@@ -187,4 +231,4 @@ def sniff(path: Path, known: Collection[str], hints: Hints, of_numbers: bool) ->
         names = ["", *names]
     sizes = [len(row) for row in reversed(rows[first:])] or [0]
     width = len(names) if names else statistics.mode(sizes) if of_numbers else max(sizes)
-    return Layout(separator, names, top, start, rows[first:], width, head)
+    return Layout(separator, names, top, start, rows[first:], width, head, of_numbers)

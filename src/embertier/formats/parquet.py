@@ -161,8 +161,6 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
 
 
 def read_typed(file: TableFile, reading: Reading) -> Iterator[Batch]:
-    if not file.has_rows:
-        raise BadValueError("it has no rows")
     kinds = [_kind(column.type) for column in file.sample()]
     key, values = columns.choose(file.labels, kinds, reading)
     wanted = values if key is None else [*values, key]

@@ -6,17 +6,15 @@ import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from embertier.errors import BadValueError, Error
 from embertier.formats import cells, columnar, columns, json_rows, text
-from embertier.formats.layout import SEPARATORS, sniff
+from embertier.formats.layout import SEPARATORS, Layout, sniff
 from embertier.formats.text import NO_HINTS, Hints
 from embertier.kernels.layout import Array
 
@@ -24,7 +22,6 @@ TEXT_FORMATS = "csv", "tsv", "txt", "dat", "inter", "item", "json", "jsonl", "nd
 FORMATS = *TEXT_FORMATS, "parquet", "pq", "arrow", "feather", "ipc"
 MAX_COLUMNS = 4200  # a key and a few more beside the widest row
 _BLOCK_CELLS, _SAMPLE_ROWS = 1 << 18, 8192
-_FOOTER = r"\(?[0-9,]+ (rows?|records?)\b.*|(grand )?total\b.*|end of .*|```"
 # What libraries raise for a file that is not what its name says.
 _MALFORMED = (
     *(ValueError, RuntimeError, EOFError, OSError),
@@ -39,9 +36,10 @@ def about(path: Path) -> Iterator[None]:
         yield
     except _MALFORMED as error:
         cause = getattr(error, "strerror", None) or str(error)
-        if isinstance(error, Error) and (not isinstance(error, ValueError) or f"{path}: " in cause):
+        is_named = re.search(rf"(^| ){re.escape(str(path))}[ :,]", cause)
+        if isinstance(error, Error) and (is_named or not isinstance(error, ValueError)):
             raise  # the store's trouble, or the file is named already
-        cure = "; see --encoding" * isinstance(error, UnicodeError)
+        cure = "; see --encoding" * isinstance(error, UnicodeDecodeError)
         raise BadValueError(f"{path}: {cause}{cure}") from error
 
 
@@ -81,6 +79,8 @@ def kind_of_file(path: Path, hints: Hints) -> str:
         return "Arrow"
     if columnar.is_parquet(path) or (named in FORMATS and named not in TEXT_FORMATS):
         return "Parquet"
+    if hints.format in ("csv", "tsv"):
+        return "text"
     start = next(text.blocks(path, hints.encoding, ends="\n,;| \t"), ("", 1))[0]
     if not start.strip() or not (json_rows.START.match(start) or named == "json"):
         return "JSON lines" if named in ("jsonl", "ndjson") and start[:1] != "[" else "text"
@@ -99,7 +99,7 @@ class TableFile:
     def __init__(
         self, path: Path, known: Collection[str], hints: Hints = NO_HINTS, of_numbers: bool = False
     ) -> None:
-        self.path, self.hints, self._of_numbers = path, hints, of_numbers
+        self.path, self.hints = path, hints
         self.layout, self._document, self._known = None, None, set(map(columns.plain, known))
         with about(path):
             self._kind = kind_of_file(path, hints)
@@ -132,31 +132,28 @@ class TableFile:
             raise BadValueError(f"{self.path} has {self.width} columns, not {len(names)}")
         if not self.layout:
             raise BadValueError(f"{self.path} names its own columns")
-        if self.names and not {*self._known, *map(columns.plain, names)} & {
-            *map(columns.plain, self.names)
-        }:
+        header = {*map(columns.plain, self.names or ())}
+        if not header & {*self._known, *map(columns.plain, names)}:
             self.layout.start, self.layout.names, self.has_rows = self.layout.top, None, True
         self.names = list(names)
 
-    def describe(self) -> str:
-        how = self._kind
+    def tell(self) -> None:
+        how, header = self._kind, f"no header and {self.width} columns"
         if self.layout:
-            how = f"text with {SEPARATORS[self.separator]} between cells" if self.width > 1 else how
-            how += f", from line {self.layout.start}"
-        named = f"the columns {columns.listed(self.names)}" if self.names else ""
-        return (
-            f"Reading {self.path} as {how}, with {named or f'no header over {self.width} columns'}."
-        )
+            how += f" from line {self.layout.top}, cut at {SEPARATORS[self.separator]}"
+        if self.names:
+            header = f"the columns {columns.listed(self.names)}"
+        self.hints.tell(f"Reading {self.path} as {how}, with {header}.")
 
     def blocks(self, width: int | None = None) -> Iterator[Block]:
         """Text is read as having `width` columns. JSON may bring new columns in any block."""
-        self.hints.tell(self.describe())
+        self.tell()
         with about(self.path):
             if (width := width or self.width) > MAX_COLUMNS and self.layout:
                 raise BadValueError(f"it has {width} columns, and the most is {MAX_COLUMNS}")
             if self.has_rows:
                 read = self._json_blocks if "JSON" in self._kind else self._typed_blocks
-                yield from self._text_blocks(width) if self.layout else read()
+                yield from self._text_blocks(self.layout, width) if self.layout else read()
 
     def sample(self) -> list[Any]:
         """The first rows of each column."""
@@ -165,6 +162,8 @@ class TableFile:
             blocks.append(block)
             if sum(len(taken.rows) for taken in blocks) >= _SAMPLE_ROWS:
                 break
+        if not blocks:
+            raise BadValueError(f"{self.path} has no rows")
         return [column[:_SAMPLE_ROWS] for column in _joined(blocks)]
 
     def _typed_blocks(self) -> Iterator[Block]:
@@ -185,49 +184,18 @@ class TableFile:
             absent = pa.chunked_array([pa.nulls(len(rows))])
             yield Block([found.get(name, absent).combine_chunks() for name in self.names], rows)
 
-    def _text_blocks(self, width: int) -> Iterator[Block]:
-        assert self.layout
-        least, start = width if self._of_numbers else 0, self.layout.start
-        for found in text.columns(
-            self.path, self.hints.encoding, start, self.separator, width, least
+    def _text_blocks(self, layout: Layout, width: int) -> Iterator[Block]:
+        least, encoding = width if layout.of_numbers else 0, self.hints.encoding
+        for found, lines in text.columns(
+            self.path, encoding, layout.start, layout.separator, width, least
         ):
-            block = Block(*found)
-            if (is_data := self._is_data(block)).all():
-                yield block
+            is_data, remarks = layout.data_among(found)
+            for row, remark in remarks:
+                self.hints.tell(f"Line {lines[row]} of {self.path} {remark}.")
+            if is_data.all():
+                yield Block(found, lines)
             elif is_data.any():
-                yield Block([column.filter(is_data) for column in found[0]], block.rows[is_data])
-
-    def _is_data(self, block: Block) -> Array:
-        """All but the rows that are empty, repeat the header, or sum up the others."""
-        assert self.layout
-        first, *others = block.columns
-        is_data = np.ones(len(first), bool)
-        # Where files were joined, the header comes again, and its first name may have a BOM.
-        names = [
-            pair for pair in zip(block.columns, self.layout.names or (), strict=False) if pair[1]
-        ]
-        if (names := names[1:] or names) and pc.index(*names[0]).as_py() >= 0:
-            is_data &= np.asarray(reduce(pc.or_, (pc.not_equal(*pair) for pair in names)))
-        firsts = [row[0] for row in self.layout.rows]
-        has_numbers = 2 * sum(map(bool, map(cells.NUMBER.fullmatch, firsts))) > len(firsts)
-        odd = cells.matches(first, f"|{_FOOTER}" + r"|.*\pL.*\s.*" * has_numbers)
-        if others and len(places := np.flatnonzero(odd)):
-            filled = (column.take(places) for column in others)
-            is_footer = np.asarray(reduce(pc.and_, (pc.equal(cell, "") for cell in filled)))
-            if has_numbers and not self._of_numbers:
-                is_footer = is_footer | np.asarray(cells.matches(first.take(places), cells.SUMMARY))
-            is_data[places[is_footer]] = False
-            for i in [i for i in places[is_footer][-3:] if first[i].as_py().strip()]:
-                self.hints.tell(
-                    f"Line {block.rows[i]} of {self.path} is no row of data, and is left out: "
-                    f"{first[i].as_py()!r:.40}."
-                )
-        if others and is_data[-1] and re.fullmatch(cells.SUMMARY, first[-1].as_py(), re.I):
-            self.hints.tell(
-                f"Line {block.rows[-1]} of {self.path} is read as data, though "
-                f"{first[-1].as_py()!r:.40} may sum up the rows above."
-            )
-        return is_data
+                yield Block([column.filter(is_data) for column in found], lines[is_data])
 
 
 def _joined(blocks: Sequence[Block]) -> list[Any]:

@@ -80,7 +80,8 @@ def blocks(
     with _open(path, encoding, newline) as file:
         line, rest = 1, file.read(1).removeprefix("\ufeff")
         while (more := file.read(_BLOCK)) or rest:
-            text = rest + (more or "\n")
+            text = rest + more
+            text += "\n" * (len(more) < _BLOCK and not text.endswith("\n"))
             if len(text) > MAX_LINE and all(text.find(end, 0, MAX_LINE) < 0 for end in ends):
                 raise BadValueError(f"line {line} is longer than 1 MiB")
             cut = max(map(text.rfind, ends)) + 1

@@ -59,10 +59,10 @@ def _pieces(path: Path, key_type: str, hints: Hints) -> Iterator[Array]:
         hints.tell(f"Reading {path} as an array of keys.")
         for before in range(0, npy.mapped(path).size, _BLOCK_KEYS):
             # Mapped anew each time, so that what was read does not stay in this process's memory.
-            piece = np.asarray(npy.mapped(path).flat[before : before + _BLOCK_KEYS])
-            if piece.dtype.kind not in "iuU":
-                raise BadValueError(f"keys must be integers or strings, not {piece.dtype}")
-            yield ids.as_type(piece, key_type, partial(_place, before))
+            array = np.asarray(npy.mapped(path).flat[before : before + _BLOCK_KEYS])
+            if array.dtype.kind not in "iuU":
+                raise BadValueError(f"keys must be integers or strings, not {array.dtype}")
+            yield ids.as_type(array, key_type, partial(_place, before))
     elif hints.format != KEYS and (column := _key_column(path, key_type, hints)):
         for block, rows in column[0].blocks():
             keys = cells.as_text(block[column[1]]).fill_null("")

@@ -30,6 +30,7 @@ _FORMATS: dict[str, tuple[Reader, Writer | None]] = {
 def _batches(path: Path, reading: Reading) -> Iterator[Batch]:
     check_format(reading.hints.format, _FORMATS)
     name = format_of(path, reading.hints)
+    read: Reader
     if all((path / part).exists() for part in (headerless.HPS_KEYS, headerless.HPS_ROWS)):
         name, read = "a folder of HPS", headerless.read_hps
     elif path.is_dir():
@@ -70,7 +71,7 @@ def read_rows(path: Path, most: int, hints: Hints = NO_HINTS) -> Array:
     """A file's first rows, without their keys."""
     parts: list[Array] = []
     with about(path):
-        for batch in _batches(path, Reading("", hints=hints)):
+        for batch in _batches(path, Reading("", key_type="str", hints=hints)):
             parts.append(np.array(batch.rows, np.float32))
             if sum(map(len, parts)) >= most:
                 break
