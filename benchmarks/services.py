@@ -6,6 +6,15 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
+
+_REQUESTS = {
+    "Produce": 0,
+    "Fetch": 1,
+    "ListOffsets": 2,
+    "FindCoordinator": 10,
+    "InitProducerId": 22,
+}
 
 
 def free_port():
@@ -55,19 +64,34 @@ def redis_server(folder, *options, port=None):
         yield process
 
 
-_CLUSTER = """
-import sys, confluent_kafka
-producer = confluent_kafka.Producer({"test.mock.num.brokers": 3, "log_level": 0})
-print(",".join(f"{b.host}:{b.port}" for b in producer.list_topics().brokers.values()), flush=True)
-sys.stdin.read()
-"""
+class KafkaCluster(subprocess.Popen):
+    """Three brokers, numbered from 1. They keep about 5 MB of a partition."""
+
+    def __init__(self):
+        line = sys.executable, "-P", Path(__file__).with_name("mock_kafka.py")
+        super().__init__(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.brokers = self.stdout.readline().strip()
+
+    def call(self, name, *arguments):
+        """A function of librdkafka's rdkafka_mock.h, such as `broker_set_down`."""
+        print(json.dumps([name, *arguments]), file=self.stdin, flush=True)
+        assert self.stdout.readline() == "done\n"
+
+    def fail(self, request, *errors):
+        """Answer the next such requests with these errors, or all of them with one."""
+        from confluent_kafka import KafkaError
+
+        codes = [getattr(KafkaError, name) for name in errors] * (1 if errors[1:] else 20_000)
+        self.call("push_request_errors_array", _REQUESTS[request], len(codes), codes)
+
+    def heal(self, request):
+        self.call("clear_request_errors", _REQUESTS[request])
 
 
 @contextmanager
 def kafka_cluster():
-    """It keeps about 5 MB of a partition."""
-    with running(
-        sys.executable, "-c", _CLUSTER, stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as process:
-        process.brokers = process.stdout.readline().decode().strip()
-        yield process
+    with KafkaCluster() as cluster:
+        try:
+            yield cluster
+        finally:
+            cluster.kill()

@@ -13,7 +13,7 @@ from benchmarks.services import until
 from embertier.formats.names import SUBSCRIBER
 from tests import processes
 from tests.expected import assert_holds, content, fill, rows_for
-from tests.streaming import send
+from tests.streaming import catch_up, send
 
 # isort: split
 # Without Kafka's client, the import above has skipped this file.
@@ -34,10 +34,7 @@ def state_of(store):
     return list(tables.items()), files, store.meta
 
 
-def catch_up(subscriber, source):
-    until(lambda: subscriber.poll(0.1) * 0 or subscriber.stats()["version"] == source.version)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_replica_follows_any_history(pair, brokers, seed):
     (source, publisher, replica), random = pair, np.random.default_rng(seed)
@@ -192,6 +189,7 @@ def test_updates_that_retention_removed_raise_an_alarm(path, kafka, had_begun):
             assert_holds(replica["t"], range(400), salt=11)
 
 
+@pytest.mark.usefixtures("impatient")
 def test_an_outage_only_delays_updates(path, kafka):
     with et.open(path) as source, et.open(path.with_name("replica")) as replica:
         publisher = Publisher(source, kafka.brokers, topic="t", config={"message.timeout.ms": 1000})

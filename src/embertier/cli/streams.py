@@ -76,7 +76,7 @@ def publish(
 
 @contextmanager
 def publishing(store: Store, brokers: str | None, settings: Path | None) -> Iterator[None]:
-    """An outage does not stop the training. It only fails the publish at its end."""
+    """No error of Kafka's stops the training. It only fails the publish at its end."""
     if not brokers or not ranks.is_first():
         yield
         return
@@ -87,7 +87,14 @@ def publishing(store: Store, brokers: str | None, settings: Path | None) -> Iter
         Publisher(store, brokers, config=config) as publisher,
         ThreadPoolExecutor(1, "embertier-publisher") as thread,
     ):
-        following = thread.submit(publisher.follow, stop)
+
+        def follow() -> None:
+            try:
+                publisher.follow(stop)
+            except Error as error:
+                output.note(f"Publishing has stopped until the training ends: {error}")
+
+        following = thread.submit(follow)
         try:
             yield
         finally:

@@ -1,6 +1,7 @@
 """A subscriber that runs unattended, for a store that others read."""
 
 import logging
+import math
 import threading
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ from embertier.stream.subscriber import Subscriber
 
 RAM_BYTES = 16 << 20
 _POLL_SECONDS, _RETRY_SECONDS = 0.1, 1.0
+_FAILED_SECONDS = 5.0  # a new try looks well until it has something to write
 _COMMIT_SECONDS = 0.25  # at least, unless it is behind: each commit costs every reader a refresh
 _TOTALS = "applied", "skipped", "malformed", "foreign", "lost", "rows"
 
@@ -37,7 +39,14 @@ class Feeder:
         self._readers, self._ram_bytes = readers, ram_bytes
         self.stats: dict[str, Any] = {}  # the subscriber's, with its totals over all restarts
         self.alarm = ""  # why it has stopped for good
-        self._heard_at = time.monotonic()
+        self._trouble, self._heard_at = "", time.monotonic()
+        self._failure, self._failed_at = "", -math.inf
+
+    @property
+    def trouble(self) -> str:
+        """Why no updates can be applied now, or "" if they can."""
+        has_just_failed = time.monotonic() < self._failed_at + _FAILED_SECONDS
+        return self.alarm or (self._failure if has_just_failed else self._trouble)
 
     @property
     def lag_seconds(self) -> float:
@@ -62,10 +71,11 @@ class Feeder:
             except LockedError as error:
                 if not waiting and not self._readers:
                     _log.warning("updates from Kafka wait for the store: %s", error)
-                waiting = True
+                waiting, self._trouble = True, ""
             except StorageError as error:
                 _log.warning("updates from Kafka failed, and will be tried again: %s", error)
-                pause = _RETRY_SECONDS
+                self._failure = self._trouble = f"the store cannot be written: {error}"
+                pause, self._failed_at = _RETRY_SECONDS, time.monotonic()
             except Exception as error:
                 if not self.alarm:
                     _log.error(
@@ -89,7 +99,8 @@ class Feeder:
                     if count := subscriber.poll(_POLL_SECONDS):
                         self._refresh()
                 finally:
-                    self.stats = {n: before[n] + own for n, own in subscriber.stats().items()}
+                    self.stats = {n: before[n] + value for n, value in subscriber.stats().items()}
+                self._trouble = subscriber.trouble
                 if self.stats["connected"]:
                     self._heard_at = time.monotonic()
                 if count and not self.stats["lag_messages"]:

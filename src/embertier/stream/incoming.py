@@ -32,6 +32,10 @@ class Gap(Exception):
     """Messages that the replica needs are missing."""
 
 
+class Hole(Gap):
+    """Messages of a publish are missing, all of which a new try at it would bring."""
+
+
 @dataclass
 class Progress:
     """What a replica holds of its source. It is saved in the replica's own commit."""
@@ -74,7 +78,9 @@ class Incoming:
         else:
             missing = header["since"] > own.version
         if missing and not after_loss:
-            raise Gap(f"messages between versions {own.version} and {header['commit']} are missing")
+            raise (Gap if header["since"] > own.version else Hole)(
+                f"messages between versions {own.version} and {header['commit']} are missing"
+            )
         return bool(missing or number == (own.number if header["attempt"] == own.attempt else 0))
 
     def _has_forked(self, header: dict[str, Any]) -> bool:
@@ -129,8 +135,12 @@ class Incoming:
         with self._engine.at_rest():  # NUMKEYS goes by their order
             store._catalog.tables = {name: store._catalog.tables[name] for name in forms}
             store._catalog.pending = True
-        self.progress.tables, self.progress.began_at = header["tables"], store.version
-        self.progress.writers = header["writers"]
+        self.progress.tables = {  # only what is known, since it must be saved
+            name: {n: form[n] for n in _FORM}
+            | {"whole": [role for role in (ROWS, IDS) if role in form["whole"]]}
+            for name, form in header["tables"].items()
+        }
+        self.progress.writers, self.progress.began_at = header["writers"], store.version
 
     def _write(self, header: dict[str, Any], payload: memoryview) -> None:
         with self._engine.writing():

@@ -15,6 +15,7 @@ FORMAT = 1
 PAYLOAD_BYTES, HPS_BYTES = 512 << 10, 256 << 10
 _HEAD, _MAGIC = struct.Struct("<4sIII"), b"EMBT"
 _HPS_HEAD, _HPS_MAGIC = struct.Struct("<4sI"), b"HCTR"
+_HPS_GROUPS = 8  # HugeCTR's trainer has no setting for it
 _COMMON = {"store": str, "since": int, "commit": int, "attempt": str, "number": int}
 _FIELDS: dict[str, dict[str, type]] = {
     "begin": {"tables": dict, "writers": list},
@@ -48,6 +49,8 @@ def decode(message: bytes) -> tuple[dict[str, Any], memoryview]:
     if zlib.crc32(body, version) != crc:
         raise Malformed("its checksum does not match")
     check_format("the stream", version, FORMAT)
+    if size > len(body):
+        raise Malformed("it is shorter than its header")
     try:
         header = checked(json.loads(bytes(body[:size])), {**_COMMON, "kind": str})
         return checked(header, _FIELDS[header["kind"]]), body[size:]
@@ -66,6 +69,15 @@ def keys_and_rows(payload: memoryview, width: int) -> tuple[Array, Array]:
 
 def _pairs(key_type: str, dim: int) -> np.dtype[Any]:
     return np.dtype([("key", key_type), ("row", "<f4", (dim,))])
+
+
+def hps_partitions(keys: Array, count: int) -> Array:
+    """As HugeCTR's producer chooses them, by Pelle Evensen's mixer rrxmrrxmsx_0."""
+    bits = keys.astype(np.uint64)
+    for near, far, factor in ((25, 50, 0xA24BAED4963EE407), (24, 49, 0x9FB21C651E98DF25)):
+        bits ^= (bits >> near | bits << 64 - near) ^ (bits >> far | bits << 64 - far)
+        bits *= np.uint64(factor)
+    return ((bits ^ bits >> 28) % _HPS_GROUPS).astype(np.int64) % count
 
 
 def encode_hps(keys: Array, rows: Array, key_type: str) -> bytes:

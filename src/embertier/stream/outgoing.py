@@ -17,8 +17,7 @@ from embertier.store.folder import random_name
 from embertier.store.manifest import IDS, ROWS, Blob
 from embertier.store.segment import keys_in, stamps_in
 from embertier.stream import messages
-
-Message = tuple[str, int, bytes]  # topic, partition, value
+from embertier.stream.sending import Message, Refused
 
 
 def files_of(engine: Engine) -> dict[str, dict[str, Blob]]:
@@ -47,6 +46,16 @@ class Outgoing:
         for number, (header, *payload) in zip(count(), self._parts(sent)):
             yield topic, 0, messages.encode({**stamp, "number": number, **header}, *payload)
 
+    def check_end(self, most_bytes: int) -> None:
+        """Its size is the user's doing, and it would be refused only after all the rows."""
+        if (size := len(messages.encode(self._end()))) > most_bytes:
+            raise Refused(
+                f"the meta and the list of files of version {self._engine.catalog.version.number} "
+                f"take {size:,} bytes, and a message may have {most_bytes:,}; commit large values "
+                "in files= and not in meta, or raise the setting message.max.bytes and the topic's "
+                "max.message.bytes"
+            )
+
     def _parts(self, sent: set[str]) -> Iterator[tuple[Any, ...]]:
         catalog, folder, files = self._engine.catalog, self._engine.folder, files_of(self._engine)
         tables = {name: self._form(name) for name in catalog.tables}
@@ -63,10 +72,15 @@ class Outgoing:
                     for start in range(0, max(blob.size, 1), messages.PAYLOAD_BYTES):
                         piece = content[start : start + messages.PAYLOAD_BYTES]
                         yield {"kind": "file", "table": table_name, "name": name}, piece
+        yield (self._end(),)
+
+    def _end(self) -> dict[str, Any]:
         listed = {
-            t: {n: [b.size, b.crc] for n, b in own.items()} for t, own in files.items() if own
+            table: {name: [blob.size, blob.crc] for name, blob in blobs.items()}
+            for table, blobs in files_of(self._engine).items()
+            if blobs
         }
-        yield ({"kind": "end", "files": listed, "meta": catalog.version.meta},)
+        return {"kind": "end", "files": listed, "meta": self._engine.catalog.version.meta}
 
     def _form(self, name: str) -> dict[str, Any]:
         table = self._engine.catalog.table(name)
@@ -89,18 +103,33 @@ class Outgoing:
                     rows = own[:, RECORD_HEAD : RECORD_HEAD + width]
                     yield {"kind": kind, **about}, keys_in(own).tobytes(), rows.tobytes()
 
-    def hps(self, model: str, key_type: str, partitions: Mapping[str, int]) -> Iterator[Message]:
-        """`partitions` has their number for each table. Deletes are only counted."""
+    def hps(
+        self, model: str, key_type: str, partitions: Mapping[str, int], also_by_remainder: bool
+    ) -> Iterator[Message]:
+        """`partitions` has their number for each table. Deletes are only counted.
+
+        Nothing orders two partitions, so a key must go to each one that may have an older row.
+        """
         for name, table in self._engine.catalog.tables.items():
             topic = hps_topic(model, name)
             step = (messages.HPS_BYTES - 8) // (8 + 4 * table.rows.dim)
             for keys, rows, deleted in map(table.rows.decode_records, self._feed(table.rows)):
                 if key_type == "uint32" and (keys[~deleted] >> 32).any():
-                    raise BadValueError(f"table {name!r} has keys that do not fit uint32")
+                    raise BadValueError(
+                        f"table {name!r} has keys that do not fit uint32; see --hps-keys"
+                    )
                 self.counts["deletes"] += int(deleted.sum())
                 self.counts["rows"] += int((~deleted).sum())
-                homes = np.where(deleted, -1, keys % partitions[name])
-                for partition in np.unique(homes[~deleted]).tolist():
-                    picks = np.flatnonzero(homes == partition)
-                    for own in np.split(picks, range(step, len(picks), step)):
-                        yield topic, partition, messages.encode_hps(keys[own], rows[own], key_type)
+                homes = messages.hps_partitions(keys, partitions[name])
+                others = keys % partitions[name] if also_by_remainder else homes
+                for partition in np.union1d(homes, others).tolist():
+                    picks = np.flatnonzero(
+                        ((homes == partition) | (others == partition)) & ~deleted
+                    )
+                    for start in range(0, len(picks), step):
+                        part = picks[start : start + step]
+                        yield (
+                            topic,
+                            partition,
+                            messages.encode_hps(keys[part], rows[part], key_type),
+                        )

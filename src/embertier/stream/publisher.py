@@ -1,15 +1,15 @@
 """Sending a store's commits to Kafka, beside its writer."""
 
+import errno
 import fcntl
 import json
 import logging
 import os
 import threading
-import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,13 +20,52 @@ from embertier.formats.names import hps_topic
 from embertier.store.files import damaged, storage_errors
 from embertier.store.options import whole_number
 from embertier.stream import kafka
-from embertier.stream.outgoing import Message, Outgoing, files_of
+from embertier.stream.outgoing import Outgoing, files_of
+from embertier.stream.sending import Message, Refused, Sender, pauses
 
 FORMAT = 1  # of the cursor
-_TIMEOUT_SECONDS, _FOLLOW_SECONDS, _RETRY_SECONDS = 10.0, 0.02, 1.0
-_QUEUE_KBYTES = 32 << 10
+_FOLLOW_SECONDS, _RETRY_SECONDS = 0.02, 1.0
 
 _log = logging.getLogger("embertier")
+
+
+@dataclass
+class _Cursor:
+    version: int = 0
+    files: set[str] = field(default_factory=set)  # those that were sent
+    hashed: bool = True  # false if HPS's topics may have a key in the partition of its remainder
+
+    @classmethod
+    def read(cls, path: Path, since: int | None) -> Self:
+        """`since` overrules the stored version, and a damaged file."""
+        cursor = cls()
+        try:
+            if path.exists() and path.stat().st_size:
+                state = json.loads(path.read_bytes())
+                check_format(path, state["format"], FORMAT)
+                cursor = cls(int(state["version"]), set(state["files"]), state.get("hashed", False))
+        except (ValueError, KeyError, TypeError):
+            if since is None:
+                raise damaged(path, "it is no cursor; remove it, and all is sent again") from None
+        return cursor if since is None else cls(since, hashed=cursor.hashed)
+
+    def write(self, path: Path) -> None:
+        """Not synced: an older cursor only makes the next publish send more."""
+        state = {"format": FORMAT, **asdict(self), "files": sorted(self.files)}
+        path.with_suffix(".next").write_text(json.dumps(state))
+        path.with_suffix(".next").replace(path)
+
+
+@contextmanager
+def _cursor_errors(path: Path) -> Iterator[None]:
+    try:
+        with storage_errors(path):
+            yield
+    except StorageError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        cure = "a publisher must be able to read the store, and to write its cursor there"
+        raise Refused(error.errno, f"{error.strerror}; {cure}", error.filename) from None
 
 
 class Publisher:
@@ -64,16 +103,8 @@ class Publisher:
         self._since = (
             None if since is None else whole_number(since, "since", 0, self._store.version)
         )
-        settings = {
-            "message.timeout.ms": 30_000,
-            "queue.buffering.max.kbytes": _QUEUE_KBYTES,
-            **(config or {}),
-        }
-        fixed = {"enable_idempotence": True, "enable_gapless_guarantee": True}
-        self._connect = partial(kafka.connect, kafka.client.Producer, brokers, settings, **fixed)
-        self._producer = self._connect()
+        self._sender = Sender(brokers, config)
         self._cursor: Path | None = None
-        self._partitions: dict[str, int] = {}
         self._published = -1
 
     def __enter__(self) -> Self:
@@ -83,7 +114,7 @@ class Publisher:
         self.close()
 
     def close(self) -> None:
-        self._producer = None
+        self._sender.close()
         self._store.close()
 
     def publish(self) -> dict[str, int]:
@@ -91,69 +122,68 @@ class Publisher:
 
         If this fails, the next publish sends it again.
         """
+        return self._publish(None)
+
+    def follow(self, stop: threading.Event) -> None:
+        """Publish each new commit, and outlast outages, until `stop` is set.
+
+        An error that no new try can get past is raised, with its cure.
+        """
+        waits = pauses()
+        while not stop.wait(_FOLLOW_SECONDS):
+            try:
+                if self._store.refresh() != self._published:
+                    self._publish(stop)
+                    waits = pauses()
+            except Refused:
+                raise
+            except (StorageError, LockedError) as error:
+                if not stop.is_set():
+                    _log.warning("publishing failed, and will be tried again: %s", error)
+                # Only a failure of the store's own disk can come after messages were sent.
+                stop.wait(next(waits) if getattr(error, "errno", None) else _RETRY_SECONDS)
+
+    def _publish(self, stop: threading.Event | None) -> dict[str, int]:
         engine, version = self._store._engine, self._store.refresh()
-        with self._turn() as cursor:
-            since, sent = self._position(cursor) if self._since is None else (self._since, set())
-            if since > version:
+        with self._turn() as path:
+            cursor = _Cursor.read(path, self._since)
+            if (since := cursor.version) > version:
                 raise Error(
                     f"version {since} was published, but the store is at {version}, as after going "
                     "back to a backup; publish a snapshot of it, to new replicas"
                 )
             outgoing = Outgoing(engine, since)
-            if since < version and self._hps:
-                counts = {n: self._partitions_of(hps_topic(self._hps, n)) for n in self._store}
-                self._send(outgoing.hps(self._hps, self._hps_keys, counts))
-            elif since < version:
-                # A snapshot from between the two versions may have other files than either.
-                self._send(outgoing.ours(self.topic, sent if version == since + 1 else set()))
             if since < version:
-                sent = {blob.name for own in files_of(engine).values() for blob in own.values()}
+                self._sender.send(self._messages(outgoing, cursor), stop)
+                cursor.files = {
+                    b.name for blobs in files_of(engine).values() for b in blobs.values()
+                }
             if since < version or self._since is not None:
-                state = {"format": FORMAT, "version": version, "files": sorted(sent)}
-                # Not synced: an older cursor only makes the next publish send more.
-                cursor.with_suffix(".next").write_text(json.dumps(state))
-                cursor.with_suffix(".next").replace(cursor)
+                cursor.version = self._since = version  # so a full disk makes it send nothing twice
+                cursor.write(path)
         self._since, self._published = None, version
         return {"since": since, "version": version, **outgoing.counts}
 
-    def follow(self, stop: threading.Event) -> None:
-        """Publish each new commit, and outlast outages, until `stop` is set."""
-        while not stop.wait(_FOLLOW_SECONDS):
-            try:
-                if self._store.refresh() != self._published:
-                    self.publish()
-            except (StorageError, LockedError) as error:
-                _log.warning("publishing failed, and will be tried again: %s", error)
-                stop.wait(_RETRY_SECONDS)
-
-    def _metadata(self, topic: str | None) -> Any:
-        try:
-            return self._producer.list_topics(topic, _TIMEOUT_SECONDS)
-        except kafka.client.KafkaException as error:
-            self._producer.poll(0)  # logs why
-            raise StorageError(
-                f"Kafka at {self._brokers} does not answer: {error.args[0].str()}"
-            ) from None
-
-    def _partitions_of(self, topic: str) -> int:
-        deadline = time.monotonic() + _TIMEOUT_SECONDS
-        while not self._partitions.get(kafka.check_topic(topic)):
-            own = self._metadata(topic).topics[topic]
-            self._partitions[topic] = len(own.partitions)
-            if not own.partitions:  # a broker may be making it
-                if time.monotonic() > deadline:
-                    raise StorageError(f"Kafka has no topic {topic}; create it ({own.error})")
-                time.sleep(0.1)
-        return self._partitions[topic]
+    def _messages(self, outgoing: Outgoing, cursor: _Cursor) -> Iterator[Message]:
+        """What can be refused is, before the first of them."""
+        partitions_of = self._sender.partitions_of
+        if self._hps:
+            counts = {name: partitions_of(hps_topic(self._hps, name)) for name in self._store}
+            return outgoing.hps(self._hps, self._hps_keys, counts, not cursor.hashed)
+        outgoing.check_end(self._sender.message_bytes)
+        partitions_of(self.topic)
+        # A snapshot from between the two versions may have other files than either.
+        is_next = self._store.version == cursor.version + 1
+        return outgoing.ours(self.topic, cursor.files if is_next else set())
 
     @contextmanager
     def _turn(self) -> Iterator[Path]:
         """The cursor for this cluster and topic, which no other publisher has meanwhile."""
         if not self._cursor:
-            cluster = self._metadata(None if self._hps else self.topic).cluster_id or self._brokers
-            name = zlib.crc32(f"{cluster} {self.topic}".encode())
+            about = self._sender.metadata(None if self._hps else self.topic)
+            name = zlib.crc32(f"{about.cluster_id or self._brokers} {self.topic}".encode())
             self._cursor = self._store.path / f"PUBLISHED-{name:08x}"
-        with storage_errors(self._cursor), self._cursor.with_suffix(".lock").open("ab") as lock:
+        with _cursor_errors(self._cursor), self._cursor.with_suffix(".lock").open("ab") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -161,44 +191,3 @@ class Publisher:
                     f"another publisher is sending {self._store.path} to {self.topic}"
                 ) from None
             yield self._cursor
-
-    @staticmethod
-    def _position(cursor: Path) -> tuple[int, set[str]]:
-        if not cursor.exists() or not cursor.stat().st_size:
-            return 0, set()
-        try:
-            state = json.loads(cursor.read_bytes())
-            check_format(cursor, state["format"], FORMAT)
-            return int(state["version"]), set(state["files"])
-        except (ValueError, KeyError, TypeError):
-            raise damaged(cursor, "it is no cursor; remove it, and all is sent again") from None
-
-    def _send(self, outgoing: Iterable[Message]) -> None:
-        producer, failures = self._producer, list[Any]()
-
-        def note(error: Any, _message: Any) -> None:
-            failures.extend(filter(None, [error]))
-
-        try:
-            for topic, partition, value in outgoing:
-                while not failures:
-                    try:
-                        producer.produce(topic, value, partition=partition, on_delivery=note)
-                        break
-                    except BufferError:
-                        producer.poll(0.05)
-                producer.poll(0)
-                if failures:
-                    break
-            while not failures and producer.flush(0.2):
-                pass
-        except kafka.client.KafkaException as error:
-            failures.append(error.args[0])
-        finally:
-            with suppress(kafka.client.KafkaException):
-                producer.purge()
-        if failures:
-            self._producer = self._connect()  # one that would leave a hole stops for good
-            raise StorageError(
-                f"Kafka at {self._brokers} did not take a message: {failures[0].str()}"
-            )

@@ -20,14 +20,13 @@ from embertier.errors import (
     check_format,
 )
 from embertier.formats.names import SUBSCRIBER, hps_topic
-from embertier.store.folder import random_name
 from embertier.stream import kafka, messages
-from embertier.stream.incoming import Foreign, Gap, Incoming, Progress
+from embertier.stream.incoming import Foreign, Gap, Hole, Incoming, Progress
 from embertier.stream.messages import Malformed
+from embertier.stream.reading import Reading
 
 FORMAT = 1  # of the state
-_BATCH, _BATCH_SECONDS = 64, 0.2
-_LOOK_SECONDS, _LOOK_WAIT_SECONDS, _MOST_LOOK_SECONDS, _LOG_SECONDS = 0.25, 0.5, 5.0, 10.0
+_WAIT_SECONDS, _BATCH_SECONDS, _LOG_SECONDS = 0.1, 0.2, 10.0
 
 _log = logging.getLogger("embertier")
 
@@ -81,30 +80,22 @@ class Subscriber:
         kafka.check_hps_keys(hps_keys)
         store._engine.folder.check_writable()
         self._store, self._hps, self._hps_keys, self._skip_lost = store, hps, hps_keys, skip_lost
-        self._load()
-        source = self._incoming.progress.source
+        state = saved_state(store)
+        progress = Progress(**state["progress"]) if state else _first_progress(store)
+        self._incoming, source = Incoming(store, progress), progress.source
         if not (topic or source or hps):
             raise BadValueError(
                 "an empty store does not know its source; start from a snapshot, or name the topic"
             )
         self.topic = kafka.check_topic(topic or kafka.own_topic(source or store._catalog.store_id))
-        self._counts, self._lag = Counter[str](), 0.0
-        self._assigned: set[tuple[str, int]] = set()
-        self._look_at = self._log_at = 0.0
+        self._counts, self._lag, self._log_at = Counter[str](), 0.0, 0.0
         self._alarm: Error | None = None
-        self._is_up = self._after_loss = self._has_waited = False
-        settings: dict[str, Any] = {
-            "fetch.wait.max.ms": 50,
-            "queued.max.messages.kbytes": 32 << 10,
-            "fetch.queue.backoff.ms": 20,
-        }
-        settings |= {"group.id": f"embertier-{random_name()}", **(config or {})}
-        fixed = {
-            "enable_auto_commit": False,
-            "enable_auto_offset_store": False,
-            "auto_offset_reset": "error",
-        }
-        self._consumer = kafka.connect(kafka.client.Consumer, brokers, settings, **fixed)
+        self._after_loss = False
+        self._may_have_missed = False  # whether what came before the next message is unknown
+        self._hole = ""  # in a publish, until it is sent again
+        self._tables = self._tables_by_topic()
+        self._reading = Reading(brokers, config, self.topic, frozenset(self._tables), state)
+        self._safe = self._saved = self._state()
 
     def __enter__(self) -> Self:
         return self
@@ -113,25 +104,27 @@ class Subscriber:
         self.close()
 
     def close(self) -> None:
-        self._consumer.close()
+        self._reading.close()
+
+    @property
+    def trouble(self) -> str:
+        """Why the last poll could bring no updates, or "" if it could."""
+        return str(self._alarm or self._reading.trouble or self._hole)
 
     def stats(self) -> dict[str, Any]:
         """Messages `applied`, `skipped` as held, `malformed` and `foreign`; `rows`; gaps (`lost`);
-        the source's `version`; `lag_seconds` and `lag_messages`; whether it is `connected`."""
-        behind = 0
-        for topic, partition in self._assigned:
-            own = kafka.client.TopicPartition(topic, partition)
-            low, high = self._consumer.get_watermark_offsets(own, cached=True)
-            behind += max(high - max(self._offsets.get(f"{topic}/{partition}", low), 0), 0)
+        the source's `version`; `lag_seconds` and `lag_messages`; whether it is `connected`,
+        which it is not while there is `trouble`."""
         counts = {
             n: self._counts[n] for n in ("applied", "skipped", "malformed", "foreign", "lost")
         }
-        now = {"lag_seconds": self._lag, "lag_messages": behind, "connected": self._is_up}
         return {
             **counts,
             "rows": self._incoming.rows,
             "version": self._incoming.progress.version,
-            **now,
+            "lag_seconds": self._lag,
+            "lag_messages": self._reading.behind(),
+            "connected": self._reading.has_answered and not self.trouble,
         }
 
     def poll(self, timeout: float = 1.0) -> int:
@@ -141,28 +134,19 @@ class Subscriber:
         """
         if self._alarm:
             raise self._alarm
-        deadline, count, sent_at = time.monotonic() + real_number(timeout, "timeout", 0, 1e9), 0, 0
+        self._reading.check_open()
+        seconds = real_number(timeout, "timeout", 0, 1e9)
         try:
             try:
-                while not count or time.monotonic() < deadline:
-                    self._look_for_topics()
-                    wait = 0 if count else min(max(deadline - time.monotonic(), 0), _LOOK_SECONDS)
-                    if (first := self._consumer.poll(wait)) is None:  # an empty message is false
-                        if count or time.monotonic() >= deadline:
-                            break
-                        continue
-                    deadline = deadline if count else time.monotonic() + _BATCH_SECONDS
-                    for message in (first, *self._consumer.consume(_BATCH, 0)):
-                        sent_at = sent_at or message.timestamp()[1] * (not message.error())
-                        self._take(message)
-                        count += 1
+                count, sent_at = self._take_batch(time.monotonic() + seconds)
             except Gap as gap:
                 self._commit()
                 raise ResyncError(
                     f"updates were lost: {gap}. Start from a new snapshot of the source, or accept "
                     "the loss with --skip-lost or skip_lost=True"
                 ) from None
-            self._commit()
+            if count or not self._reading.is_starting:  # one commit for all of their offsets
+                self._commit()
         except BaseException as error:
             self._alarm = (
                 error
@@ -174,29 +158,39 @@ class Subscriber:
         self._lag = max(time.time() - sent_at / 1000, 0) if sent_at > 0 else 0.0
         return count
 
-    def _load(self) -> None:
-        state = saved_state(self._store)
-        progress = Progress(**state["progress"]) if state else _first_progress(self._store)
-        self._incoming, self._offsets = Incoming(self._store, progress), state.get("offsets", {})
-        self._safe = self._saved = self._state()
+    def _take_batch(self, deadline: float) -> tuple[int, int]:
+        """How many messages came, and when the first was sent, in milliseconds."""
+        count = sent_at = 0
+        while True:
+            before, self._tables = count, self._tables_by_topic()
+            wait = 0 if count else min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS)
+            for message in self._reading.read(frozenset(self._tables), wait, self._note_start):
+                if not count:
+                    sent_at, deadline = message.timestamp()[1], time.monotonic() + _BATCH_SECONDS
+                self._note_safe()
+                self._take(message)
+                count += 1
+            self._note_safe()
+            if 0 < count == before or time.monotonic() >= deadline:
+                return count, sent_at
 
     def _state(self) -> dict[str, Any]:
-        return {"offsets": dict(self._offsets), "progress": copy.copy(self._incoming.progress)}
+        places = {"offsets": dict(self._reading.offsets), "marks": dict(self._reading.marks)}
+        return {**places, "progress": copy.copy(self._incoming.progress)}
 
     def _note_safe(self) -> None:
         """Pieces of files are only in memory, so after a crash they must be read again."""
         now, name = self._state(), f"{self.topic}/0"
         if self._incoming.files:
-            now["offsets"][name], now["progress"] = (
-                self._safe["offsets"].get(name),
-                self._safe["progress"],
-            )
-            now["offsets"] = {own: at for own, at in now["offsets"].items() if at is not None}
+            now["progress"] = self._safe["progress"]
+            for kind in ("offsets", "marks"):
+                now[kind].pop(name, None)
+                now[kind] |= {name: self._safe[kind][name]} if name in self._safe[kind] else {}
         self._safe = now
 
     def _commit(self) -> None:
         incoming = self._incoming
-        if self._safe is not self._saved or self._store._catalog.pending:
+        if self._safe != self._saved or self._store._catalog.pending:
             state = {"format": FORMAT, **self._safe, "progress": asdict(self._safe["progress"])}
             self._store.commit(
                 incoming.meta, files={**incoming.attach, SUBSCRIBER: json.dumps(state).encode()}
@@ -207,84 +201,34 @@ class Subscriber:
         theirs = {hps_topic(self._hps, name): name for name in self._store} if self._hps else {}
         return {**theirs, self.topic: None}
 
-    def _look_for_topics(self) -> None:
-        if (began := time.monotonic()) < self._look_at:
-            return
-        try:
-            known = self._consumer.list_topics(
-                timeout=_LOOK_WAIT_SECONDS * (1 if self._is_up else 4)
-            ).topics
-        except kafka.client.KafkaException:
-            known, self._is_up = {}, False
-        else:
-            self._is_up = True
-        self._topics = self._tables_by_topic()
-        wanted = {
-            (topic, number)
-            for topic, table in self._topics.items()
-            for number in (known[topic].partitions if topic in known else ())
-            if table or not number
-        }
-        if self._is_up and not wanted and not self._has_waited:
-            _log.warning("Kafka has no topic %s yet; updates wait for it", self.topic)
-            self._has_waited = True
-        for topic, number in wanted - self._assigned:
-            if self._topics[topic] and not self._mark_start(topic, number):
-                continue
-            self._read_from(topic, number, self._offsets.get(f"{topic}/{number}"))
-        # A large cluster takes long to list, and is asked less often.
-        pause = min(max(20 * (time.monotonic() - began), _LOOK_SECONDS), _MOST_LOOK_SECONDS)
-        self._look_at = time.monotonic() + (pause if self._is_up else _LOOK_SECONDS)
-
-    def _mark_start(self, topic: str, number: int) -> bool:
-        """HPS's messages have no numbers, so only an offset can show that some were removed."""
-        if (name := f"{topic}/{number}") not in self._offsets:
-            own = kafka.client.TopicPartition(topic, number)
-            try:
-                self._offsets[name], _ = self._consumer.get_watermark_offsets(
-                    own, _LOOK_WAIT_SECONDS
-                )
-            except (kafka.client.KafkaException, TypeError):  # no answer in time
-                return False
-            if self._offsets[name]:
-                self._counts["lost"] += 1
-                _log.warning(
-                    "%s starts at offset %d; earlier updates are gone", name, self._offsets[name]
-                )
+    def _note_start(self, topic: str, needed: int | None, start: int) -> None:
+        if needed is not None:
             self._note_safe()
-        return True
-
-    def _read_from(self, topic: str, number: int, offset: int | None) -> None:
-        start = kafka.client.OFFSET_BEGINNING if offset is None else offset
-        own = [kafka.client.TopicPartition(topic, number, start)]
-        if (topic, number) in self._assigned:
-            self._consumer.incremental_unassign(own)
-        self._consumer.incremental_assign(own)
-        self._assigned.add((topic, number))
+            self._lose(Gap(f"Kafka no longer has offset {needed} of {topic}"))
+        if topic == self.topic:
+            self._may_have_missed = start > 0
+        elif start and needed is None:  # HPS's messages have no numbers, so only this shows a gap
+            self._counts["lost"] += 1
+            _log.warning("%s starts at offset %d; earlier updates are gone", topic, start)
 
     def _take(self, message: Any) -> None:
-        topic, number = message.topic(), message.partition()
-        if error := message.error():
-            if error.code() != kafka.client.KafkaError._AUTO_OFFSET_RESET:
-                return self._complain("Kafka reports: %s", error.str())
-            if (offset := self._offsets.get(f"{topic}/{number}")) is not None:
-                self._lose(Gap(f"Kafka no longer has offset {offset} of {topic}"))
-            self._offsets.pop(f"{topic}/{number}", None)
-            return self._read_from(topic, number, None)
+        topic, value = message.topic(), message.value() or b""
+        table = self._tables[topic]
         try:
-            table, value = self._topics.get(topic), message.value() or b""
             applied = self._take_hps(table, value) if table else self._take_ours(value)
-            self._counts["applied" if applied else "skipped"] += 1
         except Malformed as problem:
             self._counts["foreign" if isinstance(problem, Foreign) else "malformed"] += 1
+            self._may_have_missed |= not (table or isinstance(problem, Foreign))
             self._complain(
                 "the message at offset %d of %s is refused: %s", message.offset(), topic, problem
             )
-        self._offsets[f"{topic}/{number}"] = message.offset() + 1
-        self._note_safe()
-        return None
+        else:
+            self._counts["applied" if applied else "skipped"] += 1
+            self._may_have_missed &= bool(table)
 
     def _take_hps(self, name: str, value: bytes) -> bool:
+        if name not in self._store:  # a publish has just dropped it
+            return False
         table = self._store[name]
         keys, rows = messages.decode_hps(value, self._hps_keys, table.dim)
         try:
@@ -304,10 +248,15 @@ class Subscriber:
                     self._commit()
                 incoming.apply(header, payload, self._after_loss)
             except Gap as gap:
+                # What never reached Kafka has not moved the publisher's cursor either.
+                if isinstance(gap, Hole) and not self._may_have_missed:
+                    self._hole = f"a publish broke off, and updates wait for the next: {gap}"
+                    self._complain("%s", self._hole)
+                    return False
                 self._lose(gap)
                 self._after_loss = True
             else:
-                self._after_loss = False
+                self._after_loss, self._hole = False, ""
                 if header["kind"] == "end" and incoming.attach:  # the next end goes by what is held
                     self._safe = self._state()
                     self._commit()
