@@ -1,5 +1,9 @@
+import os
 import shutil
 import signal
+import socket
+import subprocess
+import threading
 import time
 
 import numpy as np
@@ -27,6 +31,38 @@ def read(path, url, salt=0, keys=KEYS):
         assert_same_bits(rows[:-1], as_stored("int8", rows_for(keys, 64, salt)))
         assert found.tolist() == [True] * len(keys) + [False]
         return store.stats()["t"]["hits"]
+
+
+def remote_hits_of(store):
+    """Of one lookup, whose rows are checked."""
+    before = store.stats()["t"]["hits"]["remote"]
+    assert_same_bits(store["t"].lookup(KEYS), as_stored("int8", rows_for(KEYS, 64)))
+    return store.stats()["t"]["hits"]["remote"] - before
+
+
+def uncached(path, url):
+    return et.open(path, readonly=True, remote=url, placement={"t": "disk"})
+
+
+def start_cluster(start_redis, *more):
+    buses = [free_port() for _ in range(3)]
+    options = "--cluster-enabled", "yes", "--cluster-config-file"
+    nodes = [start_redis(*more, *options, f"{bus}.conf", "--cluster-port", bus) for bus in buses]
+    clients = [redis.Redis(port=node.port) for node in nodes]
+    for i, client in enumerate(clients):
+        client.execute_command("CLUSTER ADDSLOTSRANGE", 16384 * i // 3, 16384 * (i + 1) // 3 - 1)
+        client.execute_command("CLUSTER MEET", "127.0.0.1", nodes[0].port, buses[0])
+    until(
+        lambda: all(own.execute_command("CLUSTER INFO")["cluster_state"] == "ok" for own in clients)
+    )
+    return nodes, clients
+
+
+def with_user(server, rules):
+    """The URL of a new user with these ACL rules."""
+    command = "ACL SETUSER reader on >s3cret ~embertier:*"
+    redis.Redis(port=server.port).execute_command(*command.split(), *rules.split())
+    return f"redis://reader:s3cret@127.0.0.1:{server.port}"
 
 
 def test_replicas_share_rows_in_their_stored_precision_and_entries_expire(source, start_redis):
@@ -107,23 +143,162 @@ def test_tls(source, start_redis, certificate):
     assert read(source, f"rediss://127.0.0.1:{port}")["remote"] == 0
 
 
+@pytest.mark.slow
 def test_a_cluster_of_three_and_the_loss_of_a_node(source, start_redis):
-    buses = [free_port() for _ in range(3)]
-    options = "--cluster-enabled", "yes", "--cluster-config-file"
-    nodes = [start_redis(*options, f"{bus}.conf", "--cluster-port", bus) for bus in buses]
-    clients = [redis.Redis(port=node.port) for node in nodes]
-    for i, client in enumerate(clients):
-        client.execute_command("CLUSTER ADDSLOTSRANGE", 16384 * i // 3, 16384 * (i + 1) // 3 - 1)
-        client.execute_command("CLUSTER MEET", "127.0.0.1", nodes[0].port, buses[0])
-    until(
-        lambda: all(own.execute_command("CLUSTER INFO")["cluster_state"] == "ok" for own in clients)
-    )
+    nodes, clients = start_cluster(start_redis)
     url = f"redis://127.0.0.1:{free_port()},127.0.0.1:{nodes[1].port}"
     until(lambda: read(source, url)["remote"] == len(KEYS))
     assert all(own.dbsize() for own in clients)
     with et.open(source, readonly=True, remote=url) as store:
         nodes[2].kill()
         assert_same_bits(store["t"].lookup(KEYS), as_stored("int8", rows_for(KEYS, 64)))
+
+
+@pytest.mark.slow
+def test_a_node_that_hangs_holds_up_one_lookup_and_the_others_stay_in_use(
+    source, start_redis, monkeypatch
+):
+    from embertier.store.redis_node import Node
+
+    nodes, _ = start_cluster(start_redis)
+    waiters, fail = [], Node.fail
+
+    def note_waiter(node, error):
+        if node.address[1] == nodes[0].port:
+            waiters.append(threading.current_thread())
+        fail(node, error)
+
+    with uncached(source, nodes[0].url) as store:
+        until(lambda: remote_hits_of(store) == len(KEYS))
+        monkeypatch.setattr(Node, "fail", note_waiter)
+        nodes[0].send_signal(signal.SIGSTOP)
+        until(lambda: 0 < remote_hits_of(store) < len(KEYS) and len(waiters) > 2)
+        assert waiters.count(threading.current_thread()) <= 1
+        nodes[0].send_signal(signal.SIGCONT)
+        until(lambda: remote_hits_of(store) == len(KEYS))
+
+
+@pytest.mark.slow
+def test_a_cluster_serves_users_with_few_rights_and_is_followed_as_slots_move(source, start_redis):
+    nodes, clients = start_cluster(
+        start_redis, "--cluster-preferred-endpoint-type", "unknown-endpoint"
+    )
+    for rules in ("+@all -@dangerous", "-@all +hmget +hset +expire"):
+        url, *_ = [with_user(node, rules) for node in nodes]
+        with uncached(source, url) as store:
+            until(lambda: remote_hits_of(store) == len(KEYS))
+    with uncached(source, nodes[0].url) as store:
+        until(lambda: remote_hits_of(store) == len(KEYS))
+        slot, heir = redis.crc.key_slot(clients[0].randomkey()), clients[1].cluster("MYID")
+        clients[0].flushall()
+        for client in clients[1], clients[0], clients[2]:
+            client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", heir)
+        until(lambda: remote_hits_of(store) == len(KEYS))
+        assert clients[1].execute_command("CLUSTER", "COUNTKEYSINSLOT", slot)
+
+
+@pytest.mark.parametrize(
+    ("rules", "is_used"),
+    [
+        ("+@all -@dangerous", True),
+        ("+hmget +hset +expire", True),
+        ("+@all -expire", False),
+        ("+hmget +hset", False),
+        ("+@read", False),
+        ("+@write", False),
+    ],
+)
+def test_any_user_is_served_or_told_what_to_grant_and_leaves_nothing_for_ever(
+    source, start_redis, caplog, rules, is_used
+):
+    server = start_redis()
+    with uncached(source, with_user(server, rules) + "?socket_timeout=30") as store:
+        assert [remote_hits_of(store) for _ in range(2)] == [0, len(KEYS) * is_used]
+    client = redis.Redis(port=server.port)
+    assert all(client.ttl(name) > 0 for name in client.scan_iter())
+    assert ("grant ~embertier:*" in caplog.text) != is_used
+
+
+def test_a_write_that_is_cut_short_leaves_nothing_for_ever(source, start_redis, monkeypatch):
+    server, send = start_redis(), redis.Connection.send_packed_command
+
+    def cut(connection, packed, **options):
+        whole = b"".join(packed)
+        if b"HSET" not in whole:
+            return send(connection, [whole], **options)
+        send(connection, [whole[: whole.rindex(b"EXPIRE")]], **options)
+        while connection.can_read(0.2):
+            connection.read_response()
+        raise redis.ConnectionError
+
+    monkeypatch.setattr(redis.Connection, "send_packed_command", cut)
+    read(source, server.url + "?socket_timeout=30", keys=KEYS[:500])
+    client = redis.Redis(port=server.port)
+    assert until(client.dbsize)
+    assert all(client.ttl(name) > 0 for name in client.scan_iter())
+
+
+def test_a_managed_redis_with_few_commands_is_used_and_shows_no_password(
+    source, start_redis, caplog
+):
+    hidden = [("--rename-command", name, "") for name in ("INFO", "CLUSTER", "HELLO", "AUTH")]
+    server = start_redis(*sum(hidden, ()))
+    until(lambda: read(source, server.url)["remote"])
+    assert not read(source, f"redis://:s3cret{'x' * 200}@127.0.0.1:{server.port}")["remote"]
+    assert "unknown command" in caplog.text
+    assert "s3cret" not in caplog.text
+
+
+def test_a_lookup_does_not_wait_for_a_name_server(source, start_redis, monkeypatch):
+    server, answer, resolve = start_redis(), threading.Event(), socket.getaddrinfo
+    client, waits = redis.Redis(port=server.port), []
+
+    def slow(*arguments):
+        waits.append(answer.wait(20))
+        return resolve(*arguments)
+
+    with uncached(source, server.url) as store:
+        until(lambda: remote_hits_of(store))
+        client.client_kill_filter(_type="normal")
+        monkeypatch.setattr(socket, "getaddrinfo", slow)
+        assert [remote_hits_of(store) for _ in range(3)] == [0] * 3
+        assert not waits
+        answer.set()
+        until(lambda: remote_hits_of(store))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_connections_of_its_own(start_redis):
+    from embertier.store.redis_link import Link
+
+    link = Link(start_redis().url + "?socket_timeout=30&socket_connect_timeout=30")
+    (parent,) = link.read([("CLIENT", "ID")])
+    if not (child := os.fork()):
+        os._exit(link.read([("CLIENT", "ID")])[0] in (None, parent))
+    assert os.waitpid(child, 0)[1] == 0
+    assert link.read([("CLIENT", "ID")]) == [parent]
+    link.close()
+
+
+def test_tls_with_a_server_name_and_a_folder_of_authorities(source, start_redis, certificate):
+    folder, key = certificate[0].with_name("authorities"), certificate[1]
+    folder.mkdir()
+    shutil.copy(certificate[0], folder)
+    line = "openssl req -x509 -subj /CN=named -addext subjectAltName=DNS:redis.localhost -key"
+    subprocess.run([*line.split(), key, "-out", folder / "named.pem"], check=True)
+    subprocess.run(["openssl", "rehash", folder], check=True)
+
+    def url_of(file):
+        port, files = free_port(), ("--tls-cert-file", file, "--tls-key-file", key)
+        start_redis("--tls-port", port, *files, "--tls-auth-clients", "no")
+        until(lambda: is_listening(port))
+        return f"rediss://127.0.0.1:{port}?ssl_ca_certs={folder}"
+
+    named = url_of(folder / "named.pem")
+    for url in named, url_of(certificate[0]):  # the second is for its host alone
+        until(lambda url=url: read(source, url + "&ssl_server_name=redis.localhost")["remote"])
+    for option in ("", "&ssl_server_name=other.localhost"):
+        assert not read(source, named + option)["remote"]
 
 
 @pytest.mark.parametrize(

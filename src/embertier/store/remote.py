@@ -4,7 +4,6 @@ An entry is named by its segment, which never changes, and its number there. So 
 and replicas with the same segments share them. A record brings its own checksum and key.
 """
 
-import time
 from itertools import chain, compress
 
 import numpy as np
@@ -18,7 +17,6 @@ from embertier.store.workers import Workers
 EXPIRY_SECONDS = 3600
 _HASHES = 32  # for each segment: enough to spread over a cluster, and few enough for large commands
 _STEP_BYTES, _STEP_KEYS = 2 << 20, 4096  # so that a sound Redis answers well within the timeout
-_FULL_SECONDS = 5.0
 
 
 def _groups(homes: Array, numbers: Array, picks: Array) -> list[Array]:
@@ -30,7 +28,6 @@ def _groups(homes: Array, numbers: Array, picks: Array) -> list[Array]:
 class Remote:
     def __init__(self, url: object) -> None:
         self.link = Link(url)
-        self._put_at = 0.0
 
     def read(self, disk: Disk, keys: Array, workers: Workers) -> tuple[Array, Array, Array]:
         """As `Disk.read`, and which keys Redis answered. It is given the others' records."""
@@ -44,7 +41,7 @@ class Remote:
                 self._get(disk, keys, homes, numbers, piece, (rows, found, settled))
             left = piece[~settled[piece]]
             rows[left], found[left] = disk.read(keys[left], workers)
-            if len(left) and self.link.is_up and time.monotonic() > self._put_at:
+            if len(left) and self.link.takes_writes:
                 self._put(disk, homes, numbers, left)
         return rows, found, settled
 
@@ -66,7 +63,7 @@ class Remote:
             ("HMGET", self._name(disk, homes[own[0]], numbers[own[0]]), *numbers[own].tolist())
             for own in groups
         ]
-        for own, reply in zip(groups, self.link.run(commands), strict=False):
+        for own, reply in zip(groups, self.link.read(commands), strict=True):
             file = disk.files[homes[own[0]]]
             if isinstance(reply, list) and len(reply) == len(own):
                 whole = [
@@ -79,13 +76,11 @@ class Remote:
                 )
 
     def _put(self, disk: Disk, homes: Array, numbers: Array, picks: Array) -> None:
-        commands: list[tuple[object, ...]] = []
+        groups = []
         for own in _groups(homes, numbers, picks):
             file, name = disk.files[homes[own[0]]], self._name(disk, homes[own[0]], numbers[own[0]])
             stored = file.file.view(file.layout.records, file.layout.starts)
             copies = np.frombuffer(stored, f"V{file.record_bytes}")[numbers[own]].tolist()
             pairs = chain.from_iterable(zip(numbers[own].tolist(), copies, strict=True))
-            commands += [("HSET", name, *pairs), ("EXPIRE", name, EXPIRY_SECONDS)]
-        replies = self.link.run(commands)
-        if any(isinstance(reply, Exception) for reply in replies):  # full, or read-only
-            self._put_at = time.monotonic() + _FULL_SECONDS
+            groups.append([("HSET", name, *pairs), ("EXPIRE", name, EXPIRY_SECONDS)])
+        self.link.write(groups)
