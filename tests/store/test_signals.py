@@ -31,7 +31,7 @@ def handling(handler, number=signal.SIGUSR1):
 
 @contextmanager
 def signal_at(moment, number=signal.SIGUSR1):
-    """Python runs handlers as a function begins and after a built-in one. Gives a count of those."""
+    """Python runs handlers as a function begins and after a built-in one. This counts those."""
     moments = itertools.count()
 
     def profile(frame, event, _):

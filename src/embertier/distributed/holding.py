@@ -120,10 +120,10 @@ class Holder:
 
         return self._jointly(commit)
 
-    def _snapshot(self, path: str, optimizer_state: bool) -> None:
+    def _snapshot(self, path: str, optimizer_state: bool, copy: bool = False) -> None:
         if not self._ranks.rank:
             with embertier.open(self._root, ram="1MiB", readonly=True, at=self._engine.at) as whole:
-                whole.snapshot(path, optimizer_state=optimizer_state)
+                whole.snapshot(path, optimizer_state=optimizer_state, copy=copy)
 
     def refresh(self, alone: bool) -> int:
         """Move only when all can move to one version. With `alone`, copies need not agree."""

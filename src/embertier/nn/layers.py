@@ -14,7 +14,6 @@ from embertier.kernels.layout import Array
 from embertier.nn.bags import Bags, as_bags, singles
 from embertier.nn.gradients import link_of, make_handle
 from embertier.nn.pooling import Group
-from embertier.store import vocabulary
 from embertier.store.manifest import ROWS, Version
 from embertier.store.options import whole_number
 from embertier.store.vocabulary import MAX_MIN_COUNT, Vocabulary
@@ -78,7 +77,7 @@ class Layer(torch.nn.Module):
         return []
 
     def _collision_rate(self, i: int) -> float:
-        return vocabulary.collision_rate(link_of(self._handles[i]).table._counts())
+        return link_of(self._handles[i]).table._collision_rate()
 
     def _state(self, versions: Mapping[object, Version] = {}) -> torch.Tensor:
         """Each table's identity, stamp and hashing: now, or in a version of its engine."""

@@ -47,7 +47,10 @@ def trim_heap() -> None:
 
 
 def damaged(path: Path, how: str) -> CorruptionError:
-    return CorruptionError(f"{path} is damaged: {how}. Recover it from a snapshot or a backup")
+    return CorruptionError(
+        f"{path} is damaged: {how}. "
+        "Recover it from a backup, or from a snapshot that does not share the file"
+    )
 
 
 @contextmanager

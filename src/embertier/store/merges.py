@@ -92,7 +92,7 @@ def _wasteful_commit(column: Column, ratio: float) -> bool:
     return _exceeds(column, column.state.runs, ratio * column.state.count)
 
 
-def _wasteful_spills(column: Column, ratio: float) -> bool:
+def _wasteful_spills(column: Column, ratio: float, with_dirty: bool = True) -> bool:
     """Never so after a merge of them all, which keeps the rows and the tombstones that count.
 
     A dirty key may be a deletion, of which the spills do not know yet.
@@ -101,7 +101,14 @@ def _wasteful_spills(column: Column, ratio: float) -> bool:
         return False
     kept = _tombstones(column.spills)
     kept = min(kept, column.state.count) if may_forget_keys(column) else kept
-    return _exceeds(column, column.spills, ratio * column.count + kept + len(column.dirty))
+    kept += len(column.dirty) if with_dirty else 0
+    return _exceeds(column, column.spills, ratio * column.count + kept)
+
+
+def waits_for_deletions(column: Column) -> bool:
+    """Whether its spills are wasteful, and a merge needs the dirty keys to be spilled first."""
+    many = len(column.dirty) > column.count // 2 + _SLACK_BYTES // (column.width + RECORD_EXTRA)
+    return many and _wasteful_spills(column, _AIM_SPACE, with_dirty=False)
 
 
 def is_overdue(column: Column) -> bool:

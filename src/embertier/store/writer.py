@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from embertier.errors import StorageError
 from embertier.kernels.cpu import hashing, records, update
 from embertier.kernels.layout import ABSENT, DIRTY, PINNED, SLOT_MASK, Array
 from embertier.store.catalog import Catalog
 from embertier.store.column import Change, Column
 from embertier.store.disk import Disk
 from embertier.store.manifest import Run
+from embertier.store.merges import waits_for_deletions
 from embertier.store.segment import empty_batch, row_addresses, write_run
 from embertier.store.sizing import cost_of
 from embertier.store.slots import Demand
@@ -36,6 +39,13 @@ class Writer:
 
     def apply(self, changes: Sequence[Change], spill: bool = True) -> None:
         """Make changes visible at one moment. Without `spill`, dirty rows stay so."""
+        self._apply(changes, spill)
+        shrunk = (change.column for change in changes if change.rows is None and spill)
+        if columns := list(filter(waits_for_deletions, shrunk)):
+            with suppress(StorageError):  # the changes are made, and this only frees space
+                self.spill(columns)
+
+    def _apply(self, changes: Sequence[Change], spill: bool) -> None:
         growth = [self._growth(change) for change in changes]
         if not any(len(change.keys) for change in changes):
             return
