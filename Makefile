@@ -1,6 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= auto
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Tests start hundreds of processes, which should not each compile the source.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
+LOWEST_TESTS ?= tests/api tests/cli/test_commands.py tests/cli/test_file_flags.py tests/formats \
+	tests/search/test_attributes.py tests/serve/test_protocol.py tests/store/test_remote.py \
+	tests/stream/test_hps_messages.py
 # It is installed without its dependencies, since it asks for the CUDA build of FBGEMM.
 TORCHREC := torchrec==1.8.0
 
@@ -8,14 +14,25 @@ TORCHREC := torchrec==1.8.0
 KERNELS := $(shell cat src/embertier/kernels/layout.py src/embertier/kernels/cpu/*.py | cksum | cut -d' ' -f1)
 export NUMBA_CACHE_DIR := $(CURDIR)/.cache/numba-$(KERNELS)
 
-.PHONY: demo test lint bench large soak gpu-check
+.PHONY: demo test test-slow test-all test-lowest triton-check lint bench large soak gpu-check
 
 demo: .venv/has-demo
 	$(BIN)/embertier demo
 
-# Tests start hundreds of processes, which should not each compile the source.
 test: .venv/has-test
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/has-test
+	$(PYTEST) -m slow
+
+test-all: .venv/has-test
+	$(PYTEST)
+
+test-lowest: .venv/has-test .venv/lowest
+	PYTHONPATH=$(CURDIR)/.venv/lowest $(PYTEST) -m "not slow" $(LOWEST_TESTS)
+
+triton-check: .venv/has-test .venv/triton
+	EMBERTIER_TEST_TRITON=$(CURDIR)/.venv/triton $(BIN)/pytest tests/compat/test_triton.py
 
 lint: .venv/has-test
 	$(BIN)/ruff check
@@ -43,6 +60,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: requirements/%.txt requirements/core.txt requirements/peers.txt requirements/services.txt pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r $< -e .
-	$(if $(filter-out demo,$*),$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps $(TORCHREC))
+	$(PIP) -r $< -e .
+	$(if $(filter-out demo,$*),$(PIP) --no-deps $(TORCHREC))
 	touch $@
+
+# These two go in folders of their own, beside the pinned packages.
+.venv/lowest: pyproject.toml requirements/lowest.py | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python requirements/lowest.py | $(PIP) --no-warn-conflicts --target $@ -r /dev/stdin
+
+.venv/triton: | $(BIN)/python
+	$(PIP) --no-deps --target $@ nvidia-pytriton==0.7.0

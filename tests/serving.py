@@ -11,6 +11,7 @@ import pytest
 
 triton_http = pytest.importorskip("tritonclient.http")
 triton_grpc = pytest.importorskip("tritonclient.grpc")
+grpc = pytest.importorskip("grpc")
 PROTOCOLS = "binary", "json", "grpc"
 
 

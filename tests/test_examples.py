@@ -10,6 +10,7 @@ from benchmarks.launching import torchrun
 from tests.processes import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(own.stem for own in ROOT.glob("examples/*.py")))
 def test_an_example_runs(name, path, capfd):
     torch.manual_seed(0)

@@ -14,6 +14,7 @@ from tests.processes import ROOT
 ABSENT = "import sys\nsys.modules.update(torch=None, triton=None)\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_core_runs_without_torch(tmp_path, source):
     def run(*line, **options):
@@ -53,7 +54,7 @@ def test_the_installed_core_runs_without_torch(tmp_path, source):
         ("nn", "safetensors.torch", "torch"),
         ("store.device", "torch", "torch"),
         ("serve", "grpc", "serve"),
-        ("store.redis_link", "redis", "redis"),
+        ("store.redis_node", "redis", "redis"),
         ("stream.kafka", "confluent_kafka", "kafka"),
         ("plan.report", "matplotlib", "plot"),
     ],
@@ -76,6 +77,7 @@ sys.exit(pytest.main(["-q", "-m", "gpu", "--collect-only", "-p", "no:cacheprovid
 """
 
 
+@pytest.mark.slow
 def test_the_gpu_check_needs_no_extra_but_torch():
     absent = "pandas redis confluent_kafka grpc uvicorn tritonclient matplotlib torchrec fbgemm_gpu"
     line = sys.executable, "-c", _BARE, *absent.split(), "xxhash", "sklearn", "scipy"

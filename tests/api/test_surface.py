@@ -26,7 +26,7 @@ def _entries(name, thing):
         yield f"{name}({', '.join(own.__name__ for own in thing.__bases__)})"
         return
     ours = [vars(own) for own in thing.__mro__ if own.__module__.startswith("embertier")]
-    is_given = thing.__name__.endswith(("Store", "Table", "Index", "Hits"))
+    is_given = thing.__name__.endswith(("Store", "Table", "Index", "Hits", "_t"))
     yield name if is_given else f"{name}{_signature(thing)}"
     for member in sorted({n for own in ours for n in own if n[0] != "_"}):
         own = getattr(thing, member)

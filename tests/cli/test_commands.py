@@ -60,6 +60,7 @@ def test_a_failed_import_changes_nothing(path, tmp_path):
     assert_holds(et.open(path, readonly=True)["t"], [1, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -92,6 +93,7 @@ def test_without_its_extras_the_demo_reads_a_table_ten_times_its_budget(monkeypa
     assert hits["ram"] > hits["disk"] > hits["missing"] == 0
 
 
+@pytest.mark.slow
 def test_the_demo_trains_compresses_serves_and_shows_a_change():
     result = json_of("demo", "--ram", "1MiB")
     assert result["training"]["table_bytes"] >= 10 * result["ram_bytes"]

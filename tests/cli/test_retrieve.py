@@ -13,6 +13,7 @@ from tests.processes import command, json_of
 from tests.training import bits
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_beauty_and_search_costs_little(data, path):
     items = data("beauty/attributes.json")
     result = call(
@@ -26,6 +27,7 @@ def test_the_defaults_learn_beauty_and_search_costs_little(data, path):
     assert [4 in own for own in found["attributes"]["attributes"]] == [True] * 10
 
 
+@pytest.mark.slow
 def test_movielens_gives_unseen_westerns(data, path):
     ratings, movies = data("movielens/ratings.csv"), data("movielens/movies.csv")
     call("train", "two-tower", ratings, "--store", path, "--items", movies, "--epochs", 1)
@@ -55,6 +57,7 @@ def log(tmp_path):
     return tmp_path / "log.csv"
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_interrupted_ends_with_the_same_bits(log, tmp_path):
     arguments = (
         "train",
@@ -87,6 +90,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_with_the_same_bits(log, tmp_p
         assert bits(ours) == bits(theirs)
 
 
+@pytest.mark.slow
 def test_string_ids_come_back_and_mistakes_are_one_message(log, path):
     call("train", "two-tower", log, "--store", path)
     last = log.read_text().splitlines()[9].split(",")[1]

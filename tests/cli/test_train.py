@@ -39,6 +39,7 @@ def model_in(path):
         return bits(store), {k: v.tobytes() for k, v in tensors.items() if "store_state" not in k}
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_real_clicks_and_predict_on_any_form(data, path):
     train, held_out = data("criteo/kaggle-train.tsv"), data("criteo/kaggle-eval.tsv")
     result = json_of("train", "dlrm", train, "--store", path, "--eval", held_out)
@@ -57,6 +58,7 @@ def test_the_defaults_learn_real_clicks_and_predict_on_any_form(data, path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_interrupted_ends_with_the_same_bits(logs, tmp_path):
     line = ["train", "dlrm", logs[0], *SMALL, "--epochs", 2, "--min-count", 2, "--expire-after", 90]
     line += ["--dtype", "float16", "--batch-size", 128, "--resume", "--store"]
@@ -82,6 +84,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_with_the_same_bits(logs, tmp_
     assert model_in(path) == model_in(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [(), ("--hogwild", 3), ("--interaction", "dcn", "--hash-rows", 5000)]
 )
@@ -91,6 +94,7 @@ def test_each_way_of_training_learns(logs, path, options):
     assert bool(result["collision_rate"]) == ("--hash-rows" in options)
 
 
+@pytest.mark.slow
 def test_the_best_epoch_is_kept_and_a_run_can_go_on(logs, path):
     line = "train", "dlrm", logs[1], "--store", path, "--eval", logs[0], "--lr", 0.2
     first = call(*line)

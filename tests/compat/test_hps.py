@@ -216,6 +216,7 @@ def test_a_wrong_config_names_its_key(config, model, message):
         HPS(config(models=[model])[0])
 
 
+@pytest.mark.slow
 def test_a_server_takes_redis_and_kafka_from_the_config_and_keeps_its_order_of_tables(
     config, brokers, start_redis, tmp_path
 ):

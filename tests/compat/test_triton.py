@@ -11,9 +11,12 @@ import numpy as np
 import pytest
 
 from benchmarks import services
-from tests.compat.test_hps import config, documented  # noqa: F401
 from tests.expected import assert_same_bits, rows_for
 from tests.serving import Client, triton_http
+
+# isort: split
+# Without the stock client, the import above has skipped this file.
+from tests.compat.test_hps import config, documented  # noqa: F401
 
 TENSORS = """
 max_batch_size: 0

@@ -70,6 +70,7 @@ def clicks(tmp_path_factory):
     return given, call(*given, "--store", folder / "plain")
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_its_last_commit_after_a_rank_is_killed(clicks, path):
     given, plain = clicks
     with launched(3, *given, "--store", path, "--checkpoint-every", 10, restarts=1) as process:
@@ -82,6 +83,7 @@ def test_a_run_goes_on_from_its_last_commit_after_a_rank_is_killed(clicks, path)
     assert len(call("predict", path, given[4])["scores"]) == 2049
 
 
+@pytest.mark.slow
 def test_asynchronous_trainers_take_each_batch_once(clicks, path):
     given, plain = clicks
     loose = "--servers", 1, "--asynchronous", "--checkpoint-every", 101  # a whole epoch
@@ -90,6 +92,7 @@ def test_asynchronous_trainers_take_each_batch_once(clicks, path):
     assert result["train_log_loss"] < plain["train_log_loss"]
 
 
+@pytest.mark.slow
 def test_two_towers_train_and_serve_on_ranks(log, path, tmp_path):  # noqa: F811
     from tests.serving import Client
 
@@ -114,6 +117,7 @@ def serving(size, *arguments):
         yield server
 
 
+@pytest.mark.slow
 def test_a_sharded_server_follows_kafka_and_never_gives_a_part_of_an_answer(
     path, tmp_path, brokers
 ):
@@ -176,6 +180,7 @@ except et.Error as error:
 """
 
 
+@pytest.mark.slow
 def test_hosts_lose_their_link_and_no_commit(tmp_path):
     if subprocess.run(["sh", "-c", "unshare -rn ip link add type veth"], check=False).returncode:
         pytest.skip("this needs ip, unshare, and the right to make network namespaces")

@@ -49,6 +49,7 @@ def build(rank, size, path, sharding):
         check(store.index("t"), rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "sharding"), [(1, None), (2, None), (3, None), (2, "table"), (2, "replicated")]
 )

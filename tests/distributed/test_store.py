@@ -100,6 +100,7 @@ def write(rank, size, path, salts, fatal=(-1, 0)):
             store.commit({"salt": salt}, tag="last")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["plain", 2, 3])
 def test_a_rank_that_is_killed_at_any_moment_leaves_one_whole_commit(tmp_path, first):
     if first == "plain":

@@ -134,6 +134,7 @@ def test_servers_hold_the_tables_of_trainers_in_step(plain, path, servers):
         assert not any(len(trainers[name]) for name in trainers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", [1, 3, "plain"])
 def test_a_checkpoint_outlives_its_layout(plain, path, then):
     on_ranks(2, train_shard, path, range(2), {"sharding": MIXED})

@@ -37,6 +37,7 @@ for size, width in [(1, 32), (40, 96), (256, 128), (128, 4096)]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_builds_unfused_and_search_uses_int8_tensor_cores(tmp_path, capability):

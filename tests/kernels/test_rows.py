@@ -87,6 +87,7 @@ def test_large_outputs_are_right_at_any_alignment_and_thread_count(path, dtype, 
             )
 
 
+@pytest.mark.slow
 def test_a_cpu_with_no_special_instructions_reads_the_same_bits(path):
     with et.open(path) as store:
         for dtype in ("float16", "int4"):

@@ -52,6 +52,7 @@ print(hashlib.sha256(hits.scores.tobytes()).hexdigest())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's instruction sets")
 def test_every_instruction_set_gives_the_same_bits(tmp_path):
     plain = {"NUMBA_CPU_NAME": "generic"}

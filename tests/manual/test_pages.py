@@ -95,6 +95,7 @@ class Reader:
         self._held.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda own: own.stem)
 def test_a_pages_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)

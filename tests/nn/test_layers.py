@@ -180,6 +180,7 @@ def test_a_mistake_is_explained_and_changes_nothing(empty, call, message):
     assert bits(empty) == before
 
 
+@pytest.mark.slow
 def test_several_ranks_train_their_own_tables_only_when_told_to(tmp_path):
     script = """
         import torch, torch.distributed as dist

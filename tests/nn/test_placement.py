@@ -68,6 +68,7 @@ def test_any_budget_depth_and_thread_count_give_the_same_bits(tmp_path, kind):
         assert hits["disk"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [optim.RowwiseAdagrad, optim.Adam])
 def test_any_mix_of_tiers_with_a_gpu_gives_the_same_bits(tmp_path, device, kind):
@@ -163,6 +164,7 @@ def test_a_step_that_the_gpu_has_no_memory_for_changes_no_row(path, monkeypatch)
         assert bits(store) == before
 
 
+@pytest.mark.slow
 def test_a_table_twenty_times_its_budget_trains_within_the_bound(tmp_path):
     budget_bytes = 16 << 20
     growth = memory.measure(tmp_path, budget_bytes, 64, 20 * budget_bytes // 256, "training")

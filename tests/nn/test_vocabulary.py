@@ -12,6 +12,7 @@ from tests.expected import fill, rows_for
 from tests.training import keys_of, train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("min_count", "expire_after"), [(3, None), (1, 1), (1, 7), (2, 4)])
 @pytest.mark.parametrize("gpu", [None, pytest.param("1MiB", marks=pytest.mark.gpu)])
 def test_the_keys_with_a_row_are_exactly_those_due_one(path, min_count, expire_after, gpu):

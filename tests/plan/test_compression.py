@@ -12,6 +12,7 @@ def content(folder):
     return {own: own.read_bytes() for own in folder.rglob("*") if own.is_file()}
 
 
+@pytest.mark.slow
 def test_criteo_halves_within_its_budget_and_the_source_stays(data, path, tmp_path):
     pytest.importorskip("matplotlib")
     held_out, out = data("criteo/kaggle-eval.tsv"), tmp_path / "small"

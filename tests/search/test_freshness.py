@@ -119,6 +119,7 @@ class World:
         self.reader.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_random_histories_equal_brute_force(path, monkeypatch, caplog, seed):
     monkeypatch.setattr(build, "_FLAT_ROWS", 300)

@@ -9,25 +9,28 @@ import sys
 import zlib
 from contextlib import suppress
 
-import grpc
 import numpy as np
 import pytest
 
 import embertier as et
 from benchmarks import services
-from embertier.serve import json_text, rpc_messages
 from tests.expected import assert_same_bits, fill, rows_for
 from tests.serving import (
     Client,
     binary_request,
     connect,
     framed,
+    grpc,
     metric,
     raw,
     read_all,
     triton_grpc,
     triton_http,
 )
+
+# isort: split
+# Without the server's extra, the import above has skipped this file.
+from embertier.serve import json_text, rpc_messages
 
 NAME = 'm"{a=1},é #%'
 QUOTED = "m%22%7Ba%3D1%7D%2C%C3%A9%20%23%25"

@@ -3,18 +3,20 @@
 import json
 import os
 
-import grpc
 import numpy as np
 import pytest
 
 import embertier as et
 from benchmarks import services
 from benchmarks.services import until
-from embertier.serve import board
-from embertier.serve.board import Board
 from tests import processes
 from tests.expected import assert_same_bits, fill, rows_for
-from tests.serving import Client, metric, raw
+from tests.serving import Client, grpc, metric, raw
+
+# isort: split
+# Without the server's extra, the import above has skipped this file.
+from embertier.serve import board
+from embertier.serve.board import Board
 
 SERVING, NOT_SERVING, SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
 TOKEN = (("authorization", "Bearer s3cret"),)

@@ -11,16 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from urllib.request import HTTPSHandler, ProxyHandler, build_opener
 
-import grpc
 import numpy as np
 import pytest
 
 import embertier as et
 from benchmarks import services
 from benchmarks.services import until
-from embertier.serve import memory
-from embertier.serve.memory import Claim, Memory
-from embertier.serve.refusal import Refusal
 from tests.expected import assert_same_bits, fill, rows_for
 from tests.serving import (
     PROTOCOLS,
@@ -28,6 +24,7 @@ from tests.serving import (
     binary_request,
     connect,
     framed,
+    grpc,
     metric,
     raw,
     read_all,
@@ -35,6 +32,12 @@ from tests.serving import (
     triton_grpc,
     triton_http,
 )
+
+# isort: split
+# Without the server's extra, the import above has skipped this file.
+from embertier.serve import memory
+from embertier.serve.memory import Claim, Memory
+from embertier.serve.refusal import Refusal
 
 KEYS, DIM, MIB = np.arange(1000), 1024, 1 << 20
 IDS = [f"{key:04}é" + "x" * 4000 for key in KEYS]

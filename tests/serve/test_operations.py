@@ -64,6 +64,7 @@ def children_of(server):
     ]
 
 
+@pytest.mark.slow
 def test_workers_share_a_budget_follow_commits_and_name_the_version_of_their_rows(store):
     with services.server(store.path, "--workers", 3, "--ram", "6MiB") as server:
         with under_load(
@@ -119,6 +120,7 @@ def test_it_is_warm_when_it_is_ready(path):
         assert [metric(server, "hits_total", tier=tier) for tier in ("ram", "disk")] == [2000, 0]
 
 
+@pytest.mark.slow
 def test_a_token_and_tls_guard_both_protocols(store, certificate):
     tls, secret = (
         ("--tls-cert", certificate[0], "--tls-key", certificate[1]),
@@ -180,6 +182,7 @@ def test_killing_redis_fails_no_request_and_a_full_queue_is_refused(path, start_
         assert {own and own.status() for own in errors} == {None, "StatusCode.RESOURCE_EXHAUSTED"}
 
 
+@pytest.mark.slow
 def test_a_server_that_is_killed_in_a_stream_ends_equal_to_its_source(store, brokers, path):
     from embertier.stream import Publisher
 
@@ -216,6 +219,7 @@ def test_a_server_that_is_killed_in_a_stream_ends_equal_to_its_source(store, bro
         assert_holds(copy["t"], KEYS[:1500])
 
 
+@pytest.mark.slow
 def test_click_scores_follow_a_trainer_that_publishes(path, tmp_path, brokers):
     for seed in range(2):
         write_clicks(tmp_path / f"{seed}.tsv", 300, seed)
@@ -252,6 +256,7 @@ def test_recommendations_equal_the_commands(log, path):  # noqa: F811
         ]
 
 
+@pytest.mark.slow
 def test_mistakes_at_the_start_are_one_message(store, tmp_path):
     with services.server(store.path) as server:
         for arguments, message in [

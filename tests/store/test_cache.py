@@ -142,6 +142,7 @@ def test_refresh_drops_only_the_rows_that_changed(path):
     assert not reader["t"].find(keys[10:15])[1].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "rows"), [(1, 5_000_000), (128, 400_000)])
 def test_memory_stays_within_the_budget(tmp_path, dim, rows):
     assert 0 < memory.measure(tmp_path, 16 << 20, dim, rows) <= memory.bound(16 << 20)

@@ -18,6 +18,7 @@ def stamped(keys, generation):
     return np.repeat((keys * 256 + generation)[:, None], DIM, axis=1).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", [None, pytest.param("1MiB", marks=pytest.mark.gpu)])
 def test_no_lookup_returns_a_torn_or_superseded_row(path, gpu):
     keys, written, done = np.arange(SIZE), np.zeros(SIZE, int), threading.Event()

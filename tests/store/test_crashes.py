@@ -47,6 +47,7 @@ def whole_version(path):
     return version
 
 
+@pytest.mark.slow
 def test_sigkill_at_any_moment(path):
     script = """
         import os

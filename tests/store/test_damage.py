@@ -77,8 +77,13 @@ def test_compaction_does_not_launder_damage(folder):
     with file.open("r+b") as damage:
         damage.seek(64 + 17)
         damage.write(b"\xff")
-    with et.open(folder) as store, pytest.raises(et.CorruptionError, match=file.name):
-        store.compact()
+    with et.open(folder) as store:
+        store.compact()  # which leaves the file as it is, since the tag shares it
+        with pytest.raises(et.CorruptionError, match=file.name):
+            store.verify()
+        store.untag("kept")
+        with pytest.raises(et.CorruptionError, match=file.name):
+            store.compact()
 
 
 def test_a_newer_format_is_refused_by_name(folder):

@@ -194,6 +194,7 @@ def test_on_the_host(dtype, placement):
     run_state_machine_as_test(machine(dtype, 2600, placement=placement), settings=steps)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_on_the_gpu(dtype, device):

@@ -109,6 +109,7 @@ CALLS = "lookup pool scan prefetch upsert predict step search commit compact des
 TIERS = [_MOST_MOMENTS // 4, pytest.param(4 * _MOST_MOMENTS, marks=pytest.mark.slow)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", TIERS)
 @pytest.mark.parametrize("name", CALLS.split())
 def test_a_handler_commits_at_any_moment_of_a_call(path, name, most):
@@ -131,6 +132,7 @@ def test_a_handler_commits_at_any_moment_of_a_call(path, name, most):
         assert_holds(reader["saved"], KEYS, salt=len(versions) - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", TIERS)
 @pytest.mark.parametrize("name", CALLS.split())
 def test_ctrl_c_at_any_moment_of_a_call_leaves_the_store_usable(path, name, most):

@@ -131,7 +131,8 @@ def test_keys_that_come_and_go_between_commits_leave_the_disk(path, key_type):
         for step in range(1, 16):
             table.upsert(batch(step), rows_for(KEYS, 64, step))
             table.delete(batch(step - 1))
-        assert store.stats()["t"]["bytes"]["disk"] < 7 * len(KEYS) * 350 + (1 << 20)
+        # Three records for each of two batches, two of deletions, the commit, and a merge's output.
+        assert store.stats()["t"]["bytes"]["disk"] < 11 * len(KEYS) * 350 + (1 << 20)
         assert not any(table.find(batch(step))[1].any() for step in range(15))
         assert_same_bits(table.lookup(batch(15)), rows_for(KEYS, 64, 15))
         store.commit()

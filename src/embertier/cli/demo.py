@@ -1,6 +1,5 @@
 """`demo`: tables ten times their budget. With no extras, it only writes and reads one."""
 
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -75,7 +74,7 @@ def demo(
         from embertier.cli.story import tell as run
     except ImportError:  # an extra is missing
         run = _look_up
-    print("The first run on a machine also compiles the kernels.", file=sys.stderr)
+    output.note("The first run on a machine also compiles the kernels.")
     with tempfile.TemporaryDirectory(prefix="embertier-demo-") as folder:
         result, lines = run(Path(folder), ram=budget, gpu=gpu, threads=threads)
     output.show(as_json, {"ram_bytes": budget, **result}, *lines)

@@ -69,7 +69,7 @@ for registered in (*app.registered_commands, *train.app.registered_commands):
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(embertier.__version__)
+        typer.echo(embertier.__version__)
         raise typer.Exit
 
 

@@ -160,4 +160,4 @@ def estimates(queries: Array, rows: Array, unit: bool) -> Array:
     """Scores [queries, rows] from int8 codes alone."""
     (a, by_query), (b, by_row) = quantise(queries, unit), quantise(rows, unit)
     scores: Array = a.astype(np.int64) @ b.T * by_row * by_query[:, None]
-    return scores
+    return scores.clip(-1, 1) if unit else scores

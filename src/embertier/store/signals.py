@@ -63,8 +63,10 @@ class _Thread:
 
 
 class _Current(threading.local):
-    def __init__(self) -> None:
+    def __getattr__(self, _: str) -> _Thread:
+        """Not `__init__`, in the middle of which the collector may close a store."""
         self.thread = _Thread()
+        return self.thread
 
 
 _current = _Current()

@@ -120,8 +120,8 @@ def note_hashed(engine: Engine, table: LiveTable, ids: Array, hash_rows: int) ->
         return 1 + max(counted - exact, 0) / _SAMPLE_IDS
 
     fresh = hashing.Distinct(ids).keys
-    hashing.to_ranks(draws := fresh ^ _DRAW_SALT)
-    draws = draws.view(np.uint64) / 2.0**64
+    hashing.to_ranks(hashes := fresh ^ _DRAW_SALT)
+    draws = hashes.view(np.uint64) / 2.0**64
     chosen = np.flatnonzero(draws * weight() < 1)
     chosen = chosen[_counts(engine, column, fresh[chosen]) == 0]
     weights = np.zeros((len(fresh), 1), np.float32)
