@@ -203,4 +203,5 @@ def labels(column: Any) -> Array:
     text = pc.utf8_lower(pc.utf8_trim_whitespace(coded.dictionary))
     text = pc.replace_substring_regex(text, r"^(?:\+|(-))?([01])([.,]0*)?(e[-+]?0+)?$", r"\1\2")
     places = pc.index_in(text, pa.array(_LABELS, text.type)).fill_null(len(_LABELS)).to_numpy()
-    return np.array([*_LABELS.values(), np.nan], np.float32).take(places).take(coded.indices)
+    known: Array = np.array([*_LABELS.values(), np.nan], np.float32).take(places)
+    return known.take(np.asarray(coded.indices))
