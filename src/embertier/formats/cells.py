@@ -29,6 +29,10 @@ NUMBER_LIST = rf"[\[({{\s]*(np\.float[0-9]+\()?{_NUMBER}({_MORE_NUMBERS})?"
 ROUND_NUMBER = r"[1-9]e\+[0-9]+"  # as R writes 100000
 THOUSANDS = r"-?[1-9][0-9]{0,2}(,[0-9]{3})+"
 SUMMARY = r"((grand )?total|sum|mean|average)\b.*"
+FOOTER = (
+    r"\(?[0-9,]+ (rows?|records?)\b.*|(rows|records|count):.*|```"
+    r"|(#|end of|generated|exported|source:) .*"
+)
 _FORMATTED = (  # as a spreadsheet shows a number: grouped, in brackets, with a currency or a unit
     r"[-\x{2212}(]?\p{Sc}?(([0-9]+|[0-9]{1,3}([,\pZ][0-9]{3})+)\.[0-9]+"
     r"|([0-9]+|[0-9]{1,3}([.\pZ][0-9]{3})+),[0-9]+|[0-9]{1,3}(\pZ[0-9]{3})+)[^0-9.]{0,5}"

@@ -34,10 +34,6 @@ _FILLED_LINE = re.compile(r"\n*+.*+\n?")
 _HEAD_LINES, _MAX_TITLES, _LAST_ROWS = 200, 20, 9
 _VALUE = re.compile(rf"{cells.NUMBER_LIST}|{cells.DATE}|true|false|yes|no", re.I | re.S)
 _COUNTS = re.compile(r"(?![01]$)[0-9]+( [0-9]+){,2}")
-_FOOTER = (
-    r"\(?[0-9,]+ (rows?|records?)\b.*|(rows|records|count):.*|```"
-    r"|(#|end of|generated|exported|source:) .*"
-)
 Row = list[str]
 
 
@@ -65,7 +61,7 @@ class Layout:
         # Below numbers, a total is a footer, and so is any sentence that stands alone at the end.
         firsts = [bool(NUMBER.fullmatch(row[0])) for row in self.rows]
         below_numbers, remarks = firsts[0] and 2 * sum(firsts) >= len(firsts), []
-        is_odd = np.array(cells.matches(first, f"|{_FOOTER}|{cells.SUMMARY}"))
+        is_odd = np.array(cells.matches(first, f"|{cells.FOOTER}|{cells.SUMMARY}"))
         is_odd[-3:] |= below_numbers & np.asarray(cells.matches(first[-3:], r"\PN.* .*"))
         if len(odd := np.flatnonzero(is_odd)):
             is_footer = reduce(pc.and_, (pc.equal(c.take(odd), cells.EMPTY) for c in others))

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from embertier.errors import BadValueError
+from embertier.formats.cells import FOOTER, matches
 from embertier.kernels.layout import Array
 
 MAX_LINE = 1 << 20  # in characters
@@ -185,6 +186,9 @@ def _squared(rows: Any, lines: Array, width: int, least: int) -> list[Any]:
     offsets, cells = rows.offsets.to_numpy(), rows.values
     sizes = np.diff(offsets)
     if len(short := np.flatnonzero(sizes < least)):
+        is_footer = np.asarray(matches(cells.take(offsets[short]), FOOTER)) & (sizes[short] == 1)
+        short = short[~is_footer]
+    if len(short):
         raise BadValueError(f"line {lines[short[0]]} has {sizes[short[0]]} cells, not {width}")
     if sizes.max() > width:
         beyond = pc.list_slice(rows, width)
