@@ -1,5 +1,9 @@
 """Every error that Embertier raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class Error(Exception):
     """The base of all Embertier errors."""
@@ -54,3 +58,21 @@ class NotFoundError(Error, KeyError):
 
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would print the message in quotes
+
+
+def damaged(path: Path, how: str) -> CorruptionError:
+    return CorruptionError(
+        f"{path} is damaged: {how}. "
+        "Recover it from a backup, or from a snapshot that does not share the file"
+    )
+
+
+@contextmanager
+def storage_errors(path: Path) -> Iterator[None]:
+    """Turn what the operating system raises into a StorageError."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, Error):
+            raise
+        raise StorageError(error.errno, error.strerror, str(error.filename or path)) from error

@@ -12,7 +12,7 @@ import pytest
 import embertier as et
 from benchmarks.launching import on_ranks
 from embertier import distributed
-from embertier.store.folder import Folder
+from embertier.store.files.folder import Folder
 from tests.expected import (
     EDGE_KEYS,
     assert_holds,

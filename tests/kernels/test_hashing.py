@@ -21,8 +21,8 @@ def test_strings_of_every_length_hash_as_xxh64():
 @given(st.lists(int64s))
 def test_ranks_equal_the_reference_and_can_be_undone(keys):
     values = np.array(keys, np.int64)
-    hashing.to_ranks(values)
-    assert values.tolist() == list(map(reference.rank, keys))
+    hashing.to_hashes(values)
+    assert values.tolist() == list(map(reference.hash_of, keys))
     hashing.to_keys(values)
     assert values.tolist() == keys
 

@@ -85,7 +85,7 @@ def test_hashing_fixes_the_rows_and_counts_collisions_exactly(path):
         with et.open(path, ram="1MiB") as store:
             layer = nn.Embedding(store.create_table("t", 4, exist_ok=True), hash_rows=2003)
             train(layer, optim.SGD(layer), np.tile(part, 2))
-    rows = [reference.rank(key) % 2**63 % 2003 for key in ids.tolist()]
+    rows = [reference.hash_of(key) % 2**63 % 2003 for key in ids.tolist()]
     layer = nn.Embedding(et.open(path, readonly=True)["t"], hash_rows=2003).eval()
     assert keys_of(layer.table) == sorted(set(rows))
     assert np.array_equal(layer(ids).detach(), layer.table.lookup(rows))

@@ -3,7 +3,7 @@ import pytest
 
 import embertier as et
 from embertier import plan
-from embertier.plan.judges import Change, auc_change, mean_change
+from embertier.plan.evaluators import Change, auc_change, mean_change
 from embertier.plan.precision import Search
 from tests.cli.test_train import call
 

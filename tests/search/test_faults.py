@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import embertier as et
-from embertier.search import edition, room
-from embertier.store import compaction
+from embertier.search import loaded, memory
+from embertier.store.upkeep import compaction
 from tests import processes
 from tests.searching import assert_exact, indexed, wait_for_upkeep
 
@@ -130,7 +130,7 @@ def test_a_commit_that_is_tried_again_after_a_full_disk_saves_a_fresh_index(path
     with et.open(path, ram="2MiB") as store:
         indexed(store, np.ones((100, 64))).table.upsert(range(30_000), np.ones((30_000, 64)))
         with monkeypatch.context() as patch:
-            patch.setattr(room.Room, "_in_file", full)
+            patch.setattr(memory.IndexMemory, "_in_file", full)
             for _ in range(2):
                 with pytest.raises(et.StorageError):
                     store.commit()
@@ -145,7 +145,7 @@ def held_rebuild(empty, monkeypatch):
     empty["t"].upsert(range(30_000), np.ones((30_000, 64)))
     empty.commit()
     wait_for_upkeep(index)
-    run = edition.Rebuild.run
+    run = loaded.Rebuild.run
 
     def held(rebuild, check):
         made = run(rebuild, check)
@@ -157,7 +157,7 @@ def held_rebuild(empty, monkeypatch):
             index._live._thread.join()
         return made
 
-    monkeypatch.setattr(edition.Rebuild, "run", held)
+    monkeypatch.setattr(loaded.Rebuild, "run", held)
     empty["t"].upsert(range(9000), np.zeros((9000, 64)))
     empty.commit()
     index.search(np.ones(64))
@@ -204,7 +204,7 @@ def test_an_earlier_rebuild_does_not_undo_what_compact_erases(empty, held_rebuil
     empty["t"].delete([12_345])
     empty.commit()
     empty.compact()
-    assert 12_345 not in held_rebuild[0]._live.edition.view.base.keys
+    assert 12_345 not in held_rebuild[0]._live.loaded.view.base.keys
 
 
 def test_a_reader_frees_the_index_of_a_dropped_table(path):

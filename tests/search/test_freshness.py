@@ -5,8 +5,8 @@ import pytest
 
 import embertier as et
 from embertier import nn, optim
-from embertier.search import build, edition
-from embertier.store import watch
+from embertier.search import build, loaded
+from embertier.store.tiers import watch
 from tests.searching import assert_exact, indexed, recall_of, topics
 
 DIM, KEYS = 6, 1500
@@ -123,8 +123,8 @@ class World:
 @pytest.mark.parametrize("seed", range(8))
 def test_random_histories_equal_brute_force(path, monkeypatch, caplog, seed):
     monkeypatch.setattr(build, "_FLAT_ROWS", 300)
-    monkeypatch.setattr(edition, "_LEAST_DRIFT", 100)
-    monkeypatch.setattr(edition, "_OWN_QUERIES", 4)
+    monkeypatch.setattr(loaded, "_LEAST_DRIFT", 100)
+    monkeypatch.setattr(loaded, "_OWN_QUERIES", 4)
     monkeypatch.setattr(watch, "_MAX_KEYS", 1000)
     World(path, seed, ram=["1MiB", "64MiB"][seed // 2 % 2]).live(250)
     assert not caplog.records
@@ -175,7 +175,7 @@ def test_upkeep_restores_the_lists_after_every_row_is_replaced_while_searches_go
         if who != "writer":
             writer.close()  # upkeep left nothing pending
     with et.open(path, readonly=True) as store:
-        assert store.index("t")._live.edition.view.drift == (30_000 if who == "reader" else 0)
+        assert store.index("t")._live.loaded.view.drift == (30_000 if who == "reader" else 0)
 
 
 def test_searches_beside_a_writer_see_whole_writes(empty):

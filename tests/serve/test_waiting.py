@@ -23,13 +23,13 @@ KEYS, PATIENCE = np.arange(2000), {"client_timeout": 30}
 PLACES = {
     "search": "embertier.search.searching:on_host",
     "large-lookup": "embertier.serve.lookups:Lookup._in_pieces",
-    "pool": "embertier.store.host:HostTiers.pool",
+    "pool": "embertier.store.tiers.ram:RamTier.pool",
     "parse": "embertier.serve.json_text:_InPython.decode",
     "encode": "embertier.serve.http_bodies:_listed",
     "inflate": "embertier.serve.http_bodies:inflated",
     "metrics": "embertier.serve.metrics:Metrics.of_all_processes",
-    "index": "embertier.search.edition:Edition.follow",
-    "rebuild": "embertier.search.edition:Rebuild.run",
+    "index": "embertier.search.loaded:LoadedIndex.follow",
+    "rebuild": "embertier.search.loaded:Rebuild.run",
     "model": "embertier.serve.loading:Trained._click_model",
     "move": "embertier.serve.served:Served._move",
 }

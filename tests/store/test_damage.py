@@ -103,10 +103,10 @@ def test_the_format_page_is_enough_to_read_a_store(folder):
     starts, buckets = 64 + count * (width + 20), ((last - first) >> shift) + 1
     assert crc == zlib.crc32(data[starts:])
     assert len(data) == starts + 4 * (buckets + 1) + 2 * count + 32
-    for i, key in enumerate(sorted(KEYS.tolist(), key=reference.rank)):
+    for i, key in enumerate(sorted(KEYS.tolist(), key=reference.hash_of)):
         record, rank = (
             struct.pack("<qq", key, 2) + rows_for([key], 2).tobytes(),
-            reference.rank(key),
+            reference.hash_of(key),
         )
         check = reference.crc32c(record) ^ (int(entry["name"][:8], 16) + i) % 2**32
         assert data[64 + i * 28 :][:28] == record + struct.pack("<I", check)

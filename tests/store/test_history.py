@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import embertier as et
-from embertier.store import compaction, segment
+from embertier.store.files import segment
+from embertier.store.upkeep import compaction
 from tests.expected import assert_holds, files_in, fill, rows_for
 
 KEYS = np.arange(5000)

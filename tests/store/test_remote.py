@@ -158,7 +158,7 @@ def test_a_cluster_of_three_and_the_loss_of_a_node(source, start_redis):
 def test_a_node_that_hangs_holds_up_one_lookup_and_the_others_stay_in_use(
     source, start_redis, monkeypatch
 ):
-    from embertier.store.redis_node import Node
+    from embertier.store.tiers.redis_node import Node
 
     nodes, _ = start_cluster(start_redis)
     waiters, fail = [], Node.fail
@@ -269,7 +269,7 @@ def test_a_lookup_does_not_wait_for_a_name_server(source, start_redis, monkeypat
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_has_connections_of_its_own(start_redis):
-    from embertier.store.redis_link import Link
+    from embertier.store.tiers.redis_link import Link
 
     link = Link(start_redis().url + "?socket_timeout=30&socket_connect_timeout=30")
     (parent,) = link.read([("CLIENT", "ID")])

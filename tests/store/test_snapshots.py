@@ -10,7 +10,7 @@ import pytest
 
 import embertier as et
 from embertier.cli import upkeep
-from embertier.store import folder, shards
+from embertier.store.files import folder, shards
 from tests.expected import assert_holds, assert_same_bits, content, files_in, fill
 
 KEYS = np.arange(500)
@@ -84,7 +84,7 @@ def test_refused_calls_leave_a_sharded_store_as_it_is(path, sharded, monkeypatch
         with pytest.raises(et.Error, match="tag"):
             refused()
     placement = dict.fromkeys(et.open(sharded, readonly=True), "ram")
-    monkeypatch.setattr("embertier.store.slots.SlotMap.could_hold", lambda *_: False)
+    monkeypatch.setattr("embertier.store.tiers.slots.SlotMap.could_hold", lambda *_: False)
     with pytest.raises(ValueError, match="wholly in ram"):
         et.open(sharded, placement=placement)
     assert files_in(sharded) == before

@@ -6,7 +6,9 @@ import pytest
 import embertier as et
 from benchmarks.launching import on_ranks
 from embertier import distributed, nn, optim
-from embertier.store import compaction, segment, watch
+from embertier.store.files import segment
+from embertier.store.tiers import watch
+from embertier.store.upkeep import compaction
 from tests.expected import assert_holds, assert_same_bits, content, files_in, fill, rows_for
 
 KEYS = np.arange(5000)

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import embertier as et
-from embertier.store import files, mounts, options
+from embertier.store import options
+from embertier.store.files import local
+from embertier.store.system import mounts
 from tests.expected import assert_holds, fill
 
 KEYS = np.arange(50)
@@ -126,8 +128,8 @@ def test_on_macos_every_fsync_goes_on_to_the_drive(path, monkeypatch, answer):
 
 def _allow_mappings(monkeypatch, most):
     gc.collect()
-    monkeypatch.setattr(files, "_mappings", set())
-    monkeypatch.setattr(files, "MAX_MAPPINGS", most)
+    monkeypatch.setattr(local, "_mappings", set())
+    monkeypatch.setattr(local, "MAX_MAPPINGS", most)
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux lists mappings")
@@ -153,6 +155,6 @@ def test_too_many_large_files_are_refused_with_the_cure(path, monkeypatch):
             fill(store, str(name), KEYS, 512)
         with pytest.raises(et.StorageError, match=r"vm\.max_map_count"):
             store.commit()
-        monkeypatch.setattr(files, "MAX_MAPPINGS", 64)
+        monkeypatch.setattr(local, "MAX_MAPPINGS", 64)
         store.commit()
     assert_holds(et.open(path, readonly=True)["19"], KEYS)

@@ -14,8 +14,8 @@ from embertier.errors import BadTypeError, NotFoundError
 from embertier.kernels.layout import ABSENT, Array
 from embertier.search import searching
 from embertier.search.attributes import KEY, Attributes
-from embertier.search.edition import Edition
 from embertier.search.live import LiveIndex
+from embertier.search.loaded import LoadedIndex
 from embertier.store.options import whole_number
 
 Where = str | Sequence[str | None] | None
@@ -83,8 +83,8 @@ class Index:
 
     @property
     def metric(self) -> str:
-        with self._live.holding() as edition:
-            return edition.description.metric
+        with self._live.holding() as loaded:
+            return loaded.description.metric
 
     def set_attributes(self, attributes: Any) -> None:
         """Set the given columns for the keys in the column "key". Others keep their values.
@@ -128,8 +128,8 @@ class Index:
         return self._search(request, queries)
 
     def _search(self, request: searching.Request, given: Any) -> Hits:
-        with self._live.holding(request.texts) as edition:
-            return self._answer(edition, request, given)
+        with self._live.holding(request.texts) as loaded:
+            return self._answer(loaded, request, given)
 
     def similar(
         self,
@@ -153,30 +153,30 @@ class Index:
         return self._similar(request, keys, flat, strings)
 
     def _similar(self, request: searching.Request, keys: Any, flat: Array, strings: Any) -> Hits:
-        with self._live.holding(request.texts) as edition:
-            edition.check_dim(vectors := request.vectors)
-            sources = self.table._catalog.host.lookup(edition.column, flat, vectors.reshape(-1))
+        with self._live.holding(request.texts) as loaded:
+            loaded.check_dim(vectors := request.vectors)
+            sources = self.table._catalog.host.lookup(loaded.column, flat, vectors.reshape(-1))
             if len(missing := np.flatnonzero(sources == ABSENT)):
                 key = strings[missing[0]] if strings else int(flat[missing[0]])
                 raise NotFoundError(f"table {self.table.name!r} has no key {key!r}")
-            return self._answer(edition, request, keys)
+            return self._answer(loaded, request, keys)
 
-    def _answer(self, edition: Edition, request: searching.Request, given: Any) -> Hits:
+    def _answer(self, loaded: LoadedIndex, request: searching.Request, given: Any) -> Hits:
         catalog, found = self.table._catalog, None
-        edition.check_dim(request.vectors)
-        if catalog.gpu and edition.column.placement.gpu and catalog.gpu.device.holds(given):
+        loaded.check_dim(request.vectors)
+        if catalog.gpu and loaded.column.placement.gpu and catalog.gpu.device.holds(given):
             from embertier.search import gpu
 
-            found = gpu.on_device(edition, request, catalog.gpu, self._live.room)
-        found = found or searching.on_host(edition, request, catalog.host.workers)
+            found = gpu.on_device(loaded, request, catalog.gpu, self._live.room)
+        found = found or searching.on_host(loaded, request, catalog.host.workers)
         if is_tensor(given):
             found = [sys.modules["torch"].as_tensor(own, device=given.device) for own in found]
         keys, scores, counts = found
-        return Hits(keys, scores, counts, self.table, edition.masks.attributes)
+        return Hits(keys, scores, counts, self.table, loaded.masks.attributes)
 
     def stats(self) -> dict[str, Any]:
         """`rows`, `changed_rows` since its build, whether it is `rebuilding`, `bytes` by tier."""
-        with self._live.holding() as edition:
-            view, sizes = edition.view, edition.sizes()
+        with self._live.holding() as loaded:
+            view, sizes = loaded.view, loaded.sizes()
             result = {"rows": view.rows, "changed_rows": view.drift, "bytes": sizes}
         return result | {"rebuilding": self._live.is_rebuilding}

@@ -11,25 +11,25 @@ if TYPE_CHECKING:
     from embertier.api.index import Index
     from embertier.api.table import Table
     from embertier.search.live import LiveIndex
-    from embertier.search.room import Room
+    from embertier.search.memory import IndexMemory
 
 
 class Indexes:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._live: dict[str, LiveIndex] = {}
-        self._room: Room | None = None
+        self._room: IndexMemory | None = None
         self.share_of: Callable[[str], Any] = lambda _: None  # by table, for a rank that reads all
         # A rebuild lands inside this, which a server makes wait until no long read is running.
         self.between_reads: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def _of(self, name: str) -> "LiveIndex":
         from embertier.search.live import LiveIndex
-        from embertier.search.room import Room
+        from embertier.search.memory import IndexMemory
 
         if name not in self._live:
             with self._engine.catalog.writing:
-                self._room = self._room or Room(self._engine)
+                self._room = self._room or IndexMemory(self._engine)
                 given = self._room, name, self.share_of(name), lambda: self.between_reads()
                 self._live.setdefault(name, LiveIndex(self._engine, *given))
         return self._live[name]
@@ -83,8 +83,8 @@ class Indexes:
 
     def held_bytes(self, name: str) -> dict[str, int]:
         """What a table's index takes of the budgets."""
-        edition = self._live[name].edition if name in self._live else None
-        sizes = edition.sizes() if edition and not edition.watch.lost else {}
+        loaded = self._live[name].loaded if name in self._live else None
+        sizes = loaded.sizes() if loaded and not loaded.watch.lost else {}
         return {tier: sizes.get(tier, 0) for tier in ("gpu", "ram")}
 
     def tidy(self) -> None:

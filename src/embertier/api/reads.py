@@ -15,8 +15,8 @@ from embertier.api.values import as_floats, check_out
 from embertier.errors import BadValueError
 from embertier.kernels.layout import ABSENT, Array
 from embertier.store.catalog import Catalog
-from embertier.store.column import LiveTable
-from embertier.store.host import buffer
+from embertier.store.system.memory import buffer
+from embertier.store.tiers.column import LiveTable
 
 
 def like(keys: Any, result: Any) -> Any:

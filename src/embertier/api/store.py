@@ -15,10 +15,12 @@ from embertier.api.indexes import Indexes
 from embertier.api.table import Table
 from embertier.errors import BadTypeError, BadValueError, NotFoundError
 from embertier.kernels.cpu.jit import is_compiling
-from embertier.store import history, ids, tables, vocabulary
+from embertier.store import ids, tables
 from embertier.store.engine import Engine
-from embertier.store.manifest import IDS, ROWS
+from embertier.store.files.manifest import IDS, ROWS
 from embertier.store.options import Options, PlacementArgument
+from embertier.store.upkeep import history
+from embertier.train import vocabulary
 
 if TYPE_CHECKING:
     from embertier.api.index import Index

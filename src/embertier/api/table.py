@@ -8,10 +8,11 @@ from embertier.api import reads
 from embertier.api.keys import as_keys
 from embertier.api.values import as_floats, is_mean
 from embertier.kernels.layout import Array
-from embertier.store import ids, tables, vocabulary
+from embertier.store import ids, tables
 from embertier.store.engine import Engine
-from embertier.store.manifest import IDS, ColumnState
+from embertier.store.files.manifest import IDS, ColumnState
 from embertier.store.options import whole_number
+from embertier.train import vocabulary
 
 if TYPE_CHECKING:
     from embertier.api.store import Store

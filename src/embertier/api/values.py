@@ -13,8 +13,8 @@ from embertier.api.keys import is_tensor, on_host, plain
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.cpu.checks import first_not_finite
 from embertier.kernels.layout import DTYPES, MAX_DIM, Array
-from embertier.store.locations import check_local
 from embertier.store.options import whole_number
+from embertier.store.system.locations import check_local
 
 MAX_NAME_LENGTH = 200
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

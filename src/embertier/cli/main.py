@@ -26,8 +26,8 @@ from embertier.cli import (
     upkeep,
 )
 from embertier.errors import Error
-from embertier.store.locations import check_local
 from embertier.store.options import default_threads
+from embertier.store.system.locations import check_local
 from embertier.terminal import LogFormatter, printable
 
 

@@ -18,9 +18,9 @@ from embertier.formats.batches import Reading
 from embertier.formats.headerless import HPS_KEYS, HPS_ROWS
 from embertier.formats.names import SUBSCRIBER, hps_topic
 from embertier.formats.vectors import import_file
+from embertier.store.files.shards import MANIFEST
 from embertier.store.options import MIN_BUDGET_BYTES, default_ram_bytes
-from embertier.store.shards import MANIFEST
-from embertier.store.sizing import cost_of
+from embertier.store.tiers.sizing import cost_of
 
 META_KEY, FORMAT = "hps", 1
 _IMPORT_RAM_BYTES = 256 << 20

@@ -16,7 +16,7 @@ from embertier.distributed import messages
 from embertier.distributed.messages import Mail
 from embertier.distributed.ranks import Ranks
 from embertier.errors import BadTypeError, BadValueError, Error, NotFoundError, StateError
-from embertier.store.locks import uninterrupted
+from embertier.store.system.signals import uninterrupted
 
 Handlers = Mapping[str, Callable[..., Mail | None]]
 CLOSE, STAGE, BACKWARD, _MEET = "close", "stage", "backward", "meet"

@@ -12,14 +12,13 @@ from typing import Any
 from embertier.distributed.layout import Layout
 from embertier.distributed.ranks import Ranks
 from embertier.distributed.resharding import Resharding, Source
-from embertier.errors import BadValueError, LockedError
-from embertier.store import shards
-from embertier.store.files import storage_errors
-from embertier.store.folder import DATA, Folder, random_name
-from embertier.store.folder_lock import LOCK, lock
-from embertier.store.hotset import HOT
-from embertier.store.manifest import ROWS, Manifest, Shard, dump, load_manifest
-from embertier.store.shards import MANIFEST
+from embertier.errors import BadValueError, LockedError, storage_errors
+from embertier.store.files import shards
+from embertier.store.files.folder import DATA, Folder
+from embertier.store.files.folder_lock import LOCK, lock
+from embertier.store.files.manifest import ROWS, Manifest, Shard, dump, load_manifest, random_name
+from embertier.store.files.shards import MANIFEST
+from embertier.store.upkeep.hotset import HOT
 
 
 class _Survey:

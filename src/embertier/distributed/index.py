@@ -16,12 +16,12 @@ from embertier.api.index import Hits, Index
 from embertier.api.keys import is_tensor
 from embertier.api.store import Store
 from embertier.distributed.calls import Handlers, collective
-from embertier.distributed.holding import Holder
 from embertier.distributed.layout import Layout
 from embertier.distributed.messages import Mail
 from embertier.distributed.queries import packed, packed_filters, unpacked
 from embertier.distributed.ranges import Ranges, quantiles
 from embertier.distributed.ranks import Ranks
+from embertier.distributed.shard import ShardCalls
 from embertier.distributed.table import ShardedTable
 from embertier.errors import BadValueError, NotFoundError
 from embertier.kernels.cpu.hits import merge_best
@@ -29,7 +29,7 @@ from embertier.kernels.layout import Array
 from embertier.search.attributes import KEY, Attributes
 from embertier.search.query import Found
 from embertier.search.searching import Request
-from embertier.store.manifest import BY_ROW
+from embertier.store.files.manifest import BY_ROW
 from embertier.store.options import whole_number
 
 _SAMPLE_BATCHES, _DEVIATIONS = 16, 4
@@ -43,7 +43,7 @@ class Searcher:
         local: Store,
         ranks: Ranks,
         layout: Layout,
-        holder: Holder,
+        holder: ShardCalls,
         shard_by: Mapping[str, str],
     ) -> None:
         self._local, self._layout, self._holder = local, layout, holder

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from embertier.distributed import messages
 from embertier.distributed.ranks import Ranks
-from embertier.store.folder import Folder
+from embertier.store.files.folder import Folder
 
 T = TypeVar("T")
 

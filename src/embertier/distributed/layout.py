@@ -9,7 +9,7 @@ import numpy as np
 from embertier.errors import BadValueError
 from embertier.kernels.cpu import hashing
 from embertier.kernels.layout import Array
-from embertier.store.manifest import BY_ROW, EVERYWHERE, ColumnState
+from embertier.store.files.manifest import BY_ROW, EVERYWHERE, ColumnState
 
 Sharding = str | int | Mapping[str, str | int] | None
 _SMALL_BYTES = 1 << 20
@@ -61,7 +61,7 @@ class Layout:
 
     def by_hash(self, keys: Array) -> Array:
         """Ranges of the order of segments, so that a shard's files have a range of their own."""
-        hashing.to_ranks(ranks := keys.copy())
+        hashing.to_hashes(ranks := keys.copy())
         return np.asarray(self.holders[0] + (((ranks >> 32) + 2**31) * len(self.holders) >> 32))
 
     def owners(self, keys: Array, homes: Any) -> Array:

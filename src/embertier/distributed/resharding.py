@@ -16,10 +16,10 @@ from embertier.distributed.layout import Layout
 from embertier.distributed.messages import Mail
 from embertier.distributed.ranks import Ranks
 from embertier.kernels.layout import Array
-from embertier.store import ids, shards
-from embertier.store.disk import Disk
-from embertier.store.folder import Folder
-from embertier.store.manifest import (
+from embertier.store import ids
+from embertier.store.files import shards
+from embertier.store.files.folder import Folder
+from embertier.store.files.manifest import (
     IDS,
     ROWS,
     Blob,
@@ -31,8 +31,9 @@ from embertier.store.manifest import (
     dump,
     load_version,
 )
-from embertier.store.segment import keys_in, stamps_in, write_run
-from embertier.store.workers import Workers
+from embertier.store.files.runs import RunSet
+from embertier.store.files.segment import keys_in, stamps_in, write_run
+from embertier.store.system.workers import Workers
 
 
 @dataclass
@@ -105,7 +106,7 @@ class Resharding:
                 batches = self._dealt(source, parts, [])
                 self._dealt_runs[run] = write_run(self._target, width, batches)
         runs = tuple(filter(None, (self._dealt_runs[run] for run in state.runs)))
-        stamps = map(stamps_in, Disk(self._target, state.width, runs).scan())
+        stamps = map(stamps_in, RunSet(self._target, state.width, runs).scan())
         return runs, sum(int(np.count_nonzero(batch & 1 == 0)) for batch in stamps)
 
     def _column(
@@ -131,7 +132,7 @@ class Resharding:
         self, folder: Folder | None, width: int, runs: list[Run], role: str, home: int
     ) -> Iterator[list[Array]]:
         if folder:
-            disk = Disk(folder, width, runs)
+            disk = RunSet(folder, width, runs)
             for batch in disk.scan():
                 keys = keys_in(batch)
                 if role == IDS:  # a chunk goes with its string, which a tombstone does not tell

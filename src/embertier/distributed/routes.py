@@ -16,7 +16,7 @@ from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import Array
 from embertier.nn.bags import Bags
 from embertier.nn.pooling import Group
-from embertier.store.manifest import EVERYWHERE
+from embertier.store.files.manifest import EVERYWHERE
 
 
 def spans(starts: Array, sizes: Array) -> Array:

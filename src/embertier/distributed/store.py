@@ -15,16 +15,15 @@ from embertier.api.store import Store, warn_of_loss
 from embertier.distributed import table
 from embertier.distributed.calls import CLOSE, Calls, collective
 from embertier.distributed.elastic import Centre
-from embertier.distributed.holding import Holder
 from embertier.distributed.index import Searcher, ShardedIndex
 from embertier.distributed.layout import Layout
-from embertier.distributed.lending import Lender
-from embertier.distributed.peers import Peers
 from embertier.distributed.ranks import Ranks
+from embertier.distributed.shard import ShardCalls
+from embertier.distributed.shard_training import ShardTraining
 from embertier.distributed.table import ShardedTable
+from embertier.distributed.training import ShardedTraining
 from embertier.errors import BadTypeError, StateError
-from embertier.store.folder import random_name
-from embertier.store.manifest import BY_ROW, EVERYWHERE
+from embertier.store.files.manifest import BY_ROW, EVERYWHERE, random_name
 
 
 class ShardedStore(Store):
@@ -47,15 +46,15 @@ class ShardedStore(Store):
         self._local = local
         self._engine, self._catalog, self._indexes = local._engine, local._catalog, local._indexes
         wire, servers, asynchronous = training
-        self._holder, centre = Holder(root, local, ranks, layout), Centre()
+        self._holder, centre = ShardCalls(root, local, ranks, layout), Centre()
         self._searcher = Searcher(local, ranks, layout, self._holder, shard_by)
 
         def own_handlers() -> Any:
-            return {**Lender(self._engine).handlers(), **centre.handlers()}
+            return {**ShardTraining(self._engine).handlers(), **centre.handlers()}
 
         handlers = {**self._holder.handlers(), **self._searcher.handlers(), **own_handlers()}
         self._calls = Calls(ranks, servers, handlers, own_handlers if asynchronous else None)
-        self._engine.peers = Peers(self._engine, self._calls, layout, wire, self._wrote)
+        self._engine.peers = ShardedTraining(self._engine, self._calls, layout, wire, self._wrote)
         backend = "cpu:gloo,cuda:nccl" if ranks.device.type == "cuda" else "gloo"
         self._trainers = ranks.group(backend, self._calls.askers)
         if asynchronous:

@@ -70,7 +70,7 @@ CACHE_MIX_B = 0x369DEA0F31A53F85
 MISS = 0  # ask the next tier
 ABSENT = 1  # the key has no row
 
-# A key's rank, its place in segments, is MurmurHash3's finaliser, which has these factors.
+# A key's hash, its place in segments, is MurmurHash3's finaliser, which has these factors.
 ORDER_A, ORDER_B = 0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53
 
 # A segment's record: key, stamp (commit * 2 + tombstone), row, CRC32C.

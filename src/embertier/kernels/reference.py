@@ -71,7 +71,7 @@ def pool(rows: Array, offsets: Iterable[int], weights: Array | None, mean: bool)
     return out
 
 
-def rank(key: int) -> int:
+def hash_of(key: int) -> int:
     """A key's place in segments."""
     value = key % 2**64
     for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
@@ -88,7 +88,7 @@ def _noise(seeds: Array, dim: int) -> Array:
 
 
 def _seeds(keys: Array, salt: int) -> Array:
-    return np.array([[rank(key ^ salt)] for key in keys.tolist()])
+    return np.array([[hash_of(key ^ salt)] for key in keys.tolist()])
 
 
 def initial_rows(keys: Array, salt: int, bound: float, dim: int) -> Array:

@@ -11,9 +11,9 @@ from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.cpu import interaction as kernels
 from embertier.models.dense import Rectified
 from embertier.nn import EmbeddingBagCollection
-from embertier.nn.buffers import Recycled
 from embertier.store.catalog import Catalog
 from embertier.store.options import whole_number
+from embertier.train.buffers import Recycled
 
 MAX_UNITS = 1 << 16
 _GRAIN_VALUES = 1 << 17
@@ -57,7 +57,7 @@ class _Dot(torch.nn.Module):
         self.out_features, self._catalog = dim + len(above), catalog
 
     def span(self, sparse: torch.Tensor) -> tuple[int, int, int]:
-        return self._catalog.host.workers.crew(sparse.numel(), _GRAIN_VALUES), 0, len(sparse)
+        return self._catalog.host.workers.wake(sparse.numel(), _GRAIN_VALUES), 0, len(sparse)
 
     def forward(self, dense: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
         sparse = sparse.unflatten(1, (-1, dense.shape[1]))

@@ -19,7 +19,7 @@ from embertier.errors import (
 )
 from embertier.formats.names import CHECKPOINT, WEIGHTS
 from embertier.nn.layers import STATE_KEY, Layer
-from embertier.store.manifest import Version
+from embertier.store.files.manifest import Version
 
 FORMAT = 1
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict, "counter": Counter}

@@ -16,8 +16,8 @@ import torch
 
 from embertier.api.table import Table
 from embertier.errors import BadValueError
-from embertier.store.gradients import RowGradients
-from embertier.store.vocabulary import Vocabulary
+from embertier.train.gradients import RowGradients
+from embertier.train.vocabulary import Vocabulary
 
 _READS = {"norm", "linalg_norm", "linalg_vector_norm", "isfinite", "isinf", "isnan"}
 _WRITES = {"mul_", "div_", "clamp_", "clamp_min_", "clamp_max_", "clip_", "nan_to_num_"}

@@ -14,9 +14,9 @@ from embertier.kernels.layout import Array
 from embertier.nn.bags import Bags, as_bags, singles
 from embertier.nn.gradients import link_of, make_handle
 from embertier.nn.pooling import Group
-from embertier.store.manifest import ROWS, Version
+from embertier.store.files.manifest import ROWS, Version
 from embertier.store.options import whole_number
-from embertier.store.vocabulary import MAX_MIN_COUNT, Vocabulary
+from embertier.train.vocabulary import MAX_MIN_COUNT, Vocabulary
 
 STATE_KEY = "store_state"
 # Gives each table's ids, by its place in the layer, from some of the inputs of a call.

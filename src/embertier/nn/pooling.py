@@ -11,13 +11,13 @@ from embertier.errors import BadValueError, StateError
 from embertier.kernels.cpu import bags as on_cpu
 from embertier.kernels.layout import FLOAT32, Array
 from embertier.nn.bags import Bags
-from embertier.nn.buffers import Recycled
 from embertier.nn.gradients import accumulate, link_of, reclaim
-from embertier.store.batch import Batch
 from embertier.store.engine import Engine
-from embertier.store.gradients import RowGradients, Terms
-from embertier.store.segment import row_addresses
-from embertier.store.vocabulary import Vocabulary
+from embertier.store.files.segment import row_addresses
+from embertier.train.batch import Batch
+from embertier.train.buffers import Recycled
+from embertier.train.gradients import RowGradients, Terms
+from embertier.train.vocabulary import Vocabulary
 
 _GRAIN_KEYS = 8192
 _NO_WEIGHTS = np.empty(0, np.float32)
@@ -134,8 +134,8 @@ class Work(ABC):
 
 
 class _OnCpu(Work):
-    def _crew(self) -> int:
-        return self.group.engine.catalog.host.workers.crew(len(self.inverse), _GRAIN_KEYS)
+    def _wake(self) -> int:
+        return self.group.engine.catalog.host.workers.wake(len(self.inverse), _GRAIN_KEYS)
 
     def _bags(self, weights: torch.Tensor | None) -> tuple[Array, Array, bool]:
         scales = _NO_WEIGHTS if weights is None else weights.numpy(force=True)
@@ -145,7 +145,7 @@ class _OnCpu(Work):
         out, rows = self.group.outputs(*self.shape), None
 
         def run(dtype: int, job: Array, addresses: Array) -> None:
-            span = self._crew(), 0, len(self.offsets) - 1
+            span = self._wake(), 0, len(self.offsets) - 1
             keys = addresses, self.inverse, np.empty_like(self.inverse)
             on_cpu.pool[dtype](
                 *span, job, *keys, *self._bags(weights), self.batch.found is None, out
@@ -167,7 +167,7 @@ class _OnCpu(Work):
         return Terms(self.batch.distinct, *self._bags(weights), gradients.numpy().copy()).part
 
     def summed(self, gradients: torch.Tensor, weights: torch.Tensor | None) -> Array:
-        distinct, span = self.batch.distinct, (self._crew(), 0, len(self.batch.shares))
+        distinct, span = self.batch.distinct, (self._wake(), 0, len(self.batch.shares))
         sums = self.group.sums(len(distinct.keys), self.shape[2])
         parts = np.array([self.group.feature_bounds, distinct.bounds])
         on_cpu.sum_gradients(

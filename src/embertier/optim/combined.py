@@ -10,7 +10,7 @@ import embertier.nn  # noqa: F401  (says what to install if torch is missing)
 import torch
 
 from embertier.errors import BadTypeError, BadValueError
-from embertier.store.locks import uninterrupted
+from embertier.store.system.signals import uninterrupted
 
 
 class Combined(torch.optim.Optimizer):

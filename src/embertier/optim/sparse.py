@@ -14,10 +14,10 @@ from embertier.api.values import real_number
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels import layout
 from embertier.nn.gradients import is_handle, link_of, rows_of
-from embertier.store import stepping
 from embertier.store.engine import Engine
-from embertier.store.gradients import RowGradients, are_finite
-from embertier.store.stepping import Rule, Update
+from embertier.train import stepping
+from embertier.train.gradients import RowGradients, are_finite
+from embertier.train.stepping import Rule, Update
 
 Layers = torch.nn.Module | Iterable[Any]
 _LARGEST = 1e30

@@ -12,18 +12,17 @@ from typing import Any
 import embertier
 from embertier.api.store import Store
 from embertier.api.values import as_path, real_number
-from embertier.errors import BadValueError
+from embertier.errors import BadValueError, storage_errors
 from embertier.formats import seen
 from embertier.formats.names import CHECKPOINT, CLICK_MODEL
 from embertier.formats.text import Hints
-from embertier.plan import judges
-from embertier.plan.judges import AUC, ENTROPY, RECALL, Change, Judge
+from embertier.plan import evaluators
+from embertier.plan.evaluators import AUC, ENTROPY, RECALL, Change, Evaluator
 from embertier.plan.precision import CONFIDENCE, LEAST_SAMPLES, Dtypes, Search
 from embertier.plan.workload import width_of
-from embertier.store.files import storage_errors
-from embertier.store.manifest import COUNTS
+from embertier.store.files.manifest import COUNTS
 from embertier.store.options import MIN_BUDGET_BYTES, Options, whole_number
-from embertier.store.recoding import Draft
+from embertier.store.upkeep.recoding import Draft
 
 META_KEY, FORMAT, ROW_ERROR = "compression", 1, "row_error"
 _FLAGS = {AUC: "max_auc_drop", ENTROPY: "max_ne_rise", RECALL: "max_recall_drop"}
@@ -34,7 +33,7 @@ File = str | os.PathLike[str]
 
 def _judge(
     source: Store, path: Path, budgets: dict[str, float], table: str | None, k: int, hints: Hints
-) -> Judge:
+) -> Evaluator:
     """It adds the usual budget, if there is none."""
     measures = (AUC, ENTROPY) if CLICK_MODEL in source.meta else (RECALL,)
     if wrong := [name for name in budgets if name not in (*measures, ROW_ERROR)]:
@@ -46,10 +45,10 @@ def _judge(
     if not budgets.keys() - {ROW_ERROR}:
         budgets[measures[0]] = _USUAL[measures[0]]
     if AUC in measures:
-        return judges.of_clicks(source, path, hints)
+        return evaluators.of_clicks(source, path, hints)
     if seen.META_KEY in source.meta:
-        return judges.of_users(source, path, k, hints)
-    return judges.of_queries(source, path, table, k, hints)
+        return evaluators.of_users(source, path, k, hints)
+    return evaluators.of_queries(source, path, table, k, hints)
 
 
 def _options(source: Store, draft: Draft, name: str, most: float) -> dict[str, float]:
@@ -85,7 +84,7 @@ def _without_state(source: Store) -> tuple[dict[str, bytes], int]:
 def _choose(
     source: Store,
     draft: Draft,
-    judge: Judge | None,
+    judge: Evaluator | None,
     budgets: dict[str, float],
     opened: Callable[[], Store],
     report: Callable[[int, int], None],

@@ -11,7 +11,7 @@ from embertier.kernels.layout import Array
 from embertier.plan.machine import Machine
 from embertier.plan.workload import Workload, width_of
 from embertier.store.options import MAX_BUDGET_BYTES, MIN_BUDGET_BYTES
-from embertier.store.sizing import cost_of, rows_in, touched_bytes
+from embertier.store.tiers.sizing import cost_of, rows_in, touched_bytes
 
 KINDS = "gpu", "hybrid", "host", "servers", "disk"
 _GPU_SHARE, _RAM_SHARE = 0.9, 0.75  # of the memory, that a process may take

@@ -12,8 +12,8 @@ from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import MISS, Array
 from embertier.plan.census import sampled
 from embertier.store.options import MIN_BUDGET_BYTES
-from embertier.store.sizing import cost_of, rows_in
-from embertier.store.slots import SlotMap
+from embertier.store.tiers.sizing import cost_of, rows_in
+from embertier.store.tiers.slots import SlotMap
 
 _COLUMN, _NO_ROWS = 1, np.empty((0, 0), np.uint8)
 _CALL_SHARE = 1 / 8  # batches go in together while they have fewer keys than so much of the room

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from statistics import NormalDist
 from typing import Any
 
-from embertier.plan.judges import Change
+from embertier.plan.evaluators import Change
 
 CONFIDENCE, LEAST_SAMPLES = 0.95, 100
 Dtypes = dict[str, str]

@@ -14,13 +14,13 @@ from embertier.formats.clicks import ClickLog
 from embertier.formats.tabular import TableFile, check_format, files_in, format_of
 from embertier.formats.text import Hints
 from embertier.formats.traces import FORMATS, KEY_NAMES, KEYS, read_trace
-from embertier.kernels.cpu.hashing import Distinct, to_ranks
+from embertier.kernels.cpu.hashing import Distinct, to_hashes
 from embertier.kernels.layout import CACHE_SALT, Array
 from embertier.plan.census import Census
 from embertier.plan.miniature import Miniature, Uses
 from embertier.plan.workload import MAX_TABLES, Curves, Point, TableLoad, Workload
 from embertier.store.options import MIN_BUDGET_BYTES
-from embertier.store.sizing import cost_of
+from embertier.store.tiers.sizing import cost_of
 
 Batch = tuple[Array, Array, int]  # keys table after table, how many each has, and the samples
 _BLOCK_KEYS, _CENSUS_KEYS, _MOST_CENSUS_KEYS = 1 << 20, 1 << 21, 1 << 18
@@ -106,7 +106,7 @@ class Profile:
     def _add(self, keys: Array, sizes: Array) -> None:
         count, size = sizes.shape
         tables = np.repeat(np.tile(np.arange(size, dtype=np.int16), count), sizes.flat)
-        to_ranks(hashes := keys + (tables + np.int64(1)) * CACHE_SALT)
+        to_hashes(hashes := keys + (tables + np.int64(1)) * CACHE_SALT)
         distinct = Distinct(hashes, np.append(0, np.cumsum(sizes)))
         self._distinct += np.diff(distinct.bounds).reshape(sizes.shape).sum(0)
         repeats, is_last = distinct.repeats[distinct.inverse], np.zeros(len(keys), bool)

@@ -24,8 +24,8 @@ from embertier.search.widening import (
     wider_types,
     without_decimals,
 )
-from embertier.store.folder import Folder
-from embertier.store.manifest import Blob
+from embertier.store.files.folder import Folder
+from embertier.store.files.manifest import Blob
 
 KEY, PREFIX = "key", "attributes."
 MAX_COLUMNS = 1024

@@ -7,9 +7,9 @@ import numpy as np
 
 from embertier.kernels.cpu import codes, scan
 from embertier.kernels.layout import LANES, SHRINK, Array
+from embertier.search.memory import IndexMemory
 from embertier.search.part import Coded, Part, Shape, blocks_for
-from embertier.search.room import Room
-from embertier.store.workers import Workers
+from embertier.store.system.workers import Workers
 
 _FLAT_ROWS = 8192  # so few are always searched exactly
 _CENTRE_BYTES = 16 << 20  # bounds the lists of wide rows
@@ -22,7 +22,7 @@ class Builder:
     """Whatever grows with the table is in scratch files. `check` may raise, to give up."""
 
     def __init__(
-        self, dim: int, unit: bool, room: Room, workers: Workers, check: Callable[[], None]
+        self, dim: int, unit: bool, room: IndexMemory, workers: Workers, check: Callable[[], None]
     ) -> None:
         self._dim, self._width, self._unit = dim, -(-dim // 4) * 4, unit
         self._room, self._workers, self._check = room, workers, check
@@ -102,8 +102,8 @@ class Builder:
         for start in range(0, len(rows), _STEP_ROWS):
             self._check()
             own, lists = rows[start : start + _STEP_ROWS], nearest[start : start + _STEP_ROWS]
-            crew = self._workers.crew(len(own), _GRAIN_ROWS)
-            codes.assign(crew, 0, len(own), own, (blocks, scales, count), work, lists)
+            threads = self._workers.wake(len(own), _GRAIN_ROWS)
+            codes.assign(threads, 0, len(own), own, (blocks, scales, count), work, lists)
             codes.add_directions(own, lists, sums, counts)
         return sums, counts
 

@@ -9,12 +9,12 @@ import torch
 from embertier.kernels.gpu import search as kernels
 from embertier.kernels.layout import LANES, Array
 from embertier.search import query, searching
-from embertier.search.edition import Edition
+from embertier.search.loaded import LoadedIndex
+from embertier.search.memory import IndexMemory
 from embertier.search.part import Part
-from embertier.search.room import Room
 from embertier.search.view import View
-from embertier.store.gpu import GpuTier
-from embertier.store.slots import scattering_step
+from embertier.store.tiers.gpu import GpuTier
+from embertier.store.tiers.slots import scattering_step
 
 Tensor = torch.Tensor
 _UPLOAD_BYTES, _WORK_BYTES = 16 << 20, 512 << 20
@@ -58,38 +58,40 @@ class DeviceCopy:
             self.scales[places] = gpu.device.put(part.scales[rows])
 
 
-def _placed(edition: Edition, gpu: GpuTier, room: Room) -> DeviceCopy | None:
-    if edition.on_device and edition.on_device.size >= edition.view.size:
-        return edition.on_device
-    edition.on_device, copy = None, DeviceCopy(edition.view)
+def _placed(loaded: LoadedIndex, gpu: GpuTier, room: IndexMemory) -> DeviceCopy | None:
+    if loaded.on_device and loaded.on_device.size >= loaded.view.size:
+        return loaded.on_device
+    loaded.on_device, copy = None, DeviceCopy(loaded.view)
     copies = [*room.on_device, copy]
     sizes = [own.size_bytes for own in copies]
     if (memory := gpu.lend(sum(sizes))) is not None:
         for own, part in zip(copies, memory.split(sizes), strict=True):
             own.move_to(part)
         room.on_device.add(copy)
-        edition.on_device = copy
-    return edition.on_device
+        loaded.on_device = copy
+    return loaded.on_device
 
 
-def on_device(edition: Edition, request: searching.Request, gpu: GpuTier, room: Room) -> Any:
+def on_device(
+    loaded: LoadedIndex, request: searching.Request, gpu: GpuTier, room: IndexMemory
+) -> Any:
     """(keys, scores, counts), or None if the budget has no room for the codes."""
     with gpu.turn():
-        if (copy := _placed(edition, gpu, room)) is None:
+        if (copy := _placed(loaded, gpu, room)) is None:
             return None
-        copy.follow(edition.view, gpu)
+        copy.follow(loaded.view, gpu)
         shape, where = (len(request.vectors), request.k), gpu.device.where
         keys = torch.zeros(shape, dtype=torch.int64, device=where)
         scores = torch.full(shape, -torch.inf, dtype=torch.float32, device=where)
         hits = keys, scores, keys.new_zeros(len(keys))
-        for task, places in searching.tasks(edition, request):
-            blocks, size = edition.view.size // LANES, 8 * task.k + 64 * LANES
+        for task, places in searching.tasks(loaded, request):
+            blocks, size = loaded.view.size // LANES, 8 * task.k + 64 * LANES
             masks = gpu.device.put(np.stack([mask[:blocks] for mask in task.masks]))
             while len(places):  # those with more close calls than room get another try
                 step = max(_WORK_BYTES // (_CELL_BYTES * size), 1)
                 pieces = np.split(places, range(step, len(places), step))
                 left = [
-                    _Batch(edition, gpu, task, own, size).run(copy, masks, hits) for own in pieces
+                    _Batch(loaded, gpu, task, own, size).run(copy, masks, hits) for own in pieces
                 ]
                 places, size = np.concatenate(left), 4 * size
         return hits
@@ -99,12 +101,12 @@ class _Batch:
     """As `select` does on the CPU, but with all of a stage's candidates at once."""
 
     def __init__(
-        self, edition: Edition, gpu: GpuTier, task: query.Task, places: Array, room: int
+        self, loaded: LoadedIndex, gpu: GpuTier, task: query.Task, places: Array, room: int
     ) -> None:
-        self._edition, self._task, self._places, self._room = edition, task, places, room
+        self._edition, self._task, self._places, self._room = loaded, task, places, room
         self._put, size, where = gpu.device.put, len(places), gpu.device.where
         self._queries, self._codes = query.prepared(
-            task.vectors[places], edition.view.unit, task.band
+            task.vectors[places], loaded.view.unit, task.band
         )
         self._thresholds = torch.full((size,), -torch.inf, dtype=torch.float32, device=where)
         self._counts = torch.zeros(size, dtype=torch.int32, device=where)
@@ -162,12 +164,12 @@ class _Batch:
         hits[2][self._numbers] = self._counts.clamp(max=k).long()
 
     def _rescore(self, copy: DeviceCopy, hits: Any) -> None:
-        task, edition, counts = self._task, self._edition, self._counts.numpy(force=True)
+        task, loaded, counts = self._task, self._edition, self._counts.numpy(force=True)
         keys = copy.keys[self._fields[2, :, : counts.max()]]
         keys = keys.masked_fill(self._columns[: keys.shape[1]] >= self._counts[:, None], _LAST)
         found, vectors = query.Found.nothing(len(counts), task.k), task.vectors[self._places]
-        given = keys.numpy(force=True), counts, task.k, edition.fetch
-        query.rescore(edition.view, vectors, *given, found, np.arange(len(counts)))
+        given = keys.numpy(force=True), counts, task.k, loaded.fetch
+        query.rescore(loaded.view, vectors, *given, found, np.arange(len(counts)))
         hits[0][self._numbers, : task.k], hits[1][self._numbers, : task.k] = map(
             self._put, found[:2]
         )

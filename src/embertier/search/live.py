@@ -14,12 +14,12 @@ from embertier.errors import BadValueError, Error, NotFoundError, StateError, St
 from embertier.kernels.layout import Array
 from embertier.search.attributes import Attributes
 from embertier.search.calibration import LEAST_K, UNKNOWN
-from embertier.search.edition import Edition, Rebuild, Share
-from embertier.search.room import Room
+from embertier.search.loaded import LoadedIndex, Rebuild, Share
+from embertier.search.memory import IndexMemory
 from embertier.search.saved import CODES, DESCRIPTION, SAMPLE, Description, content
-from embertier.store.column import LiveTable
 from embertier.store.engine import Engine
-from embertier.store.locks import uninterrupted
+from embertier.store.system.signals import uninterrupted
+from embertier.store.tiers.column import LiveTable
 
 Turn = Callable[[], AbstractContextManager[object]]
 _RETRY_SECONDS = 30.0
@@ -35,10 +35,10 @@ class LiveIndex:
     """All changes are made under the catalog's `writing`, and a search holds `reading` shared."""
 
     def __init__(
-        self, engine: Engine, room: Room, name: str, share: Share | None, between_reads: Turn
+        self, engine: Engine, room: IndexMemory, name: str, share: Share | None, between_reads: Turn
     ) -> None:
         self._engine, self._catalog, self.room, self.name = engine, engine.catalog, room, name
-        self.edition: Edition | None = None
+        self.loaded: LoadedIndex | None = None
         self._share, self._between_reads = share, between_reads
         self._own_sample: tuple[Array, int] | None = None  # a reader's, which no file has
         self._saved_for = 0  # the commit that the attached files claim to be up to date with
@@ -56,12 +56,12 @@ class LiveIndex:
         return table
 
     @contextmanager
-    def holding(self, filters: Collection[str] = ()) -> Iterator[Edition]:
-        """The edition, up to date and ready for these filters. No write comes during the block."""
+    def holding(self, filters: Collection[str] = ()) -> Iterator[LoadedIndex]:
+        """The index, up to date and ready for these filters. No write comes during the block."""
         with ExitStack() as held:
             held.enter_context(self._catalog.reading.shared())
             self._catalog.check_usable()
-            own = self.edition
+            own = self.loaded
             if not (own and own.watch.quiet and self._is_ours() and own.masks.has(filters)):
                 held.close()
                 del own
@@ -81,46 +81,46 @@ class LiveIndex:
             self._catalog.check_usable()
             yield
 
-    def _is_valid(self, edition: Edition) -> bool:
-        stands = edition.stands_for == edition.column.files.get(DESCRIPTION)
-        return stands and not edition.watch.lost and self._is_ours()
+    def _is_valid(self, loaded: LoadedIndex) -> bool:
+        stands = loaded.stands_for == loaded.column.files.get(DESCRIPTION)
+        return stands and not loaded.watch.lost and self._is_ours()
 
-    def _current(self) -> Edition:
-        if self.edition and not self._is_valid(self.edition):
+    def _current(self) -> LoadedIndex:
+        if self.loaded and not self._is_valid(self.loaded):
             self.close()
-        if not self.edition:
+        if not self.loaded:
             self._process = os.getpid()
-            edition = self._loaded()
-            if self._own_sample and self._own_sample[0].shape[1] == edition.column.dim:
-                edition.calibrate(*self._own_sample)
-            self.edition = edition
-        if not self.edition.watch.quiet:
-            self.edition.follow()
-        return self.edition
+            loaded = self._loaded()
+            if self._own_sample and self._own_sample[0].shape[1] == loaded.column.dim:
+                loaded.calibrate(*self._own_sample)
+            self.loaded = loaded
+        if not self.loaded.watch.quiet:
+            self.loaded.follow()
+        return self.loaded
 
-    def _loaded(self) -> Edition:
+    def _loaded(self) -> LoadedIndex:
         """If no codes were saved for these very rows, as after resharding, it is built."""
         table, folder = self.table(), self._engine.folder
         if CODES in (files := table.rows.files) and not self._share:
-            return Edition.load(self._engine, self.room, table)
+            return LoadedIndex.load(self._engine, self.room, table)
         sample = content(folder, files[SAMPLE]).view(np.float32).reshape(-1, table.rows.dim).copy()
         given = table, Description.among(folder, files), sample, self._share
-        edition = Rebuild(self._engine, self.room, *given).run(self._catalog.check_usable)
-        edition.settle()
-        edition.watch.quiet = False
-        return edition
+        loaded = Rebuild(self._engine, self.room, *given).run(self._catalog.check_usable)
+        loaded.settle()
+        loaded.watch.quiet = False
+        return loaded
 
     def close(self) -> None:
         """Let go of its memory. The next use loads it again."""
         with self._catalog.reading.exclusive():
-            if self.edition:
-                self.edition.watch.moved(onward=False)
-            self.edition, self._wanted = None, object()
+            if self.loaded:
+                self.loaded.watch.moved(onward=False)
+            self.loaded, self._wanted = None, object()
 
     def tidy(self) -> None:
         """Close it if it no longer stands for anything."""
         with uninterrupted(), self._catalog.writing:
-            if self.edition and (self._catalog.unusable or not self._is_valid(self.edition)):
+            if self.loaded and (self._catalog.unusable or not self._is_valid(self.loaded)):
                 self.close()
                 if not self._catalog.unusable:
                     self.room.settle()
@@ -134,17 +134,17 @@ class LiveIndex:
             rebuild = Rebuild(
                 engine, self.room, table, Description(metric, 0, LEAST_K, UNKNOWN), sample
             )
-        edition = rebuild.run(self._catalog.check_usable)
+        loaded = rebuild.run(self._catalog.check_usable)
         with engine.writing():
-            if not self._is_valid(edition):
+            if not self._is_valid(loaded):
                 raise StateError(f"table {self.name!r} was rolled back or indexed in the meantime")
-            before = edition.column.files, self._catalog.pending
+            before = loaded.column.files, self._catalog.pending
             try:
-                self._install(edition)
-                self._save(edition)
+                self._install(loaded)
+                self._save(loaded)
                 self.attach(files)
             except BaseException:
-                edition.column.files, self._catalog.pending = before
+                loaded.column.files, self._catalog.pending = before
                 self._catalog.sweep()
                 self.close()
                 raise
@@ -161,61 +161,61 @@ class LiveIndex:
             self.attach(self._attributes().written(keys, columns))
 
     def _attributes(self) -> Attributes:
-        earlier = self.edition.masks.attributes if self.edition else None
+        earlier = self.loaded.masks.attributes if self.loaded else None
         return Attributes(self._engine.folder, self.table().rows.files, earlier)
 
     def attach(self, files: Mapping[str, memoryview | None]) -> None:
         if files:
             self._catalog.attach(self.table().rows, files)
-            if self.edition:
-                self.edition.watch.quiet = False
+            if self.loaded:
+                self.loaded.watch.quiet = False
 
     def calibrate(self, sample: Array, k: int) -> None:
         if not sample.any():
             raise BadValueError("calibration needs at least one query that is not all zeros")
         writable = self._engine.folder.writable
         with self._engine.writing() if writable else self._changing():
-            edition = self._current()
-            edition.calibrate(sample, k)
+            loaded = self._current()
+            loaded.calibrate(sample, k)
             self._wanted = object()
             if writable:
-                self._save(edition)
+                self._save(loaded)
             else:
                 self._own_sample = sample, k
 
-    def _save(self, edition: Edition) -> None:
+    def _save(self, loaded: LoadedIndex) -> None:
         self._saved_for = self._catalog.next_commit
-        edition.save(self._saved_for)
+        loaded.save(self._saved_for)
 
     def before_commit(self) -> None:
         """What was saved for this commit must catch up with it. A new base joins it if it can."""
         with suppress(NotFoundError):
             if self._saved_for == self._catalog.next_commit:
                 self._save(self._current())
-            elif self.edition and not self.edition.is_saved:
+            elif self.loaded and not self.loaded.is_saved:
                 with suppress(StorageError):  # the older files are still right
-                    if not (edition := self._current()).is_saved:
-                        self._save(edition)
+                    if not (loaded := self._current()).is_saved:
+                        self._save(loaded)
 
     def compact(self) -> None:
         """Leave no code of a deleted or replaced row in the files, nor any replaced attribute."""
         with self._engine.writing():
-            edition, self._wanted = self._current(), object()
-            rebuild = self._rebuild(edition) if edition.view.drift else None
+            loaded, self._wanted = self._current(), object()
+            rebuild = self._rebuild(loaded) if loaded.view.drift else None
         if rebuild:
             self._land(rebuild.run(self._catalog.check_usable))
         with self._engine.writing():
             # A replica's attribute files must stay its source's, which updates go by.
             mirrors = self._engine.folder.manifest.origin
-            edition, files = self._current(), {} if mirrors else self._attributes().compacted()
-            if (files or not edition.is_saved) and not self._catalog.pending:
+            loaded, files = self._current(), {} if mirrors else self._attributes().compacted()
+            if (files or not loaded.is_saved) and not self._catalog.pending:
                 with self._engine.amending():
-                    edition.save(self._catalog.version.number)
+                    loaded.save(self._catalog.version.number)
                     self.attach(files)
 
-    def _keep_up(self, edition: Edition) -> None:
+    def _keep_up(self, loaded: LoadedIndex) -> None:
         """Start a rebuild if one is due. The caller holds no lock."""
-        if edition.is_due and not self.is_rebuilding and time.monotonic() > self._retry_at:
+        if loaded.is_due and not self.is_rebuilding and time.monotonic() > self._retry_at:
             with self._catalog.writing:
                 if not self.is_rebuilding:
                     self._thread = threading.Thread(target=self._upkeep, name="embertier-index")
@@ -234,10 +234,10 @@ class LiveIndex:
                 if self._catalog.unusable or self._wanted is not wanted:
                     raise _Cancelled
 
-            edition = rebuild.run(check)
+            loaded = rebuild.run(check)
             with self._between_reads(), self._changing():
                 check()
-                self._land(edition)
+                self._land(loaded)
         except (_Cancelled, NotFoundError):
             return
         except (Error, OSError, MemoryError) as error:
@@ -247,23 +247,23 @@ class LiveIndex:
                 )
             self._retry_at = time.monotonic() + _RETRY_SECONDS
 
-    def _rebuild(self, old: Edition) -> Rebuild:
+    def _rebuild(self, old: LoadedIndex) -> Rebuild:
         return Rebuild(
             self._engine, self.room, self.table(), old.description, old.sample, self._share
         )
 
-    def _install(self, edition: Edition) -> None:
-        edition.follow()
+    def _install(self, loaded: LoadedIndex) -> None:
+        loaded.follow()
         with self._catalog.reading.exclusive():
-            self.edition, self._wanted = edition, object()
-        edition.settle()
+            self.loaded, self._wanted = loaded, object()
+        loaded.settle()
 
-    def _land(self, edition: Edition) -> None:
+    def _land(self, loaded: LoadedIndex) -> None:
         """With no write pending, it joins the last commit. Otherwise it waits for the next."""
         with self._changing():
-            if not self._is_valid(edition):
+            if not self._is_valid(loaded):
                 return
-            self._install(edition)
+            self._install(loaded)
             if self._engine.folder.writable and not self._catalog.pending:
                 with self._engine.amending():
-                    edition.save(self._catalog.version.number)
+                    loaded.save(self._catalog.version.number)

@@ -13,7 +13,7 @@ from embertier.kernels.layout import LANES, Array
 from embertier.search import filters, syntax
 from embertier.search.attributes import KEY, Attributes
 from embertier.search.cells import Cells
-from embertier.search.room import Room
+from embertier.search.memory import IndexMemory
 from embertier.search.values import Bound
 from embertier.search.view import Eligible, View, positions_in
 
@@ -26,7 +26,9 @@ _HINTED_LENGTH = 100  # difflib is quadratic
 class Masks:
     """`has` and `of` only read. The other methods are called with `writing` held."""
 
-    def __init__(self, view: View, attributes: Attributes, room: Room, text_keys: bool) -> None:
+    def __init__(
+        self, view: View, attributes: Attributes, room: IndexMemory, text_keys: bool
+    ) -> None:
         self._view, self.attributes, self._room, self._text_keys = view, attributes, room, text_keys
         self.cells: dict[str, Cells] = {}  # those that are up to date, which searches may read
         self._behind: dict[str, tuple[Cells, array[int]]] = {}  # with the keys that have changed

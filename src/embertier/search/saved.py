@@ -9,8 +9,8 @@ import numpy as np
 from embertier.errors import check_format
 from embertier.kernels.layout import Array
 from embertier.search.calibration import Calibration
-from embertier.store.folder import Folder
-from embertier.store.manifest import Blob
+from embertier.store.files.folder import Folder
+from embertier.store.files.manifest import Blob
 
 FORMAT = 1
 DESCRIPTION, CODES, CHANGED, SAMPLE = "index.json", "index.codes", "index.changed", "index.sample"

@@ -8,11 +8,11 @@ import numpy as np
 
 from embertier.kernels.layout import Array
 from embertier.search import query
-from embertier.search.edition import Edition
+from embertier.search.loaded import LoadedIndex
 from embertier.search.part import Part
 from embertier.search.values import Bound
 from embertier.search.view import View, count_bits
-from embertier.store.workers import Workers
+from embertier.store.system.workers import Workers
 
 _MASK_BYTES, _EXTRACT_BYTES, _EXTRACT_QUERIES = 16 << 20, 48 << 20, 64
 _THREAD_QUERIES = 8  # fewer are not worth waking a thread for
@@ -42,16 +42,16 @@ def _exclusions(view: View, lists: list[Array]) -> tuple[Array, Array]:
     return both & 2**31 - 1, np.searchsorted(both, np.arange(len(lists) + 1) << 31)
 
 
-def tasks(edition: Edition, request: Request) -> Iterator[tuple[query.Task, Array]]:
+def tasks(loaded: LoadedIndex, request: Request) -> Iterator[tuple[query.Task, Array]]:
     """The work, as tasks with the places of their queries. Their bitmaps take bounded memory."""
-    view, calibration = edition.view, edition.description.calibration
+    view, calibration = loaded.view, loaded.description.calibration
     k, recall, size = min(request.k, view.rows), request.recall, len(request.vectors)
     band = calibration.band_for(k, recall) if request.rescore else 0.0
     excluded, cuts = _exclusions(view, request.exclude) if request.exclude else (None, None)
     step = max(_MASK_BYTES // view.alive.nbytes, 1)
     useful = np.asarray(request.vectors.any(axis=1))
     for first in range(0, len(request.filters), step):
-        sets = [edition.masks.of(own) for own in request.filters[first : first + step]]
+        sets = [loaded.masks.of(own) for own in request.filters[first : first + step]]
         places, which = np.arange(size), request.which
         if len(request.filters) > step:
             places, which = places[which // step == first // step], which % step % len(sets)
@@ -83,16 +83,16 @@ def _extract(view: View, bits: Array) -> Part | None:
     return view.base.extract(bits, rows) if pays else None
 
 
-def on_host(edition: Edition, request: Request, workers: Workers) -> Any:
-    view, found = edition.view, query.Found.nothing(len(request.vectors), request.k)
+def on_host(loaded: LoadedIndex, request: Request, workers: Workers) -> Any:
+    view, found = loaded.view, query.Found.nothing(len(request.vectors), request.k)
     is_estimated = False
-    for task, places in tasks(edition, request):
+    for task, places in tasks(loaded, request):
         is_estimated |= not task.band
         if len(task.masks) == 1 and len(places) >= _EXTRACT_QUERIES:
             task.extract = _extract(view, task.masks[0])
 
         def work(own: Array, task: query.Task = task) -> None:
-            query.run(view, task, edition.fetch, found, own)
+            query.run(view, task, loaded.fetch, found, own)
 
         if (threads := min(workers.threads, len(places) // _THREAD_QUERIES)) > 1:
             workers.each(work, np.array_split(places, threads))
@@ -100,5 +100,5 @@ def on_host(edition: Edition, request: Request, workers: Workers) -> Any:
             work(places)
     if view.unit and is_estimated:  # an int8 estimate may lie beyond any cosine
         np.clip(found.scores, -1, 1, out=found.scores, where=found.scores > -np.inf)
-    edition.waste += len(request.vectors) * view.delta_rows
+    loaded.waste += len(request.vectors) * view.delta_rows
     return found

@@ -6,10 +6,10 @@ import numpy as np
 
 from embertier.kernels.layout import Array
 from embertier.search.view import View, count_bits
-from embertier.store.column import Column
 from embertier.store.engine import Engine
-from embertier.store.segment import found_addresses, keys_in, stamps_in
-from embertier.store.watch import Watch
+from embertier.store.files.segment import found_addresses, keys_in, stamps_in
+from embertier.store.tiers.column import Column
+from embertier.store.tiers.watch import Watch
 
 _STEP_BYTES = 2 << 20
 Chosen = Callable[[Array], Array] | None  # which keys an index is for, if not for all

@@ -7,8 +7,8 @@ import numpy as np
 
 from embertier.kernels.cpu import bitmaps
 from embertier.kernels.layout import LANES, Array
+from embertier.search.memory import IndexMemory
 from embertier.search.part import Coded, Part, Shape, blocks_for
-from embertier.search.room import Room
 
 _STEP = 1 << 18  # positions
 
@@ -37,7 +37,7 @@ class View:
     A key keeps its position in the delta even while it is deleted.
     """
 
-    def __init__(self, base: Part, unit: bool, room: Room) -> None:
+    def __init__(self, base: Part, unit: bool, room: IndexMemory) -> None:
         self.base, self.unit, self._room = base, unit, room
         shape = Shape(base.shape.dim, 0, 1)
         self.delta = Part(np.zeros(shape.size_bytes, np.uint8), shape)

@@ -10,7 +10,7 @@ from embertier import distributed
 from embertier.errors import BadValueError
 from embertier.serve.settings import Model
 from embertier.serve.worker import STOPS, share_of
-from embertier.store.shards import MANIFEST
+from embertier.store.files.shards import MANIFEST
 
 
 def open_shards(model: Model) -> distributed.ShardedStore:

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 from embertier.errors import BadValueError, CorruptionError, NotFoundError, StateError
 from embertier.kernels.layout import DIRTY, MAX_COLUMNS, Array
-from embertier.store.column import Column, LiveTable
-from embertier.store.disk import Disk
-from embertier.store.files import MappedFile
-from embertier.store.folder import Folder, random_name
-from embertier.store.host import HostTiers
-from embertier.store.locks import ReadingLock
-from embertier.store.manifest import ROWS, Blob, ColumnState, TableState, Version
+from embertier.store.files.folder import Folder
+from embertier.store.files.local import MappedFile
+from embertier.store.files.manifest import ROWS, Blob, ColumnState, TableState, Version, random_name
+from embertier.store.files.runs import RunSet
+from embertier.store.files.segment import keys_in
 from embertier.store.options import Options, Placement
-from embertier.store.segment import keys_in
-from embertier.store.signals import Uninterrupted
+from embertier.store.system.locks import ReadingLock
+from embertier.store.system.signals import Uninterrupted
+from embertier.store.tiers.column import Column, LiveTable
+from embertier.store.tiers.ram import RamTier
 
 if TYPE_CHECKING:
-    from embertier.store.gpu import GpuTier
+    from embertier.store.tiers.gpu import GpuTier
 
 _FORGET_KEYS = 2048  # lookups wait for so many to be dropped
 _HOST_ONLY = Placement(gpu=False, ram=True)
@@ -34,7 +34,7 @@ class Catalog:
     handlers are held back under `writing` and `reading`, so each finds the store between two calls.
     """
 
-    def __init__(self, folder: Folder, options: Options, host: HostTiers, gpu: "GpuTier | None"):
+    def __init__(self, folder: Folder, options: Options, host: RamTier, gpu: "GpuTier | None"):
         self.folder, self.options, self.host, self.gpu = folder, options, host, gpu
         self.writing = Uninterrupted(threading.RLock())
         self.reading = ReadingLock()
@@ -70,7 +70,7 @@ class Catalog:
         for table in self.tables.values():
             yield from table.columns.values()
 
-    def tiers(self) -> "list[GpuTier | HostTiers]":
+    def tiers(self) -> "list[GpuTier | RamTier]":
         """The caches, closest first."""
         return [self.gpu, self.host] if self.gpu else [self.host]
 
@@ -103,7 +103,7 @@ class Catalog:
 
     def add_field(self, column: Column, name: str, size: int) -> None:
         """Give every row more state, all zeros. The column has no dirty row."""
-        disk = Disk(self.folder, column.width + size, column.state.runs + column.spills)
+        disk = RunSet(self.folder, column.width + size, column.state.runs + column.spills)
         with self.reading.exclusive():
             self._forget(column, None)
             column.lay_out({**column.fields, name: size})
@@ -167,7 +167,7 @@ class Catalog:
             if uid in wanted and (not self.folder.writable or column.has_fields_of(wanted[uid]))
         }
         disks = {
-            c.uid: Disk(self.folder, kept.get(c.uid, c).width, c.runs) for c in version.columns()
+            c.uid: RunSet(self.folder, kept.get(c.uid, c).width, c.runs) for c in version.columns()
         }
         try:
             # Dropping clean rows changes no answer, so lookups go on during the slow part.
@@ -200,7 +200,7 @@ class Catalog:
             for column in kept.values():
                 column.admitting = True
 
-    def _drop_changed(self, column: Column, state: ColumnState, disk: Disk, number: int) -> bool:
+    def _drop_changed(self, column: Column, state: ColumnState, disk: RunSet, number: int) -> bool:
         """Drop the clean cached rows that differ in another version. False if that is unknown."""
         now = self.version.number
         # History is one line, so the later version's feed lists the differences either way.

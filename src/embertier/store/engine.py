@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from embertier.errors import CorruptionError, Error, StateError
-from embertier.store import forking, history, hotset
 from embertier.store.catalog import Catalog
-from embertier.store.compaction import Compactor
-from embertier.store.folder import Folder
-from embertier.store.host import HostTiers
-from embertier.store.locks import uninterrupted
-from embertier.store.manifest import Blob, Version
+from embertier.store.files.folder import Folder
+from embertier.store.files.manifest import Blob, Version
 from embertier.store.options import Options
-from embertier.store.placing import settle_placement
-from embertier.store.warming import Warmer
-from embertier.store.workers import Workers
+from embertier.store.system import forking
+from embertier.store.system.signals import uninterrupted
+from embertier.store.system.workers import Workers
+from embertier.store.tiers.placing import settle_placement
+from embertier.store.tiers.ram import RamTier
+from embertier.store.upkeep import history, hotset
+from embertier.store.upkeep.compaction import Compactor
+from embertier.store.upkeep.warming import Warmer
 from embertier.store.writer import Writer
 
 T = TypeVar("T")
@@ -34,12 +35,12 @@ class Engine:
     ) -> None:
         gpu = remote = None
         if options.remote is not None:
-            from embertier.store.remote import Remote
+            from embertier.store.tiers.remote import Remote
 
             remote = Remote(options.remote)
-        host = HostTiers(options.ram_bytes, options.threads, remote)
+        host = RamTier(options.ram_bytes, options.threads, remote)
         if options.gpu_bytes:
-            from embertier.store.gpu import GpuTier
+            from embertier.store.tiers.gpu import GpuTier
 
             gpu = GpuTier(options.gpu_bytes, options.device, host)
         caches = {"ram": host.slots} | ({"gpu": gpu.slots} if gpu else {})

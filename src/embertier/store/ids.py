@@ -11,10 +11,10 @@ import numpy as np
 from embertier.errors import BadValueError
 from embertier.kernels.cpu.hashing import Distinct, hash_strings
 from embertier.kernels.layout import Array
-from embertier.store.column import Change, Column
-from embertier.store.disk import Disk
-from embertier.store.host import HostTiers
-from embertier.store.workers import Workers
+from embertier.store.files.runs import RunSet
+from embertier.store.system.workers import Workers
+from embertier.store.tiers.column import Change, Column
+from embertier.store.tiers.ram import RamTier
 
 MAX_ID_BYTES = 4096
 _WIDTH = 40  # a UUID fits in one
@@ -50,7 +50,7 @@ def _chunks(keys: Array, lengths: Array) -> tuple[Array, Array]:
     return np.repeat(keys, counts) + _counting(counts) * _STEP, np.cumsum(counts) - counts
 
 
-def heads(disk: Disk, keys: Array, workers: Workers) -> Array:
+def heads(disk: RunSet, keys: Array, workers: Workers) -> Array:
     """For the keys of stored chunks, those of their strings."""
     keys, moving = keys.copy(), np.arange(len(keys))
     while len(moving := moving[disk.read(keys[moving] - _STEP, workers)[1]]):
@@ -58,17 +58,17 @@ def heads(disk: Disk, keys: Array, workers: Workers) -> Array:
     return keys
 
 
-def _read(host: HostTiers, column: Column, keys: Array) -> tuple[Array, Array]:
+def _read(host: RamTier, column: Column, keys: Array) -> tuple[Array, Array]:
     rows = np.empty((len(keys), _WIDTH), np.uint8)
     return rows, host.read(column, keys, rows, np.ones(len(keys), np.int64))
 
 
-def _lengths(host: HostTiers, column: Column, keys: Array) -> tuple[Array, Array]:
+def _lengths(host: RamTier, column: Column, keys: Array) -> tuple[Array, Array]:
     firsts, found = _read(host, column, keys)
     return firsts.view("<u2")[found, 0].astype(np.int64), found
 
 
-def remember(host: HostTiers, column: Column, keys: Array, strings: Strings) -> Change:
+def remember(host: RamTier, column: Column, keys: Array, strings: Strings) -> Change:
     """The change that stores the strings that are new. Two strings with one hash are refused."""
     lengths = np.diff(strings.offsets)
     if lengths.max(initial=0) > MAX_ID_BYTES:
@@ -88,13 +88,13 @@ def remember(host: HostTiers, column: Column, keys: Array, strings: Strings) -> 
     return Change(column, distinct.keys[~found], rows, distinct.last[~found])
 
 
-def forget(host: HostTiers, column: Column, keys: Array) -> Change:
+def forget(host: RamTier, column: Column, keys: Array) -> Change:
     """The change that removes the strings of distinct keys."""
     lengths, found = _lengths(host, column, keys)
     return Change(column, Distinct(_chunks(keys[found], lengths)[0]).keys)
 
 
-def recall(host: HostTiers, column: Column, keys: Array) -> list[str | None]:
+def recall(host: RamTier, column: Column, keys: Array) -> list[str | None]:
     lengths, found = _lengths(host, column, keys)
     chunk_keys, firsts = _chunks(keys[found], lengths)
     text = _read(host, column, chunk_keys)[0].tobytes()

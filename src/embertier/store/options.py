@@ -8,8 +8,8 @@ from numbers import Integral
 from typing import Any
 
 from embertier.errors import BadTypeError, BadValueError
-from embertier.store import cgroups
 from embertier.store.plans import Plan, usable_gpu
+from embertier.store.system import cgroups
 
 MIN_BUDGET_BYTES = 1 << 20
 MAX_BUDGET_BYTES = 1 << 41

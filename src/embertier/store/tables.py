@@ -10,10 +10,10 @@ from embertier.kernels.cpu.encode import encode
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import FLOAT32, Array
 from embertier.store import ids
-from embertier.store.column import HIT_TIERS, Change, Column, LiveTable
-from embertier.store.disk import Disk
 from embertier.store.engine import Engine
-from embertier.store.manifest import IDS, ROWS, SEEN
+from embertier.store.files.manifest import IDS, ROWS, SEEN
+from embertier.store.files.runs import RunSet
+from embertier.store.tiers.column import HIT_TIERS, Change, Column, LiveTable
 
 
 def encoded(column: Column, keys: Array, rows: Array) -> Array:
@@ -102,7 +102,7 @@ def changes(engine: Engine, name: str, since: int) -> Iterator[tuple[Array, Arra
                 f"table {name!r} keeps its changes only since version {state.horizon}, not "
                 f"{since}; resynchronise: drop your copy and read changes(since=0)"
             )
-        disk = Disk(engine.folder, state.row_width, state.runs)
+        disk = RunSet(engine.folder, state.row_width, state.runs)
         return map(column.decode_records, disk.scan(since))
 
 

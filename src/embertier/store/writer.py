@@ -10,13 +10,13 @@ from embertier.errors import StorageError
 from embertier.kernels.cpu import hashing, records, update
 from embertier.kernels.layout import ABSENT, DIRTY, PINNED, SLOT_MASK, Array
 from embertier.store.catalog import Catalog
-from embertier.store.column import Change, Column
-from embertier.store.disk import Disk
-from embertier.store.manifest import Run
-from embertier.store.merges import waits_for_deletions
-from embertier.store.segment import empty_batch, row_addresses, write_run
-from embertier.store.sizing import cost_of
-from embertier.store.slots import Demand
+from embertier.store.files.manifest import Run
+from embertier.store.files.runs import RunSet
+from embertier.store.files.segment import empty_batch, row_addresses, write_run
+from embertier.store.tiers.column import Change, Column
+from embertier.store.tiers.sizing import cost_of
+from embertier.store.tiers.slots import Demand
+from embertier.store.upkeep.merges import waits_for_deletions
 
 # So much of a full cache may wait to be written. In training, the dirty rows are the hot ones.
 _DIRTY_SHARE, _TRAINING_DIRTY_SHARE = 0.25, 0.6
@@ -193,13 +193,13 @@ class Writer:
         run = write_run(self._catalog.folder, column.width, batches)
         return (run,) if run else ()
 
-    def _view(self, column: Column, spills: tuple[Run, ...]) -> Disk:
-        return Disk(self._catalog.folder, column.width, column.state.runs + spills)
+    def _view(self, column: Column, spills: tuple[Run, ...]) -> RunSet:
+        return RunSet(self._catalog.folder, column.width, column.state.runs + spills)
 
     def _records(self, change: Change) -> Iterator[Array]:
-        ranks = change.keys.copy()
-        hashing.to_ranks(ranks)
-        order = np.argsort(ranks)
+        hashes = change.keys.copy()
+        hashing.to_hashes(hashes)
+        order = np.argsort(hashes)
         if change.rows is None:
             sources = np.full(len(order), ABSENT)
         else:
@@ -225,7 +225,7 @@ class Writer:
     def _spill(self, column: Column) -> None:
         keys = column.take_dirty()
         try:
-            hashing.to_ranks(keys)  # sorted in place, since the list can be a share of the budget
+            hashing.to_hashes(keys)  # sorted in place, since the list can be a share of the budget
             keys.sort()
             hashing.to_keys(keys)
             spills = column.spills + self._run(column, self._dirty_records(column, keys))

@@ -14,9 +14,9 @@ from embertier.formats.names import SUBSCRIBER
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import Array
 from embertier.search.attributes import PREFIX
-from embertier.store.column import Change, Column
-from embertier.store.manifest import IDS, ROWS
-from embertier.store.segment import keys_in, row_addresses, stamps_in
+from embertier.store.files.manifest import IDS, ROWS
+from embertier.store.files.segment import keys_in, row_addresses, stamps_in
+from embertier.store.tiers.column import Change, Column
 from embertier.stream import messages
 from embertier.stream.messages import Malformed
 from embertier.stream.outgoing import files_of

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from embertier.errors import BadTypeError, BadValueError, missing_extra
-from embertier.store.folder import random_name
+from embertier.store.files.manifest import random_name
 
 try:
     import confluent_kafka as client

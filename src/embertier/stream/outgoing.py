@@ -11,11 +11,10 @@ from embertier.formats.names import hps_topic
 from embertier.kernels.layout import RECORD_HEAD
 from embertier.search.attributes import PREFIX
 from embertier.search.saved import DESCRIPTION, Description
-from embertier.store.column import Column
 from embertier.store.engine import Engine
-from embertier.store.folder import random_name
-from embertier.store.manifest import IDS, ROWS, Blob
-from embertier.store.segment import keys_in, stamps_in
+from embertier.store.files.manifest import IDS, ROWS, Blob, random_name
+from embertier.store.files.segment import keys_in, stamps_in
+from embertier.store.tiers.column import Column
 from embertier.stream import messages
 from embertier.stream.sending import Message, Refused
 

@@ -15,9 +15,16 @@ from typing import Any, Self
 
 import embertier
 from embertier.api.store import Store
-from embertier.errors import BadValueError, Error, LockedError, StorageError, check_format
+from embertier.errors import (
+    BadValueError,
+    Error,
+    LockedError,
+    StorageError,
+    check_format,
+    damaged,
+    storage_errors,
+)
 from embertier.formats.names import hps_topic
-from embertier.store.files import damaged, storage_errors
 from embertier.store.options import whole_number
 from embertier.stream import kafka
 from embertier.stream.outgoing import Outgoing, files_of

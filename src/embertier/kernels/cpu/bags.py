@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu.ahead import AHEAD, ask_for_starts, ask_past_start
-from embertier.kernels.cpu.crew import share
 from embertier.kernels.cpu.decode import form_of, is_streamed, plain_form, pool_bag
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype
 from embertier.kernels.cpu.machine import (
@@ -20,6 +19,7 @@ from embertier.kernels.cpu.machine import (
     keep_loops_rolled,
     prefetch_far,
 )
+from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import (
     end_streaming,
     load_float32,
@@ -34,7 +34,7 @@ from embertier.kernels.layout import FLOAT32, Array
 @kernel_per_dtype
 def pool(dtype: int) -> Callable[..., int]:
     def run(
-        crew: int,
+        threads: int,
         start: int,
         stop: int,
         job: Array,
@@ -48,7 +48,7 @@ def pool(dtype: int) -> Callable[..., int]:
         out: Array,
     ) -> int:
         """A shared kernel over the bags. `rows` has addresses, and `sources` is int64 scratch."""
-        if crew:
+        if threads:
             return int(share())
         keep_loops_rolled()
         size, features, dim = out.shape
@@ -137,7 +137,7 @@ def _add(total: int, gradient: int, scale: Any, is_first: bool, j: int, zeros: A
 
 @kernel
 def sum_gradients(
-    crew: int,
+    threads: int,
     start: int,
     stop: int,
     parts: Array,
@@ -152,7 +152,7 @@ def sum_gradients(
 
     Table t has the features from parts[0, t] and the rows from parts[1, t], up to the next's.
     """
-    if crew:
+    if threads:
         return int(share())
     keep_loops_rolled()
     size, features, dim = gradients.shape

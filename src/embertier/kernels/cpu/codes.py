@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.crew import share
 from embertier.kernels.cpu.hashing import cache_hash
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.lanes import at_least, dots, highest
@@ -20,6 +19,7 @@ from embertier.kernels.cpu.machine import (
     record,
     scale_down,
 )
+from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import load_float32, zeros64
 from embertier.kernels.layout import LANES, SHRINK, Array
 
@@ -100,13 +100,13 @@ def place(codes: Array, picks: Array, positions: Array, blocks: Array) -> None:
 
 @kernel
 def assign(
-    crew: int, start: int, stop: int, codes: Array, guide: Any, work: Array, nearest: Array
+    threads: int, start: int, stop: int, codes: Array, guide: Any, work: Array, nearest: Array
 ) -> int:
     """A shared kernel: the centre with the highest product for each row of codes.
 
     `guide` is the centres' (blocks, scales, count), and `work` is float32 [n].
     """
-    if crew:
+    if threads:
         return int(share())
     blocks, scales, count = guide
     quads = blocks.shape[1]

@@ -1,7 +1,7 @@
 """Finding keys in mapped segments.
 
 `parts` lists the segments of a column as PART records: the newest run first, and each run in
-order of rank. Run r is parts[bounds[r]:bounds[r + 1]].
+order of hash. Run r is parts[bounds[r]:bounds[r + 1]].
 """
 
 from typing import Any
@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu.ahead import keep_ahead
-from embertier.kernels.cpu.crew import share
-from embertier.kernels.cpu.hashing import rank_of
+from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel, outline
 from embertier.kernels.cpu.machine import (
     address_of,
@@ -24,12 +23,13 @@ from embertier.kernels.cpu.machine import (
     shift_right,
     start_reading,
 )
+from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.records import copy_fitted, is_sound
 from embertier.kernels.cpu.vector import match_shorts
 from embertier.kernels.layout import RECORD_EXTRA, RECORD_HEAD, Array
 
 _FIELDS = ("low", "high", "first", "shift", "starts", "prints", "records", "size", "count", "salt")
-PART = np.dtype([(name, np.int64) for name in _FIELDS], align=True)  # ranks low..high are in use
+PART = np.dtype([(name, np.int64) for name in _FIELDS], align=True)  # hashes low..high are in use
 _PART_BYTES = PART.itemsize
 _BLOCK = 256  # keys whose directory lines load at once
 _QUEUE_DEPTH = 256  # reads in flight when the files are cold
@@ -45,29 +45,29 @@ def _part(parts: int, number: int) -> Any:
 
 
 @inline
-def _part_for(parts: int, begin: int, end: int, rank: int) -> int:
-    """The part of one run that covers a rank, or -1."""
+def _part_for(parts: int, begin: int, end: int, key_hash: int) -> int:
+    """The part of one run that covers a hash, or -1."""
     size = end - begin
     while size > 1:
         half = size >> 1
-        begin += half * (_part(parts, begin + half).low <= rank)
+        begin += half * (_part(parts, begin + half).low <= key_hash)
         size -= half
-    return begin if _part(parts, begin).low <= rank <= _part(parts, begin).high else -1
+    return begin if _part(parts, begin).low <= key_hash <= _part(parts, begin).high else -1
 
 
 @inline
-def _bucket(part: Any, rank: int) -> int:
-    """The address of the first record number of a rank's bucket; the next is its end."""
-    return int(part.starts + 4 * shift_right(minus(rank, part.first), part.shift))
+def _bucket(part: Any, key_hash: int) -> int:
+    """The address of the first record number of a hash's bucket; the next is its end."""
+    return int(part.starts + 4 * shift_right(minus(key_hash, part.first), part.shift))
 
 
 @inline
-def _candidate(part: Any, rank: int, start: int) -> int:
-    """The first record from `start` on that has the rank's bucket and fingerprint, or -1."""
-    span = at(_bucket(part, rank), np.uint32)
+def _candidate(part: Any, key_hash: int, start: int) -> int:
+    """The first record from `start` on that has the hash's bucket and fingerprint, or -1."""
+    span = at(_bucket(part, key_hash), np.uint32)
     stop = min(int(span[1]), part.count)
     for number in range(max(int(span[0]), start), stop, 16):
-        matches = match_shorts(part.prints + 2 * number, rank)
+        matches = match_shorts(part.prints + 2 * number, key_hash)
         if matches:
             found = number + lowest_bit(matches)
             return int(found) if found < stop else -1
@@ -79,7 +79,7 @@ def mark_parts(parts: int, bounds: Array, keys: Array, needed: Array) -> None:
     """Set bool needed[p] for each part that a search for these keys may read."""
     for run in range(len(bounds) - 1):
         for key in keys:
-            number = _part_for(parts, bounds[run], bounds[run + 1], rank_of(key))
+            number = _part_for(parts, bounds[run], bounds[run + 1], hash_of(key))
             if number >= 0:
                 needed[number] = True
 
@@ -93,19 +93,19 @@ def _locate(parts: int, bounds: Array, keys: Array, homes: Array, numbers: Array
         for run in range(len(bounds) - 1):
             for i in range(start, stop):
                 if numbers[i] < 0:
-                    homes[i] = _part_for(parts, bounds[run], bounds[run + 1], rank_of(keys[i]))
+                    homes[i] = _part_for(parts, bounds[run], bounds[run + 1], hash_of(keys[i]))
             for i in range(start, stop):
                 if numbers[i] < 0 <= homes[i]:
-                    prefetch_far(_bucket(_part(parts, homes[i]), rank_of(keys[i])))
+                    prefetch_far(_bucket(_part(parts, homes[i]), hash_of(keys[i])))
             for i in range(start, stop):
                 if numbers[i] < 0 <= homes[i]:
                     part = _part(parts, homes[i])
-                    first = at(_bucket(part, rank_of(keys[i])), np.uint32)[0]
+                    first = at(_bucket(part, hash_of(keys[i])), np.uint32)[0]
                     prefetch_far(part.prints + 2 * first)
                     prefetch_far(part.prints + 2 * first + 31)  # 16 of them may span two lines
             for i in range(start, stop):
                 if numbers[i] < 0 <= homes[i]:
-                    numbers[i] = _candidate(_part(parts, homes[i]), rank_of(keys[i]), 0)
+                    numbers[i] = _candidate(_part(parts, homes[i]), hash_of(keys[i]), 0)
 
 
 @inline
@@ -114,7 +114,7 @@ def _confirm(parts: int, bounds: Array, key: int, home: int, number: int) -> tup
 
     The address is 0 if there is none, and -1 if that part is damaged.
     """
-    run, rank = 0, rank_of(key)
+    run, key_hash = 0, hash_of(key)
     while True:
         if number >= 0:
             part = _part(parts, home)
@@ -123,14 +123,14 @@ def _confirm(parts: int, bounds: Array, key: int, home: int, number: int) -> tup
                 return -1, home
             if read_word(address) == key:
                 return address, home
-            number = _candidate(part, rank, number + 1)  # another key with the same fingerprint
+            number = _candidate(part, key_hash, number + 1)  # another key with the same fingerprint
             continue
         while bounds[run] <= home:
             run += 1
         if run == len(bounds) - 1:
             return 0, home
-        home = _part_for(parts, bounds[run], bounds[run + 1], rank)
-        number = _candidate(_part(parts, home), rank, 0) if home >= 0 else -1
+        home = _part_for(parts, bounds[run], bounds[run + 1], key_hash)
+        number = _candidate(_part(parts, home), key_hash, 0) if home >= 0 else -1
         run += home < 0
 
 
@@ -171,7 +171,7 @@ def _fetch(
 
 @kernel
 def read(
-    crew: int,
+    threads: int,
     start: int,
     stop: int,
     parts: int,
@@ -191,7 +191,7 @@ def read(
     alone, so reads are started ahead, at one system call each. The pace of a sample tells the two
     apart. Steps then grow, so that a wrong guess is short-lived and a right one is cheap.
     """
-    if crew:
+    if threads:
         return int(share())
     homes, numbers, size = located[0], located[1], _SAMPLE_KEYS
     _locate(parts, bounds, keys[start:stop], homes[start:stop], numbers[start:stop])

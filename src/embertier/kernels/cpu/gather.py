@@ -6,7 +6,7 @@ with the arithmetic. `sources[i]` ends as the address of the row of keys[i], or 
 
 A *job* is int64 (dtype, dim, width in bytes, the default's bits, column, number of keys). Many
 threads may run these at once: they change nothing in the cache but counts of uses, where a lost
-update is harmless. All are shared kernels, as `crew` describes them.
+update is harmless. All are shared kernels, as `parallel` describes them.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu.ahead import AHEAD, ask_for_rest, ask_for_starts
-from embertier.kernels.cpu.crew import share
 from embertier.kernels.cpu.decode import decode_row, form_of, is_streamed, pool_bag
 from embertier.kernels.cpu.index import (
     BUCKETS_AHEAD,
@@ -36,6 +35,7 @@ from embertier.kernels.cpu.machine import (
     lowest_bit,
     record,
 )
+from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import end_streaming, match_words
 from embertier.kernels.layout import (
     ABSENT,
@@ -91,7 +91,7 @@ def _resolve(probe: Any, job: Array, start: int, stop: int) -> int:
 @kernel_per_dtype
 def lookup(dtype: int) -> Callable[..., int]:
     def run(
-        crew: int,
+        threads: int,
         start: int,
         stop: int,
         state: int,
@@ -105,7 +105,7 @@ def lookup(dtype: int) -> Callable[..., int]:
         The jobs, of one dim, take the keys and fill `out` in turn. Returns the number of keys that
         have no cached row; the output of a MISS is left as it was.
         """
-        if crew:
+        if threads:
             return int(share())
         keep_loops_rolled()
         probe = state, address_of(keys), address_of(sources), stop
@@ -142,10 +142,10 @@ def lookup(dtype: int) -> Callable[..., int]:
 @kernel_per_dtype
 def decode(dtype: int) -> Callable[..., int]:
     def run(
-        crew: int, start: int, stop: int, job: Array, sources: Array, places: Array, out: Array
+        threads: int, start: int, stop: int, job: Array, sources: Array, places: Array, out: Array
     ) -> int:
         """Decode the row at each address in `sources` into row places[i] of flat float32 `out`."""
-        if crew:
+        if threads:
             return int(share())
         keep_loops_rolled()
         form, streamed = form_of(job), is_streamed(address_of(out), job[1], len(out))
@@ -161,7 +161,7 @@ def decode(dtype: int) -> Callable[..., int]:
 @kernel_per_dtype
 def pool(dtype: int) -> Callable[..., int]:
     def run(
-        crew: int,
+        threads: int,
         first: int,
         last: int,
         state: int,
@@ -179,7 +179,7 @@ def pool(dtype: int) -> Callable[..., int]:
         at the first of them it stops pooling and only probes. With `state` 0 it does not probe,
         and takes the addresses in `sources` as given.
         """
-        if crew:
+        if threads:
             return int(share())
         keep_loops_rolled()
         form, scales = form_of(job), address_of(weights) if len(weights) else 0

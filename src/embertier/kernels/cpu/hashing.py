@@ -35,7 +35,7 @@ def _fold(value: int, bits: int) -> int:
 
 
 @inline
-def rank_of(key: int) -> int:
+def hash_of(key: int) -> int:
     """A key's place in segments: MurmurHash3's 64-bit finaliser, which is a bijection."""
     return _fold(times(_fold(times(_fold(key, 33), _ORDER_A), 33), _ORDER_B), 33)
 
@@ -48,24 +48,24 @@ def cache_hash(column: int, key: int) -> int:
 
 
 @kernel
-def to_ranks(values: Array) -> None:
-    """Replace int64 keys with their ranks."""
+def to_hashes(values: Array) -> None:
+    """Replace int64 keys with their hashes."""
     for i in range(len(values)):
-        values[i] = rank_of(values[i])
+        values[i] = hash_of(values[i])
 
 
 @kernel
 def to_keys(values: Array) -> None:
-    """Replace int64 ranks with their keys."""
+    """Replace int64 hashes with their keys."""
     for i in range(len(values)):
         values[i] = _fold(times(_fold(times(_fold(values[i], 33), _UNDO_B), 33), _UNDO_A), 33)
 
 
 @kernel
 def to_rows(values: Array, rows: int) -> None:
-    """Replace int64 keys with their rank, without its sign bit, modulo `rows`."""
+    """Replace int64 keys with their hash, without its sign bit, modulo `rows`."""
     for i in range(len(values)):
-        values[i] = (rank_of(values[i]) & 0x7FFFFFFFFFFFFFFF) % rows
+        values[i] = (hash_of(values[i]) & 0x7FFFFFFFFFFFFFFF) % rows
 
 
 @kernel

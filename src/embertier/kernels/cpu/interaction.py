@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.crew import share
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, keep_loops_rolled, scratch_row
+from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import (
     load_float32,
     spread,
@@ -55,8 +55,8 @@ def _blend(terms: Any, out: int, j: int, total: Any) -> None:
 
 
 @kernel
-def forward(crew: int, start: int, stop: int, dense: Array, sparse: Array, out: Array) -> int:
-    if crew:
+def forward(threads: int, start: int, stop: int, dense: Array, sparse: Array, out: Array) -> int:
+    if threads:
         return int(share())
     keep_loops_rolled()
     count, dim, vectors = sparse.shape[1] + 1, sparse.shape[2], at(scratch_row(), np.int64)
@@ -74,10 +74,10 @@ def forward(crew: int, start: int, stop: int, dense: Array, sparse: Array, out: 
 
 @kernel
 def backward(
-    crew: int, start: int, stop: int, given: Any, places: Array, gradient: Array, outs: Any
+    threads: int, start: int, stop: int, given: Any, places: Array, gradient: Array, outs: Any
 ) -> int:
     """`given` and `outs` are (dense, sparse). `gradient` has pair (i, j) at places[i, j]."""
-    if crew:
+    if threads:
         return int(share())
     keep_loops_rolled()
     count, dim, scales = len(places), given[1].shape[2], scratch_row()

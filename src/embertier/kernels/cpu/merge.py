@@ -1,18 +1,18 @@
-"""Merging runs of records in order of rank."""
+"""Merging runs of records in order of hash."""
 
 from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.hashing import rank_of
+from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, read_word, start_reading
 from embertier.kernels.cpu.records import copy_fitted, is_sound
 from embertier.kernels.layout import Array
 
-# A place in one segment: the records from `next` to `count` are left, and those ranked below
-# `low` are out of use. `rank` is that of the next record, and `loaded` how far reads were started.
-_FIELDS = ("records", "size", "next", "count", "salt", "low", "rank", "loaded")
+# A place in one segment: the records from `next` to `count` are left, and those hashed below
+# `low` are out of use. `key_hash` is the next record's, and `loaded` how far reads were started.
+_FIELDS = ("records", "size", "next", "count", "salt", "low", "key_hash", "loaded")
 CURSOR = np.dtype([(name, np.int64) for name in _FIELDS], align=True)
 _READ_AHEAD_BYTES = 2 << 20
 _READ_BYTES = 128 << 10  # Linux may cut a longer request short
@@ -28,7 +28,7 @@ def read_ahead(address: int, size: int) -> None:
 
 @inline
 def _settle(cursor: Any) -> int:
-    """Check the next record that is in use, and note its rank."""
+    """Check the next record that is in use, and note its hash."""
     size = cursor.size
     while cursor.next < cursor.count:
         offset = cursor.next * size
@@ -39,8 +39,8 @@ def _settle(cursor: Any) -> int:
             cursor.loaded += step
         if not is_sound(cursor.records + offset, size, cursor.salt + cursor.next):
             return DAMAGED
-        cursor.rank = rank_of(read_word(cursor.records + offset))
-        if cursor.rank >= cursor.low:
+        cursor.key_hash = hash_of(read_word(cursor.records + offset))
+        if cursor.key_hash >= cursor.low:
             return FULL
         cursor.next += 1
     return ENDED
@@ -61,10 +61,10 @@ def merge(cursors: Array, since: int, out: Array) -> tuple[int, int, int]:
             return 0, status, c
     copied = 0
     while copied < len(out):
-        winner, least = 0, cursors[0].rank
+        winner, least = 0, cursors[0].key_hash
         for c in range(1, len(cursors)):
-            if cursors[c].rank < least:
-                winner, least = c, cursors[c].rank
+            if cursors[c].key_hash < least:
+                winner, least = c, cursors[c].key_hash
         stored = cursors[winner].size
         address = cursors[winner].records + cursors[winner].next * stored
         if read_word(address + 8) >> 1 > since:
@@ -72,7 +72,7 @@ def merge(cursors: Array, since: int, out: Array) -> tuple[int, int, int]:
             copied += 1
         stopped, reason = 0, FULL
         for c in range(winner, len(cursors)):  # every older record of the key is passed over
-            if cursors[c].rank == least:
+            if cursors[c].key_hash == least:
                 cursors[c].next += 1
                 status = _settle(cursors[c])
                 if status > reason:

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu.ahead import keep_ahead
-from embertier.kernels.cpu.crew import share
 from embertier.kernels.cpu.decode import decode_row, plain_form, pool_bag
-from embertier.kernels.cpu.hashing import rank_of
+from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype, outline
 from embertier.kernels.cpu.machine import (
     address_of,
@@ -19,6 +18,7 @@ from embertier.kernels.cpu.machine import (
     scratch_row,
     write_word,
 )
+from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import (
     load_float32,
     root,
@@ -78,7 +78,7 @@ def initial_rows(keys: Array, salt: int, bound: float, out: Array) -> None:
     """Fill float32 out [n, dim] evenly from -bound to bound, by key and salt alone."""
     dim = out.shape[1]
     for i in range(len(keys)):
-        row, seed = at(address_of(out) + 4 * dim * i, np.float32), rank_of(keys[i] ^ salt)
+        row, seed = at(address_of(out) + 4 * dim * i, np.float32), hash_of(keys[i] ^ salt)
         low, high = seed & _LOW_32, seed >> 32 & _LOW_32
         for j in range(dim):
             unit = bits_float(_noise(_noise(low, j) ^ high, 0) >> 9 | 0x40000000) - np.float32(3)
@@ -155,7 +155,7 @@ def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
     for j in range(dim & -16, dim):
         _move(job, places, rate, limit, j, zeros1())
     if dtype != FLOAT32:
-        seed = rank_of(at(job.keys, np.int64)[i] ^ job.salt) & _LOW_32
+        seed = hash_of(at(job.keys, np.int64)[i] ^ job.salt) & _LOW_32
         _round_into(dtype, scratch, dim, seed, row)
     if job.seen:
         write_word(row + job.seen, job.now)
@@ -163,9 +163,9 @@ def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
 
 @kernel_per_dtype
 def step(dtype: int) -> Callable[..., int]:
-    def run(crew: int, start: int, stop: int, jobs: Array) -> int:
+    def run(threads: int, start: int, stop: int, jobs: Array) -> int:
         """A shared kernel over the rows of all JOB records in turn, which are distinct."""
-        if crew:
+        if threads:
             return int(share())
         keep_loops_rolled()
         scratch, summed, begin = scratch_row(), scratch_row(), 0

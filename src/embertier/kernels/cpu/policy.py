@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu.ahead import AHEAD, keep_ahead
-from embertier.kernels.cpu.hashing import cache_hash, rank_of
+from embertier.kernels.cpu.hashing import cache_hash, hash_of
 from embertier.kernels.cpu.index import (
     CACHE,
     aim,
@@ -79,7 +79,7 @@ def estimate(state: int, column: int, keys: Array, uses: Array) -> None:
         if i + AHEAD < len(keys):
             prefetch(_sketch_line(cache, column, keys[i + AHEAD]))
         line = at(_sketch_line(cache, column, keys[i]), np.uint8)
-        picks = rank_of(keys[i] ^ column)
+        picks = hash_of(keys[i] ^ column)
         least = MAX_COUNT
         for probe in range(_SKETCH_PROBES):
             pick = picks >> 7 * probe & 127

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu.ahead import keep_ahead
-from embertier.kernels.cpu.hashing import rank_of
+from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import (
     address_of,
@@ -113,8 +113,8 @@ def fill(keys: Array, sources: Array, commit: int, records: Array) -> None:
 
 
 @kernel
-def seal(records: Array, place: int, ranks: Array) -> tuple[int, int]:
-    """Checksum records that go to consecutive places, and give their ranks.
+def seal(records: Array, place: int, hashes: Array) -> tuple[int, int]:
+    """Checksum records that go to consecutive places, and give their hashes.
 
     Returns their newest commit and the number of tombstones.
     """
@@ -123,7 +123,7 @@ def seal(records: Array, place: int, ranks: Array) -> tuple[int, int]:
     for i in range(len(records)):
         address = address_of(records) + i * size
         at(address + size - 4, np.uint32)[0] = _checksum(address, size, place + i)
-        ranks[i] = rank_of(read_word(address))
+        hashes[i] = hash_of(read_word(address))
         stamp = read_word(address + 8)
         newest = max(newest, stamp >> 1)
         tombstones += stamp & 1
@@ -131,12 +131,12 @@ def seal(records: Array, place: int, ranks: Array) -> tuple[int, int]:
 
 
 @kernel
-def build_directory(ranks: Array, shift: int, starts: Array, prints: Array) -> None:
+def build_directory(hashes: Array, shift: int, starts: Array, prints: Array) -> None:
     """Fill the uint32 first record of each bucket, and each record's uint16 fingerprint."""
     bucket = 0
-    for i in range(len(ranks)):
-        prints[i] = ranks[i] & 0xFFFF
-        while bucket <= shift_right(minus(ranks[i], ranks[0]), shift):
+    for i in range(len(hashes)):
+        prints[i] = hashes[i] & 0xFFFF
+        while bucket <= shift_right(minus(hashes[i], hashes[0]), shift):
             starts[bucket] = i
             bucket += 1
-    starts[bucket:] = len(ranks)
+    starts[bucket:] = len(hashes)

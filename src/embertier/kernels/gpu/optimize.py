@@ -20,10 +20,10 @@ _TILE = 1024
 
 @triton.jit
 def _noise(keys: tl.tensor, j: tl.tensor) -> tl.tensor:
-    rank = keys.to(tl.uint64, bitcast=True)
-    rank = (rank ^ (rank >> 33)) * tl.full(rank.shape, _ORDER_A, tl.uint64)
-    rank = (rank ^ (rank >> 33)) * tl.full(rank.shape, _ORDER_B, tl.uint64)
-    bits = (rank ^ (rank >> 33)).to(tl.uint32)[:, None] + j.to(tl.uint32) * _STEP
+    key_hash = keys.to(tl.uint64, bitcast=True)
+    key_hash = (key_hash ^ (key_hash >> 33)) * tl.full(key_hash.shape, _ORDER_A, tl.uint64)
+    key_hash = (key_hash ^ (key_hash >> 33)) * tl.full(key_hash.shape, _ORDER_B, tl.uint64)
+    bits = (key_hash ^ (key_hash >> 33)).to(tl.uint32)[:, None] + j.to(tl.uint32) * _STEP
     bits = (bits ^ (bits >> 16)) * _MIX_A
     bits = (bits ^ (bits >> 15)) * _MIX_B
     return bits ^ (bits >> 15)

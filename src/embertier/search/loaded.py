@@ -1,0 +1,205 @@
+"""An open index from one build to the next: its view, and how that is loaded, made and saved."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from embertier.errors import BadValueError, StateError
+from embertier.kernels.layout import Array
+from embertier.search import calibration, saved, sources
+from embertier.search.attributes import Attributes
+from embertier.search.build import Builder
+from embertier.search.masks import Masks
+from embertier.search.memory import IndexMemory
+from embertier.search.part import MAX_ROWS, Part
+from embertier.search.query import Fetch
+from embertier.search.saved import CHANGED, CODES, DESCRIPTION, SAMPLE, Description
+from embertier.search.view import View, positions_in
+from embertier.store.engine import Engine
+from embertier.store.files.manifest import BY_ROW
+from embertier.store.tiers.column import LiveTable
+from embertier.store.tiers.watch import Watch
+
+if TYPE_CHECKING:
+    from embertier.search.gpu import DeviceCopy
+
+Share = Callable[[Attributes, Array], Array]  # which keys are this rank's to search
+_OWN_QUERIES = 192
+_LEAST_DRIFT, _DRIFT_SHARE = 1024, 0.1
+_SCANS_PER_BUILD = 10_000  # building a row costs about as much as scoring it so many times
+
+
+class LoadedIndex:
+    """Its methods need `writing`. Searches may read it whenever its watch is quiet."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        room: IndexMemory,
+        table: LiveTable,
+        base: Part,
+        description: Description,
+        sample: Array,
+        watch: Watch,
+    ) -> None:
+        self._engine, self._room, self.column = engine, room, table.rows
+        self.description, self.sample, self.watch = description, sample, watch
+        self.view = View(base, description.metric == "cosine", room)
+        self.masks = Masks(self.view, Attributes(engine.folder, {}), room, table.key_type == "str")
+        self.stands_for = table.rows.files.get(DESCRIPTION)  # what was saved when it began
+        self.is_saved = False
+        self.waste = 0  # rows of the delta that were scored
+        self.on_device: DeviceCopy | None = None
+        self.share: Share | None = None
+
+    @classmethod
+    def load(cls, engine: Engine, room: IndexMemory, table: LiveTable) -> "LoadedIndex":
+        folder, column = engine.folder, table.rows
+        description = Description.among(folder, column.files)
+        codes, changed, sample = (
+            saved.content(folder, column.files[n]) for n in (CODES, CHANGED, SAMPLE)
+        )
+        sample = sample.view(np.float32).reshape(-1, column.dim).copy()
+        own = cls(
+            engine, room, table, Part(codes), description, sample, sources.watch(engine, column)
+        )
+        own.is_saved = True
+        own.settle()
+        own.watch.quiet = False
+        since = min(description.since, engine.catalog.version.number)
+        sources.catch_up(engine, column, own.view, changed.view(np.int64), since)
+        return own
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a new base would be worth its cost."""
+        view = self.view
+        return view.drift >= _LEAST_DRIFT and (
+            view.drift > _DRIFT_SHARE * view.rows or self.waste > _SCANS_PER_BUILD * view.rows
+        )
+
+    def follow(self) -> None:
+        """Take on all that was written. If this fails, the loaded index is of no more use."""
+        engine, watch = self._engine, self.watch
+        with engine.catalog.reading.exclusive():  # searches that began earlier have ended
+            watch.lost, watch.quiet = True, False
+        since = watch.version if watch.see_feed else None
+        keys, before, chosen = watch.keys, self.masks.attributes, None
+        attributes = Attributes(engine.folder, self.column.files, before)
+        if self.share:
+            chosen, odd = partial(self.share, attributes), attributes.differences(before)
+            keys = np.append(keys, odd[chosen(odd) != self.share(before, odd)])
+        sources.catch_up(engine, self.column, self.view, keys, since, chosen)
+        self.masks.follow(attributes)
+        self._room.settle()
+        watch.restart(engine.catalog.version.number)
+
+    def settle(self) -> None:
+        """Move the base into the budget if it fits there."""
+        old = self.view.base.buffer
+        if (buffer := self._room.in_budget(len(old))) is not None:
+            buffer[:] = old
+            self._move_base(buffer)
+
+    def _move_base(self, buffer: Array) -> None:
+        with self._engine.catalog.reading.exclusive():
+            self.view.base = Part(buffer)
+
+    def check_dim(self, vectors: Array) -> None:
+        if vectors.shape[1] != self.column.dim:
+            raise StateError("the table was replaced by one of another dim during this call")
+
+    def sizes(self) -> dict[str, int]:
+        view, cells = self.view, self.masks.held
+        arrays = [view.base.buffer, view.delta.buffer, view.alive]
+        arrays += [array for column in cells for array in column.arrays]
+        ram = sum(array.nbytes for array in arrays if self._room.holds(array))
+        return {
+            "gpu": self.on_device.size_bytes if self.on_device else 0,
+            "ram": ram + sum(own.words.nbytes for own in cells),
+            "disk": sum(blob.size for blob in self.column.files.values()),
+        }
+
+    def fetch(self, keys: Array) -> Array:
+        rows = np.empty((len(keys), self.column.dim), np.float32)
+        self._engine.catalog.host.lookup(self.column, keys, rows.reshape(-1))
+        return rows
+
+    def calibrate(self, sample: Array, k: int) -> None:
+        view = View(self.view.base, self.view.unit, self._room)
+        view.keep(self.view.alive)
+        measured = _calibration(view, self.fetch, sample, k, lambda: None)
+        self.description = replace(self.description, k=k, calibration=measured)
+        self.sample = sample
+
+    def save(self, since: int) -> None:
+        """Attach it to its column, as being up to date at a version."""
+        engine, column, base = self._engine, self.column, self.view.base.buffer
+        description = replace(self.description, since=since)
+        files = {CHANGED: self.view.changed_keys().tobytes(), SAMPLE: self.sample.tobytes()}
+        files |= {DESCRIPTION: description.encoded()}
+        engine.catalog.attach(column, files if self.is_saved else {**files, CODES: base.data})
+        self.description, self.stands_for = description, column.files[DESCRIPTION]
+        if not self.is_saved and not self._room.holds(base):  # its scratch file can go
+            self._move_base(saved.content(engine.folder, column.files[CODES]))
+        self.is_saved = True
+
+
+class Rebuild:
+    """It is made with `writing` held. `run`, the long part, needs no lock."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        room: IndexMemory,
+        table: LiveTable,
+        description: Description,
+        sample: Array,
+        share: Share | None = None,
+    ) -> None:
+        if table.rows.count > MAX_ROWS:
+            raise BadValueError(f"an index has room for {MAX_ROWS} rows, not {table.rows.count}")
+        self._engine, self._room, self._table = engine, room, table
+        self._description, self._sample = description, sample
+        self._share = share
+        self._attributes = Attributes(engine.folder, table.rows.files if share else {})
+        self._snapshot = sources.Snapshot(
+            engine, table.rows, partial(share, self._attributes) if share else None
+        )
+        self._stands_for = table.rows.files.get(DESCRIPTION)
+        shard = engine.folder.manifest.shard if table.rows.state.home == BY_ROW else None
+        self._whole_rows = table.rows.count * (shard.servers or shard.count if shard else 1)
+
+    def run(self, check: Callable[[], None]) -> LoadedIndex:
+        own, snapshot, room = self._description, self._snapshot, self._room
+        unit, workers = own.metric == "cosine", self._engine.catalog.host.workers
+        builder = Builder(snapshot.column.dim, unit, room, workers, check)
+        base = builder.build(snapshot.batches(), snapshot.most_rows, self._whole_rows)
+        measured = _calibration(View(base, unit, room), snapshot.fetch, self._sample, own.k, check)
+        own = replace(own, calibration=measured)
+        loaded = LoadedIndex(
+            self._engine, room, self._table, base, own, self._sample, snapshot.watch
+        )
+        loaded.stands_for, loaded.share = self._stands_for, self._share
+        loaded.masks.attributes = self._attributes
+        return loaded
+
+
+def _calibration(
+    view: View, fetch: Fetch, sample: Array, k: int, check: Callable[[], None]
+) -> calibration.Calibration:
+    """With no sample, queries may be like its rows, or like sums of them as a user's often is."""
+    if len(sample) or view.base.shape.lists == 1 or view.rows < 2:
+        return calibration.measure(view, fetch, sample, k, check)
+    random = np.random.default_rng(0)
+    words = random.choice(np.flatnonzero(view.alive), 4 * _OWN_QUERIES)
+    positions = [64 * own + random.choice(positions_in(view.alive[own : own + 1])) for own in words]
+    keys = view.base.keys[positions]
+    rows = fetch(keys).astype(np.float64)
+    rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+    own, *others = np.split(rows.astype(np.float32), 4)
+    alone = calibration.measure(view, fetch, own, k, check, keys[: len(own)])
+    return alone.or_safer(calibration.measure(view, fetch, np.sum(others, axis=0), k, check))

@@ -1,0 +1,1 @@
+"""What is stored: segments, manifests and tags, in a folder of some storage."""

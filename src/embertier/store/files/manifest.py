@@ -1,0 +1,209 @@
+"""What a commit consists of, as plain immutable data, and how it is written down."""
+
+import json
+import secrets
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from embertier.errors import check_format, damaged
+from embertier.kernels.layout import DTYPES, row_bytes
+
+FORMAT_VERSION = 1
+ROWS, IDS, COUNTS = "rows", "ids", "counts"  # the roles of a table's columns
+SEEN = "seen"  # the field, and the count of steps, that expiry goes by
+BY_ROW, EVERYWHERE = -1, -2  # the homes of a table that is not on one shard
+_MAX_DROPPED, _MAX_WRITERS = 1024, 64
+
+
+def random_name() -> str:
+    return secrets.token_hex(16)
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    width: int  # of a row and as much of its state as there was then
+    count: int
+    first: int  # the hashes of its first and last records
+    last: int
+    low: int  # records hashed below this were merged into another run
+    newest: int  # the highest commit among its records
+    tombstones: int
+
+
+Run = tuple[Segment, ...]  # in order of hash, with no overlap
+
+
+@dataclass(frozen=True)
+class Blob:
+    name: str
+    size: int
+    crc: int
+
+
+@dataclass(frozen=True)
+class ColumnState:
+    """A map from keys to fixed-width rows: a table's rows, its string ids or its counts."""
+
+    uid: str  # random, so that a table made anew under an old name is told apart
+    dim: int
+    dtype: str
+    default: float
+    count: int = 0
+    horizon: int = 0  # the change feed is complete only from this version on
+    runs: tuple[Run, ...] = ()  # oldest first
+    # The bytes of training state that follow each row, in order. New fields go at the end.
+    fields: dict[str, int] = field(default_factory=dict)
+    steps: dict[str, int] = field(default_factory=dict)  # of training, by what counts them
+    stamp: int = 0  # another after each write, so that dense weights can name their rows
+    files: dict[str, Blob] = field(default_factory=dict)  # that come and go with it, as an index
+    home: int = BY_ROW  # of its table's rows, whenever the store is sharded
+
+    @property
+    def row_width(self) -> int:
+        return row_bytes(DTYPES.index(self.dtype), self.dim)
+
+    @property
+    def width(self) -> int:
+        return self.row_width + sum(self.fields.values())
+
+
+@dataclass(frozen=True)
+class TableState:
+    key_type: str
+    columns: dict[str, ColumnState]
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int = 0
+    tables: dict[str, TableState] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Blob] = field(default_factory=dict)
+    dropped: tuple[str, ...] = ()  # names that once meant another table
+    writers: tuple[tuple[int, str], ...] = ()  # the last few: each one's first commit, and its id
+
+    def once_had(self, table: str) -> bool:
+        return table in self.tables or table in self.dropped or len(self.dropped) == _MAX_DROPPED
+
+    def descends_from(self, earlier: "Version") -> bool:
+        """False if history forked, as when a backup was written to, or if it is too long ago."""
+        until = [writer for writer in self.writers if writer[0] <= earlier.number]
+        return tuple(until[-1:]) == earlier.writers[-1:] and earlier.number <= self.number
+
+    def columns(self) -> Iterator[ColumnState]:
+        for table in self.tables.values():
+            yield from table.columns.values()
+
+    def with_columns(self, change: Callable[[ColumnState], ColumnState]) -> "Version":
+        tables = {
+            name: replace(table, columns={role: change(c) for role, c in table.columns.items()})
+            for name, table in self.tables.items()
+        }
+        return replace(self, tables=tables)
+
+    def followed_by(self, tables: dict[str, TableState], writer: str) -> "Version":
+        gone = [name for name in self.tables if name not in tables]
+        dropped = tuple(dict.fromkeys([*self.dropped, *gone]))[:_MAX_DROPPED]
+        number, writers = self.number + 1, self.writers
+        if not writers or writers[-1][1] != writer:
+            writers = (*writers, (number, writer))[-_MAX_WRITERS:]
+        return replace(self, number=number, tables=tables, dropped=dropped, writers=writers)
+
+    def segments(self) -> list[Segment]:
+        return [segment for column in self.columns() for run in column.runs for segment in run]
+
+    def blobs(self) -> list[Blob]:
+        return [*self.files.values(), *(b for c in self.columns() for b in c.files.values())]
+
+    def file_names(self) -> set[str]:
+        return {s.name for s in self.segments()} | {blob.name for blob in self.blobs()}
+
+
+@dataclass(frozen=True)
+class Tag:
+    version: int
+    file: Blob  # holds the Version, so that many tags do not swell the manifest
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The store and version that a snapshot was last copied from."""
+
+    store: str
+    version: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A store's place among those that make up a sharded one."""
+
+    generation: int  # one more for each new layout
+    number: int
+    count: int
+    servers: int  # if there are any, only so many of the last shards have rows
+    turn: int  # of the changes that all shards make together
+
+
+@dataclass(frozen=True)
+class Manifest:
+    store: str
+    head: Version = field(default_factory=Version)
+    tags: dict[str, Tag] = field(default_factory=dict)
+    origin: Origin | None = None
+    shard: Shard | None = None
+
+
+def _frame(version: bytes, body: bytes) -> bytes:
+    return b"embertier %s %08x\n" % (version, zlib.crc32(body, zlib.crc32(version))) + body
+
+
+def dump(content: Manifest | Version) -> bytes:
+    body = json.dumps(content, default=vars, separators=(",", ":")).encode()
+    return _frame(b"%d" % FORMAT_VERSION, body)
+
+
+def _unframe(data: bytes, path: Path) -> Any:
+    line, _, body = data.partition(b"\n")
+    fields = line.split(b" ")
+    if len(fields) != 3 or not fields[1].isdigit():
+        raise damaged(path, "its first line is not a store's")
+    if data != _frame(fields[1], body):
+        raise damaged(path, f"its checksum does not match (it claims format {fields[1].decode()})")
+    check_format(path, int(fields[1]), FORMAT_VERSION)
+    return json.loads(body)
+
+
+def _files(fields: dict[str, Any]) -> dict[str, Blob]:
+    return {name: Blob(**blob) for name, blob in fields.get("files", {}).items()}
+
+
+def _column(fields: dict[str, Any]) -> ColumnState:
+    column = ColumnState(**{**fields, "runs": ()})
+    plain = {"width": column.row_width}
+    runs = tuple(tuple(Segment(**plain | segment) for segment in run) for run in fields["runs"])
+    return replace(column, runs=runs, files=_files(fields))
+
+
+def _version(fields: dict[str, Any]) -> Version:
+    tables = {
+        name: TableState(table["key_type"], {r: _column(c) for r, c in table["columns"].items()})
+        for name, table in fields["tables"].items()
+    }
+    dropped, writers = tuple(fields["dropped"]), tuple(map(tuple, fields["writers"]))
+    return Version(fields["number"], tables, fields["meta"], _files(fields), dropped, writers)
+
+
+def load_version(data: bytes, path: Path) -> Version:
+    return _version(_unframe(data, path))
+
+
+def load_manifest(data: bytes, path: Path) -> Manifest:
+    fields = _unframe(data, path)
+    tags = {name: Tag(tag["version"], Blob(**tag["file"])) for name, tag in fields["tags"].items()}
+    origin = Origin(**fields["origin"]) if fields["origin"] else None
+    shard = Shard(**fields["shard"]) if fields.get("shard") else None
+    return Manifest(fields["store"], _version(fields["head"]), tags, origin, shard)

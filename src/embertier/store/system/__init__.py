@@ -1,0 +1,1 @@
+"""What the store needs of the operating system: locks, signals, threads, memory and limits."""

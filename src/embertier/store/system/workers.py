@@ -1,0 +1,73 @@
+"""The threads that share the work of one large call."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import numpy as np
+
+from embertier.kernels.cpu import parallel
+from embertier.store.system.signals import uninterrupted
+
+T = TypeVar("T")
+_PIECES_PER_THREAD = 4  # threads take pieces as they come free, so a late one holds nothing up
+
+
+def start(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
+    """Once the main thread has returned, pools take no more work, so it is done at once."""
+    try:
+        with uninterrupted():  # the pool's locks cannot be taken twice
+            return pool.submit(work)
+    except RuntimeError:
+        done: Future[T] = Future()
+    try:
+        done.set_result(work())
+    except Exception as error:
+        done.set_exception(error)
+    return done
+
+
+class Workers:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._pool = ThreadPoolExecutor(max(threads - 1, 1), "embertier-worker")
+        self._helpers: list[Future[None]] = []
+        self._record = np.zeros(parallel.FIELDS, np.int64)
+        self._address: int = self._record.ctypes.data
+        self._record[parallel.PIECES] = _PIECES_PER_THREAD * threads
+
+    def wake(self, size: int, grain: int) -> int:
+        """The first argument of a shared kernel. One thread is woken for each `grain` of `size`."""
+        if size < 2 * grain or self.threads < 2:
+            return 0
+        helpers = [helper for helper in self._helpers if not helper.done()]
+        wanted = min(self.threads, size // grain) - 1 - len(helpers)
+        self._helpers = helpers + [start(self._pool, self._help) for _ in range(wanted)]
+        return self._address
+
+    def each(self, work: Callable[[T], None], jobs: Sequence[T]) -> None:
+        """Do a few long jobs on all threads. All have ended when this returns or raises."""
+        left = iter(jobs)
+
+        def take() -> None:
+            try:
+                for job in left:
+                    work(job)
+            finally:
+                deque(left, 0)  # after a failure, no other job begins
+
+        others = [start(self._pool, take) for _ in range(min(self.threads, len(jobs)) - 1)]
+        try:
+            take()
+        finally:
+            with uninterrupted():
+                wait(others := [other for other in others if not other.cancel()])
+        for other in others:
+            other.result()
+
+    def _help(self) -> None:
+        parallel.help_out(self._address)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)

@@ -1,0 +1,1 @@
+"""Where rows are: on the GPU, in RAM, in Redis and on disk."""

@@ -1,0 +1,133 @@
+"""The live state of an open table: its last commit, and all that was written since."""
+
+import weakref
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+import numpy as np
+
+from embertier.kernels.cpu import gather
+from embertier.kernels.layout import DTYPES, FLOAT32, RECORD_HEAD, Array
+from embertier.store.files.folder import Folder
+from embertier.store.files.local import MappedFile
+from embertier.store.files.manifest import COUNTS, ROWS, SEEN, ColumnState, Run
+from embertier.store.files.runs import RunSet
+from embertier.store.files.segment import found_addresses, keys_in, stamps_in
+from embertier.store.options import Placement
+from embertier.store.tiers.sizing import stride_for
+from embertier.store.tiers.watch import Watch
+from embertier.train.schedule import Schedule
+
+HIT_TIERS = ("gpu", "ram", "remote", "disk", "missing")
+GPU, RAM, REMOTE, DISK, MISSING = range(5)
+_ALL_KEYS = 1 << 40
+
+
+class Column:
+    """A key's row is the first of: a dirty cached row, its record in `spills`, and in `state`."""
+
+    def __init__(
+        self, folder: Folder, state: ColumnState, number: int, placement: Placement
+    ) -> None:
+        self.number = number  # its name in the caches
+        self.placement = placement
+        self.dim, self.row_width = state.dim, state.row_width
+        self.dtype = DTYPES.index(state.dtype)
+        self.form = self.dtype, self.dim
+        self.dirty = array("q")  # every key that is dirty in RAM, and perhaps some that were
+        self.admitting = True  # off while stale rows are being dropped
+        self.watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self.hits = [0] * len(HIT_TIERS)
+        self._default = int(np.float32(state.default).view(np.uint32))
+        self.lay_out(state.fields if folder.writable else {})  # a reader loads no state
+        self.take_on(state, RunSet(folder, self.width, state.runs))
+
+    def take_on(self, state: ColumnState, disk: RunSet) -> None:
+        """Be as a commit has it. The caller sees to the caches."""
+        self.state = state
+        self.spills: tuple[Run, ...] = ()  # runs that no manifest names yet, oldest first
+        self.disk = disk  # both, replaced whole on each change
+        self.count, self.steps, self.stamp = state.count, Counter(state.steps), state.stamp
+        self.files = state.files  # replaced whole on each change
+        self.mapped: list[MappedFile] = []  # pending files, which a forked child may yet read
+        self.due: Schedule | None = None
+        self.hashed_ids: float | None = None  # that a column of counts stands for, once known
+
+    def lay_out(self, fields: dict[str, int]) -> None:
+        """Set the training state that follows each row, in every tier."""
+        self.fields = fields
+        self.offsets = dict(
+            zip(fields, accumulate([self.row_width, *fields.values()]), strict=False)
+        )
+        width = self.width = self.row_width + sum(fields.values())
+        self.stride = stride_for(width)
+        # The kernels' jobs, for decoded rows and for stored bytes.
+        own = self.number, _ALL_KEYS
+        self.job: Array = np.array([[self.dtype, self.dim, width, self._default, *own]])
+        self.raw_job: Array = np.array([[FLOAT32, width // 4, width, 0, *own]])
+
+    def has_fields_of(self, state: ColumnState) -> bool:
+        return list(self.fields.items()) == list(state.fields.items())
+
+    def next_state(self) -> ColumnState:
+        """What a commit would record. Every dirty row has been spilled."""
+        runs, steps = self.state.runs + self.spills, dict(self.steps)
+        return replace(
+            self.state,
+            count=self.count,
+            runs=runs,
+            fields=self.fields,
+            steps=steps,
+            stamp=self.stamp,
+            files=self.files,
+        )
+
+    def seen_in(self, stored: Array) -> Array:
+        """A view of the step at which each of the uint8 rows was last seen."""
+        return stored[:, self.offsets[SEEN] :][:, :8].view(np.int64)[:, 0]
+
+    def count_hits(self, ram: int, remote: int, disk: int, missing: int) -> None:
+        for tier, count in ((RAM, ram), (REMOTE, remote), (DISK, disk), (MISSING, missing)):
+            self.hits[tier] += count  # no call between the load and the store, so no lost update
+
+    def take_dirty(self) -> Array:
+        keys, self.dirty = np.frombuffer(self.dirty, np.int64), array("q")
+        return keys
+
+    def decode_records(self, batch: Array) -> tuple[Array, Array, Array]:
+        """The keys, float32 rows and tombstone flags of a batch of records."""
+        deleted = (stamps_in(batch) & 1).astype(bool)
+        sources = found_addresses(batch, ~deleted, RECORD_HEAD)
+        return keys_in(batch), self.decode(sources), deleted
+
+    def decode(self, sources: Array) -> Array:
+        """The float32 rows at some addresses."""
+        rows = np.empty((len(sources), self.dim), np.float32)
+        places, out = np.arange(len(sources)), rows.reshape(-1)
+        gather.decode[self.dtype](0, 0, len(sources), self.job[0], sources, places, out)
+        return rows
+
+
+@dataclass
+class LiveTable:
+    name: str
+    key_type: str
+    columns: dict[str, Column]
+
+    def __post_init__(self) -> None:
+        self.rows = self.columns[ROWS]
+        self.trained = [self.columns[role] for role in (ROWS, COUNTS) if role in self.columns]
+
+
+@dataclass
+class Change:
+    """Distinct keys of a column to set to the uint8 rows[picks], or to delete if `rows` is None."""
+
+    column: Column
+    keys: Array
+    rows: Array | None = None
+    picks: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    added: int | None = None  # to the count of rows, if the caller knows
+    is_news: bool = True  # else the rows only move from the GPU

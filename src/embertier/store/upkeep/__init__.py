@@ -1,0 +1,1 @@
+"""Work beside reads and writes: compaction, warming, restores and copies."""

@@ -1,0 +1,150 @@
+"""Bringing back a tagged version, and copying a version to another folder."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from embertier.errors import BadValueError
+from embertier.kernels.cpu import records
+from embertier.kernels.layout import Array
+from embertier.store.catalog import Catalog
+from embertier.store.files.folder import Folder
+from embertier.store.files.local import MappedFile
+from embertier.store.files.manifest import (
+    COUNTS,
+    Blob,
+    ColumnState,
+    Manifest,
+    Origin,
+    Segment,
+    Version,
+)
+from embertier.store.files.runs import RunSet
+from embertier.store.files.segment import (
+    SegmentFile,
+    found_addresses,
+    keys_in,
+    write_run,
+    write_segment,
+)
+from embertier.store.upkeep import hotset
+
+
+def restored(catalog: Catalog, tagged: Version) -> Version:
+    """The next version, with the content of a tagged one.
+
+    Rows that changed since are written back as ordinary records. So the change feed shows the
+    restore, and caches, indexes and replicas need only follow it.
+    """
+    folder, commit = catalog.folder, catalog.next_commit
+    current = {state.uid: state for state in catalog.version.columns()}
+
+    def undo(now: ColumnState, then: ColumnState) -> Iterator[Array]:
+        old = RunSet(folder, then.width, then.runs)
+        for batch in RunSet(folder, then.width, now.runs).scan(since=tagged.number):
+            keys = keys_in(batch)
+            rows, found = old.read(keys, catalog.host.workers)
+            records.fill(keys, found_addresses(rows, found), commit, batch)
+            yield batch
+
+    def restore(then: ColumnState) -> ColumnState:
+        now = current.get(then.uid)
+        if now is None or now.horizon > tagged.number:  # what changed is no longer known
+            return replace(then, horizon=commit)
+        run = write_run(folder, then.width, undo(now, then))
+        runs = (*now.runs, run) if run else now.runs
+        return replace(then, horizon=now.horizon, runs=runs)
+
+    version = catalog.version.followed_by(tagged.with_columns(restore).tables, catalog.writer_id)
+    return replace(version, meta=tagged.meta, files=tagged.files)
+
+
+def map_files(
+    folder: Folder, *versions: Version
+) -> tuple[list[SegmentFile], dict[Blob, MappedFile]]:
+    """Hold the segments and attached files of some versions, whatever compaction does next."""
+    disks = [RunSet(folder, column.width, column.runs) for v in versions for column in v.columns()]
+    segments = {file.segment.name: file for disk in disks for file in disk.files}
+    blobs = {blob: folder.map(blob.name, blob.size) for v in versions for blob in v.blobs()}
+    return list(segments.values()), blobs
+
+
+def snapshot(catalog: Catalog, path: Path, optimizer_state: bool, copy: bool) -> None:
+    """With `copy`, the target ends up sharing no file with any other folder."""
+    source = catalog.folder
+    with catalog.writing:
+        catalog.check_usable()
+        version, store = catalog.version, catalog.store_id
+        if not optimizer_state:
+            version = _without_counts(version)
+        segments, blobs = map_files(source, version)
+    whole, version = version, version if optimizer_state else version.with_columns(_without_state)
+    if path.resolve().is_relative_to(source.path.resolve()):
+        raise BadValueError(f"{path} is inside the store; put the snapshot somewhere else")
+
+    def accept(held: Manifest) -> None:
+        if held.head.number and held.origin != Origin(store, held.head.number):
+            raise BadValueError(
+                f"{path} has commits that did not come from this store, and a snapshot would "
+                "lose them; use an empty folder"
+            )
+
+    def transfer(file: MappedFile, verify: Callable[[], object]) -> None:
+        place = target.data / file.path.name
+        if not place.exists() or (copy and _is_shared(place)):
+            file.check_size()
+            if copy:  # damage must not take the place of a sound backup
+                verify()
+            target.take(file, link=not copy)
+
+    target = Folder(path, writable=True, accept=accept)
+    try:
+        files = {file.segment.name: file for file in segments}
+        for segment, narrow in zip(whole.segments(), version.segments(), strict=True):
+            if narrow == segment:
+                transfer(files[segment.name].file, files[segment.name].verify)
+            elif not (target.data / narrow.name).exists():
+                uncut = RunSet(source, narrow.width, [(replace(segment, low=segment.first),)])
+                write_segment(target, narrow.width, uncut.scan(), narrow)
+        for blob, file in blobs.items():
+            transfer(file, partial(file.whole, blob.crc))
+        target.sync(target.data)
+        origin = Origin(store, version.number)
+        target.publish(target.prepare(replace(target.manifest, head=version, origin=origin)))
+        if copy:
+            target.sweep()
+            for place in filter(_is_shared, list(target.data.iterdir())):  # which its own tags keep
+                target.take(MappedFile(place, place.stat().st_size), link=False)
+            target.sync(target.data)
+        hotset.copy(source, target)
+    finally:
+        target.sweep(strays=True)
+        target.unlock()
+
+
+def _without_counts(version: Version) -> Version:
+    tables = {
+        name: replace(table, columns={r: c for r, c in table.columns.items() if r != COUNTS})
+        for name, table in version.tables.items()
+    }
+    return replace(version, tables=tables)
+
+
+def _without_state(column: ColumnState) -> ColumnState:
+    """A narrowed segment is named after its source, so the next snapshot finds it in place."""
+
+    def narrowed(segment: Segment) -> Segment:
+        if segment.width == column.row_width:
+            return segment
+        name = hashlib.sha256(segment.name.encode()).hexdigest()[:32] + ".seg"
+        return replace(segment, name=name, width=column.row_width)
+
+    runs = tuple(tuple(map(narrowed, run)) for run in column.runs)
+    steps = {name: n for name, n in column.steps.items() if name not in column.fields}
+    return replace(column, runs=runs, fields={}, steps=steps)
+
+
+def _is_shared(file: Path) -> bool:
+    return file.stat().st_nlink > 1
