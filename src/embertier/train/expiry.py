@@ -50,10 +50,11 @@ def _expire(engine: Engine, table: LiveTable, after: int) -> None:
         now, size = column.steps[SEEN], _STEP_BYTES // column.width
         if now < after:
             continue
-        if column.due is None or now - after >= column.due.made_at:
+        schedule: Schedule | None = column.derived.get(SEEN)
+        if schedule is None or now - after >= schedule.made_at:
             engine.writer.flush([column])
-            column.due = Schedule(engine.folder.data, now, _sightings(column))
-        for due in column.due.take(now - after):
+            schedule = column.derived[SEEN] = Schedule(engine.folder.data, now, _sightings(column))
+        for due in schedule.take(now - after):
             for keys in np.split(due, range(size, len(due), size)):
                 unseen = _unseen(engine, column, keys, now - after)
                 if column is table.rows:

@@ -72,8 +72,8 @@ def prepare(engine: Engine, name: str, vocabulary: Vocabulary) -> LiveTable:
         table = catalog.table(name)
     for column in table.trained if vocabulary.expire_after else ():
         add_field(engine, column, SEEN, 8)
-    if vocabulary.hash_rows and (column := table.columns[COUNTS]).hashed_ids is None:
-        column.hashed_ids = hashed_ids(catalog, column)
+    if vocabulary.hash_rows and COUNTS not in (column := table.columns[COUNTS]).derived:
+        column.derived[COUNTS] = hashed_ids(catalog, column)
     return table
 
 
@@ -113,8 +113,7 @@ def note_hashed(engine: Engine, table: LiveTable, ids: Array, hash_rows: int) ->
     over is never taken later. The records then grow by _SAMPLE_IDS for each e-fold of ids.
     """
     column, exact = table.columns[COUNTS], max(hash_rows, _EXACT_IDS)
-    counted = column.hashed_ids
-    assert counted is not None  # `prepare` has seen to it
+    counted: float = column.derived[COUNTS]
 
     def weight() -> float:
         return 1 + max(counted - exact, 0) / _SAMPLE_IDS
@@ -130,7 +129,7 @@ def note_hashed(engine: Engine, table: LiveTable, ids: Array, hash_rows: int) ->
         weights[taken] = weight()
         counted += float(weights[taken].sum(dtype=np.float64))
         chosen = chosen[draws[chosen] * weight() < 1]
-    column.hashed_ids, kept = counted, np.flatnonzero(weights)
+    column.derived[COUNTS], kept = counted, np.flatnonzero(weights)
     return _sighted(column, fresh[kept], weights[kept], len(kept))
 
 

@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from embertier.store.files.segment import found_addresses, keys_in, stamps_in
 from embertier.store.options import Placement
 from embertier.store.tiers.sizing import stride_for
 from embertier.store.tiers.watch import Watch
-from embertier.train.schedule import Schedule
 
 HIT_TIERS = ("gpu", "ram", "remote", "disk", "missing")
 GPU, RAM, REMOTE, DISK, MISSING = range(5)
@@ -52,8 +52,7 @@ class Column:
         self.count, self.steps, self.stamp = state.count, Counter(state.steps), state.stamp
         self.files = state.files  # replaced whole on each change
         self.mapped: list[MappedFile] = []  # pending files, which a forked child may yet read
-        self.due: Schedule | None = None
-        self.hashed_ids: float | None = None  # that a column of counts stands for, once known
+        self.derived: dict[str, Any] = {}  # what training has worked out from these rows
 
     def lay_out(self, fields: dict[str, int]) -> None:
         """Set the training state that follows each row, in every tier."""
