@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from embertier.compat.hps import HPS
+from embertier.compat.hps_models import HPS
 from embertier.errors import BadValueError
 
 _open: weakref.WeakValueDictionary[tuple[Path, str], HPS] = weakref.WeakValueDictionary()

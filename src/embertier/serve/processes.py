@@ -13,14 +13,16 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 import uvloop
 
 import embertier
+from embertier.api.store import Store
 from embertier.errors import BadValueError, Error
 from embertier.serve import worker
 from embertier.serve.board import Board
-from embertier.serve.settings import Settings
+from embertier.serve.settings import Model, Settings
 from embertier.terminal import LogFormatter
 
 _RESTART_SECONDS = 1.0
@@ -44,15 +46,23 @@ def log_to_stderr() -> None:
 
 def _bound(host: str, port: int, flag: str, shared: bool = False) -> socket.socket:
     try:
-        own = socket.socket(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0])
-        own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
-        own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        own.bind((host, port))
+        bound = socket.socket(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0])
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind((host, port))
     except (OSError, UnicodeError) as error:
         raise BadValueError(
             f"cannot listen on {worker.address(host, port)}: {error}; see --host and {flag}"
         ) from None
-    return own
+    return bound
+
+
+def _opened(model: Model, workers: int) -> Store:
+    if model.ranks is None:
+        return embertier.open(model.path, readonly=True, **worker.share_of(model, workers))
+    from embertier.serve.ranks import open_shards  # which needs PyTorch
+
+    return open_shards(model)
 
 
 def _check(settings: Settings) -> None:
@@ -144,9 +154,8 @@ def serve(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
                 child.stop()
 
         held.callback(stop)
-        uvloop.run(
-            worker.work(settings, listener, Board(files, 0), 0, lambda: on_ready(settings), stop)
-        )
+        board, announce = Board(files, 0), partial(on_ready, settings)
+        uvloop.run(worker.work(settings, _opened, listener, board, 0, announce, stop))
 
 
 def run_child() -> None:
@@ -167,6 +176,6 @@ def run_child() -> None:
 
             feed(settings, board)
         else:
-            uvloop.run(worker.work(settings, listener, board, number, lambda: None, lambda: None))
+            uvloop.run(worker.work(settings, _opened, listener, board, number))
     except (Error, OSError) as error:
         sys.exit(f"error: {error}")

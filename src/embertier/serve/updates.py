@@ -22,8 +22,8 @@ def feed(settings: Settings, board: Board) -> None:
     with contextlib.suppress(AttributeError, OSError):  # its fair share, but never a request's turn
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     stop, metrics, asked = threading.Event(), Metrics(board, "updates"), list[int]()
-    for own in STOPS:
-        signal.signal(own, lambda number, _: asked.append(number))
+    for stop_signal in STOPS:
+        signal.signal(stop_signal, lambda number, _: asked.append(number))
     for model in settings.models:
         if model.brokers:
             metrics.feeders[model.name] = feeder_of(model)

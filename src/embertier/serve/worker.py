@@ -1,4 +1,4 @@
-"""One process of a server: a worker that answers requests, or the one that applies updates."""
+"""A process of a server that answers requests, and each process's share of the budgets."""
 
 import asyncio
 import gc
@@ -13,7 +13,6 @@ from typing import Any
 
 import grpc
 
-import embertier
 from embertier.api.store import Store
 from embertier.errors import BadValueError
 from embertier.serve.board import Board
@@ -39,8 +38,9 @@ def address(host: str, port: int) -> str:
 
 
 def feeder_bytes(model: Model) -> int:
-    own = max(min(model.options["ram"] // _FEEDER_SHARE, _FEEDER_BYTES), MIN_BUDGET_BYTES)
-    return int(own) if model.brokers else 0
+    if not model.brokers:
+        return 0
+    return int(max(min(model.options["ram"] // _FEEDER_SHARE, _FEEDER_BYTES), MIN_BUDGET_BYTES))
 
 
 def share_of(model: Model, workers: int) -> dict[str, Any]:
@@ -53,14 +53,6 @@ def share_of(model: Model, workers: int) -> dict[str, Any]:
             f"each process needs 1MiB of budget for {model.name}; raise it, or lower --workers"
         )
     return options
-
-
-def _opened(model: Model, workers: int) -> Store:
-    if model.ranks is None:
-        return embertier.open(model.path, readonly=True, **share_of(model, workers))
-    from embertier.serve.ranks import open_shards
-
-    return open_shards(model)
 
 
 def _grpc_server(methods: Methods, settings: Settings) -> Any:
@@ -91,18 +83,19 @@ def _every(seconds: float, work: Callable[[], None], stop: threading.Event) -> t
 
 async def work(
     settings: Settings,
+    open_store: Callable[[Model, int], Store],
     listener: socket.socket,
     board: Board,
     number: int,
-    on_ready: Callable[[], None],
-    on_stop: Callable[[], None],
+    on_ready: Callable[[], None] = lambda: None,
+    on_stop: Callable[[], None] = lambda: None,
 ) -> None:
     """The first worker answers health checks from the start. The others listen once warm."""
     loop, stopping, stop = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
-    for own in STOPS:
-        loop.add_signal_handler(own, stopping.set)
+    for stop_signal in STOPS:
+        loop.add_signal_handler(stop_signal, stopping.set)
     sys.setswitchinterval(_SWITCH_SECONDS)
-    stores = [Served(model, _opened(model, settings.workers)) for model in settings.models]
+    stores = [Served(model, open_store(model, settings.workers)) for model in settings.models]
     metrics = Metrics(board, str(number))
     service = Service(settings, stores, metrics, board.all_posted)
     tls = settings.certificate, settings.key
