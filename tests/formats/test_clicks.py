@@ -28,7 +28,7 @@ CLEAN = """user,price,label,tags,item
 def read(*paths, like=None, labels=True, size=10**5, **order):
     schema = infer(TableFile(like or paths[0], LABEL_NAMES), Roles())
     batches = ClickLog(files_in(paths), schema, labels).batches(size, **order)
-    return [[own.tobytes() for own in vars(batch).values()] for batch in batches]
+    return [[array.tobytes() for array in vars(batch).values()] for batch in batches]
 
 
 def saved(folder, text, name="log.csv"):
@@ -76,7 +76,7 @@ def quoted(text):
         lambda text: "".join(f"{i or ''},{line}\n" for i, line in enumerate(text.splitlines())),
         lambda text: text.replace("\n", ",25/12/2026\n").replace("25/12/2026", "day", 1),
         lambda text: "".join(
-            f"{i}," * bool(i) + own for i, own in enumerate(text.splitlines(True))
+            f"{i}," * bool(i) + line for i, line in enumerate(text.splitlines(True))
         ),
         quoted,
         lambda text: text.replace(",", "::"),
@@ -243,6 +243,9 @@ def test_other_spellings_of_an_id_agree_and_a_rounded_one_is_refused():
         ("seen", ["N1 N2", "N3"], {}, [["N1", "N2"], ["N3"]]),
         ("seen:token_seq", ["red big", "red"], {}, [["red", "big"], ["red"]]),
         ("seen", ["red big", "red"], {"lists": ["seen"]}, [["red", "big"], ["red"]]),
+        ("seen", ["A4 B5", "A4"], {"ids": ["seen"]}, [["A4 B5"], ["A4"]]),
+        ("phone", ["555 1234", "415 555 9999"], {}, [["555 1234"], ["415 555 9999"]]),
+        ("context", ["{'a': 1}", "{'a': 2}"], {}, [["{'a': 1}"], ["{'a': 2}"]]),
         ("seen", ["New York", "Oslo"], {}, [["New York"], ["Oslo"]]),
         ("seen", ["Mug | Large", "Cup", "Pot"], {}, [["Mug | Large"], ["Cup"], ["Pot"]]),
     ],
@@ -312,8 +315,10 @@ def test_criteo_is_recognised_in_every_form(data, tmp_path):
     for names in (header, ["Label", *CRITEO]):
         order = np.argsort(names)
         first, mixed = (
-            saved(tmp_path, "\n".join(",".join(np.take(row, own)) for row in (names, *rows)), name)
-            for name, own in (("first", range(40)), ("mixed", order))
+            saved(
+                tmp_path, "\n".join(",".join(np.take(row, places)) for row in (names, *rows)), name
+            )
+            for name, places in (("first", range(40)), ("mixed", order))
         )
         assert read(mixed, like=first) == wanted
     for cut in (rows, rows[:1], [rows[0][:20]]):

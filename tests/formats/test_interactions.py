@@ -36,7 +36,7 @@ def read(tmp_path, text, **columns):
 def histories(paths, **columns):
     data = read_interactions(paths, Columns(**columns))
     taken = np.split(data.items[data.taken], data.cuts[1:-1])
-    return {user: own.tolist() for user, own in zip(data.users.tolist(), taken, strict=True)}
+    return {user: items.tolist() for user, items in zip(data.users.tolist(), taken, strict=True)}
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,8 @@ def histories(paths, **columns):
         log().replace("2020-02-01 00:00:00", "2020-02-01T13:00:00+02:00"),
         "1 10 20 30\n2 10 30\n",
         log("user,item,last_seen_dt"),
+        log("user,item,released_on,rated_at", "{0},{1},2001-01-01,{2}"),
+        log("# User (ID),[item],'time'"),
         log("user,item,date,time_ms", "{0},{1},{2:%Y%m%d},{3}000"),
         log("", "{0:4}{1:6} {3}"),
         "2\n5\n" + log("", "{0}\t{1}\t{3}"),
@@ -96,6 +98,12 @@ def test_one_layout_holds_for_all_files(tmp_path):
             histories(files(*unclear))
     data = read_interactions(files(last, last), Columns(), Hints("sequences"))
     assert data.items[data.taken].tolist() == [30, 5, 30, 5, 30, 4, 30, 4]
+
+
+@pytest.mark.parametrize(("items", "rest"), [(range(2), ""), (range(0, 10**9, 10**8), ",5")])
+def test_ids_of_ten_digits_are_not_taken_for_times(tmp_path, items, rest):
+    isbns = [10**9 + item for item in items]
+    assert read(tmp_path, "".join(f"1,{isbn}{rest}\n" for isbn in isbns)) == {1: isbns}
 
 
 def test_ids_that_are_no_plain_integers_stay_strings(tmp_path):
@@ -156,10 +164,13 @@ RECORDS = [dict(zip(ITEMS, row, strict=True)) for row in zip(*ITEMS.values(), st
         ("a.json", json.dumps(RECORDS, default=str)),
         (
             "a.json",
-            json.dumps({own["key"]: dict(list(own.items())[1:]) for own in RECORDS}, default=str),
+            json.dumps({row["key"]: dict(list(row.items())[1:]) for row in RECORDS}, default=str),
         ),
-        ("a.jsonl", "\n".join(json.dumps(own, default=str) for own in RECORDS)),
-        ("a.json", json.dumps({n: dict(enumerate(own)) for n, own in ITEMS.items()}, default=str)),
+        ("a.jsonl", "\n".join(json.dumps(row, default=str) for row in RECORDS)),
+        (
+            "a.json",
+            json.dumps({n: dict(enumerate(column)) for n, column in ITEMS.items()}, default=str),
+        ),
         (
             "a.csv",
             ",id,title,genres,year,price,zip,new,added\n"
@@ -210,6 +221,8 @@ def test_items_that_are_unclear_are_refused(tmp_path, name, text, message):
     [
         ("id,maker\n1,NULL\n2,Acme\n", {}, {"maker": [None, "Acme"]}),
         ("id,title\n1,Mug | Large\n2,Cup\n", {}, {"title": ["Mug | Large", "Cup"]}),
+        ("id,description\n1,['a b']\n2,[]\n", {}, {"description": [["a b"], []]}),
+        ("id,Unnamed: 1\n1,a\n2,b\n", {}, {"Unnamed: 1": ["a", "b"]}),
         ("id,g\n1,War|Noir\n2,(none)\n", {}, {"g": [["War", "Noir"], ["(none)"]]}),
         ("id,g\n1,[{'id': 4}]\n2,[]\n", {}, {"g": ["[{'id': 4}]", "[]"]}),
         ('id,g\n1,"a, b c"\n2,d\n', {"lists": ["g"]}, {"g": [["a", "b c"], ["d"]]}),
@@ -224,7 +237,27 @@ def test_the_cells_of_items(tmp_path, text, options, columns):
     assert pa.table(found).to_pydict() == {"key": [1, 2], **columns}
 
 
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ('{"id": "2020-01-01"}\n{"id": "2020-01-02"}\n', ["2020-01-01", "2020-01-02"]),
+        ('{"book": "a", "pen": "b"}', ["book", "pen"]),
+    ],
+)
+def test_string_ids_in_json_stay_as_written(tmp_path, text, keys):
+    (tmp_path / "a.json").write_text(text)
+    assert read_items(tmp_path / "a.json", "str", None)[0]["key"].tolist() == keys
+
+
+def test_formatted_numbers_among_items_are_pointed_out(tmp_path):
+    (tmp_path / "a.csv").write_text('id,price\n1,9.50\n2,"1,222.78"\n3,4.25\n')
+    told = []
+    found, _ = read_items(tmp_path / "a.csv", "int", None, Hints(tell=told.append))
+    assert found["price"].to_pylist() == ["9.50", "1,222.78", "4.25"]
+    assert told[-1].endswith("column 'price': '1,222.78' is no number.")
+
+
 def test_row_numbers_do_not_make_a_log_look_like_one_user_a_line(tmp_path):
     text = "".join(f"{i}\t{line}\n" for i, line in enumerate(log("", "{0}\t{1}\t{3}").splitlines()))
-    assert all(len(own) == 1 for own in read(tmp_path, text).values())
+    assert all(len(items) == 1 for items in read(tmp_path, text).values())
     assert read(tmp_path, text, user="1", item="2") == EXPECTED

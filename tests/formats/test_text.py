@@ -58,6 +58,8 @@ def test_what_csv_writes_comes_back_with_its_lines(tmp_path, monkeypatch, separa
         ('id , name\n1 , " a, b " \n2 ,  c \n', [" a, b ", "c"]),
         ("id  name\n 1  a\n22  b\n", ["a", "b"]),
         ("id,name\n1,a\n2,b\nTotal,2\n\nChecked by Ann\n", ["a", "b"]),
+        ("id,name\n1,a\nMean Girls,b\n2,c\n3,d\nTotal Recall,e\n", list("abcde")),
+        ("id,name\nUp,a\nEnd of Days,\nTotal,\n(2 rows)\nHeat,b\n", ["a", "", "", "b"]),
         ("2\n40\n1\ta\n2\tb\n", ["a", "b"]),
         ("ann,a\nann,b\n", ["a", "b"]),
     ],
@@ -65,6 +67,12 @@ def test_what_csv_writes_comes_back_with_its_lines(tmp_path, monkeypatch, separa
 def test_quotes_padding_and_lines_that_are_no_rows(tmp_path, content, cells):
     (tmp_path / "a.txt").write_text(content)
     assert [row[2] for row in rows_of(tmp_path / "a.txt")] == cells
+
+
+def test_the_end_of_a_block_is_not_the_end_of_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK", 20)
+    (tmp_path / "a.txt").write_text("id,name\n" + "End of Days,\n" * 9 + "Up,a\n")
+    assert len(rows_of(tmp_path / "a.txt")) == 10
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be", "gb18030"])

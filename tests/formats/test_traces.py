@@ -19,6 +19,7 @@ from embertier.formats.traces import read_trace
         ("key,\n1001,\n1008,\n", "int", [1001, 1008]),
         ("time;Key\n17;1001\n18;1008\n", "int", [1001, 1008]),
         ('key\n"a, b"\nc\n', "str", ["a, b", "c"]),
+        ("key\na\n \nb\n", "str", ["a", "b"]),
         ('{"key": 5, "at": 1}\n{"key": 6, "at": 2}\n', "int", [5, 6]),
     ],
     ids=[
@@ -31,6 +32,7 @@ from embertier.formats.traces import read_trace
         "trailing commas",
         "columns",
         "quoted",
+        "a line of spaces",
         "JSON lines",
     ],
 )

@@ -230,6 +230,27 @@ TEXT = {
         KEYS,
     ),
     "a JSON object": (json.dumps(dict(zip("abc", ROWS.tolist(), strict=True))), list("abc")),
+    "aligned values": ("".join(f"{a:8.3f} {b:8.3f} {c:8.3f}\n" for a, b, c in ROWS), NUMBERS),
+    **{
+        f"the mark {mark} in every word": (
+            "3 3\n" + "".join(f"w{mark}{line}\n" for line in SPACED.splitlines()),
+            [f"w{mark}{key}" for key in KEYS],
+        )
+        for mark in ("|N", ",_", "::x", ";x")
+    },
+    **{
+        f"a first key of {word}": (word + BODY[1:], [word, "-1", str(KEYS[2])])
+        for word in ("ARROW1", "PAR1")
+    },
+    "a row above the header": ("Items,Values,Values,\n" + CLEAN.replace("key", "ID"), KEYS),
+    "decimal commas in one column": (
+        "id\tx\ty\tz\n0\t5e-1\t-1,25\t3\n1\t2\t0,125\t-45e-1\n2\t15e-1\t8\t75e-2\n",
+        NUMBERS,
+    ),
+    "a stray quote beside the values": (
+        "key,v0,v1,v2,title\n" + BODY.replace("\n", ',"Slim" Pickaxe\n'),
+        KEYS,
+    ),
     "a footer": (CLEAN + "(3 rows)\n", KEYS),
     "numpy.savetxt": ("".join(f"{a:e} {b:e} {c:e}\n" for a, b, c in ROWS), NUMBERS),
 }
@@ -323,6 +344,8 @@ BAD = {
     "pair.tsv": (text("a\t1,2\nb\t3,4\n"), "'1,2' may be one number or two.* --tensor"),
     "brackets.csv": (text("id,x,y\na,(0.5),1.5\nb,(0.25),(2)\n"), r"'\(0.5\)' is no number"),
     "minus.csv": (text("id,x,y\na,\u22120.5,\u22121\n"), "'\u22120.5' is no number"),
+    "ledger.csv": (text("id,x\na,0.5-\nb,1.5-\n"), "'0.5-' is no number"),
+    "names.jsonl": (text("".join(f'{{"w{i}": [0.5]}}\n' for i in range(5000))), "5,000 different"),
     "ragged.jsonl": (text('{"e": [1, 2]}\n{"e": [1]}\n'), "row 2, .* expected 2 values"),
     "no-ids.csv": (text("id,x\n,0.5\n,1.5\n"), "row 1, .* empty"),
     "sku.csv": (text(",sku,e0,e1\n0,101,0.1,0.2\n1,205,0.3,0.4\n"), "'sku' holds whole numbers"),

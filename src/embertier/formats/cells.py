@@ -29,9 +29,10 @@ NUMBER_LIST = rf"[\[({{\s]*(np\.float[0-9]+\()?{_NUMBER}({_MORE_NUMBERS})?"
 ROUND_NUMBER = r"[1-9]e\+[0-9]+"  # as R writes 100000
 THOUSANDS = r"-?[1-9][0-9]{0,2}(,[0-9]{3})+"
 SUMMARY = r"((grand )?total|sum|mean|average)\b.*"
+COMMENT = r"\([0-9]+ rows?\)|```|# .*"  # alone in its row, it is no data wherever it stands
 FOOTER = (
-    r"\(?[0-9,]+ (rows?|records?)\b.*|(rows|records|count):.*|```"
-    r"|(#|end of|generated|exported|source:) .*"
+    rf"{COMMENT}|\(?[0-9,]+ (rows?|records?)\b.*|(rows|records|count):.*"
+    r"|(end of|generated|exported|source:) .*"
 )
 _FORMATTED = (  # as a spreadsheet shows a number: grouped, in brackets, with a currency or a unit
     r"[-\x{2212}(]?\p{Sc}?(([0-9]+|[0-9]{1,3}([,\pZ][0-9]{3})+)\.[0-9]+"
@@ -45,7 +46,7 @@ DATE = (
 # Words have spaces and commas too, so only between ids do those make a list unasked.
 _ID = r"([a-z]+_?[0-9]+|0|[1-9][0-9]*)"
 _GAPS = {"^": r"[\w-]+", ";": _ID, ",": r"[a-z]+_?[0-9]+", " ": _ID}
-_SPACED_THOUSANDS = r"[0-9]{1,2}( [0-9]{3})+|[0-9]{3} [0-9]{3}"
+_SPACED_NUMBER = r"[0-9]{1,2}( [0-9]{3})+|[0-9]{3} [0-9]{3}|([0-9]{3} ){1,2}[0-9]{4}"  # or phone
 EMPTY, _NAN = pa.scalar(""), pa.scalar("nan")  # to make one costs more than a call that takes it
 _LABELS = {"0": 0, "1": 1, "true": 1, "yes": 1, "false": 0, "no": 0, "-1": -1}
 
@@ -115,7 +116,7 @@ def kind_of(column: Any) -> Kind:
     if not any(may_hold(text, letter) for letter in "[{(|"):
         return Kind.TEXT
     if share(text, r"""(\[\s*)?\{\s*['"][^'"]*['"]\s*:.*|\[\s*\[.*""") > 0.1:
-        return Kind.OTHER  # objects, or lists in lists
+        return Kind.TEXT  # objects, or lists in lists
     if share(text, r"\[.*[0-9]\.[0-9].*\]") > 0.5:
         return Kind.VECTOR
     is_wrapped = share(text, r"\[.*\]") > 0.5 or (has_commas and share(text, r"[{(].*[})]") > 0.5)
@@ -140,7 +141,7 @@ def gap_of(column: Any, is_list: bool = False) -> str:
     for gap in filter(_GAPS.get, gaps):
         text, part = present(column), _GAPS[gap]
         several = share(text, f"{part}({re.escape(gap)}{part})+")
-        is_number = gap == " " and share(text, _SPACED_THOUSANDS) >= several
+        is_number = gap == " " and share(text, _SPACED_NUMBER) >= several
         if several > 0.05 and several + share(text, part) > 0.99 and not is_number:
             return gap
     return ""

@@ -189,6 +189,8 @@ def infer(log: TableFile, roles: Roles) -> Schema:
                 f"in {log.path}, the commas in {name!r} may mark thousands or lists; save ids "
                 "with no thousands separator, or name the column with --lists or --dense"
             )
+        if kind == Kind.LIST and i in told and cells.gap_of(sample.columns[i]):
+            kind = Kind.TEXT  # with --ids, "A4 B5" is one id
         if role == "lists" or (role == "ids" and not declared and (has_pairs or kind == Kind.LIST)):
             gap = " " if declared else cells.gap_of(sample.columns[i], role == "lists")
             schema.lists, schema.gaps[name], role = [*schema.lists, name], gap, "ids"

@@ -135,9 +135,9 @@ def as_clicks(schema: Schema, blocks: list[Any]) -> Clicks:
     columns, border = rows.columns, 1 + len(schema.dense)
     numbers = np.stack([column.to_numpy() for column in columns[:border]], axis=1)
     keys, lengths = [], np.ones((len(columns) - border, len(rows)), np.int64)
-    for own, column in zip(lengths, columns[border:], strict=True):
+    for bag_sizes, column in zip(lengths, columns[border:], strict=True):
         if isinstance(column, pa.LargeListArray):
-            own[:], column = np.diff(column.offsets), column.flatten()
+            bag_sizes[:], column = np.diff(column.offsets), column.flatten()
         keys.append(column.to_numpy())
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     return Clicks(numbers[:, 0].copy(), numbers[:, 1:].copy(), np.concatenate(keys), offsets)

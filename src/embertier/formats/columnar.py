@@ -11,12 +11,13 @@ import pyarrow.parquet as pq
 
 from embertier.errors import BadValueError
 
-_ARROW_FILE, _ARROW_STREAM = b"ARRO", b"\xff\xff\xff\xff"
+# Text may begin with these words too, but not with the bytes that follow them.
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff"
 
 
 def _magic(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(4)
+        return file.read(8)
 
 
 def in_order(path: Path) -> list[Any]:
@@ -25,18 +26,18 @@ def in_order(path: Path) -> list[Any]:
 
 
 def is_parquet(path: Path) -> bool:
-    return _magic(path) == b"PAR1"
+    return _magic(path).startswith(_PARQUET)
 
 
 def is_arrow(path: Path) -> bool:
-    return _magic(path) in (_ARROW_FILE, _ARROW_STREAM)
+    return _magic(path).startswith((_ARROW_FILE, _ARROW_STREAM))
 
 
 @contextmanager
 def _arrow(path: Path) -> Iterator[tuple[Any, Iterator[Any]]]:
     """The schema and the batches of Feather's form, or of the stream that Hugging Face saves."""
     with pa.memory_map(str(path)) as source:
-        if _magic(path) == _ARROW_STREAM:
+        if _magic(path).startswith(_ARROW_STREAM):
             stream = pa.ipc.open_stream(source)
             yield stream.schema, stream
         else:

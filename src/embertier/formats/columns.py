@@ -39,8 +39,8 @@ def _folded(name: str) -> str:
 
 
 def plain(name: str) -> str:
-    """Letter case, spaces, underscores and a type make no difference."""
-    return re.sub(r"[\s_.-]", "", _folded(name)) or name
+    """Letter case, spaces, punctuation and a type make no difference."""
+    return re.sub(r"[\W_]", "", _folded(name)) or name
 
 
 def stem(name: str) -> str:

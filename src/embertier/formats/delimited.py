@@ -18,11 +18,11 @@ from embertier.formats.batches import Batch, Export, Reading, batch_rows
 from embertier.formats.cells import NUMBER, WHOLE, Kind
 from embertier.formats.columns import NO_KEY
 from embertier.formats.layout import Layout
-from embertier.formats.tabular import MAX_COLUMNS, TableFile, format_of
+from embertier.formats.tabular import TableFile, format_of
 from embertier.kernels.layout import Array
 
 WORD2VEC = ("vec", "w2v")  # these begin with a line of "rows dim"
-_NEGATIVE = rf"\({NUMBER.pattern}\)|\x{{2212}}{NUMBER.pattern}"  # as a spreadsheet shows one
+_NEGATIVE = rf"\({NUMBER.pattern}\)|\x{{2212}}{NUMBER.pattern}|[0-9.]+-"  # in a spreadsheet
 _LIST_WRAPPING = r"np\.float[0-9]+|[\[\](){}]"  # NumPy prints np.float32(0.5) in a list
 _FORMULA = r"[-=+@\t\r].*"
 _TELLING_ROWS = 8  # in fewer, values may look like ids by chance
@@ -105,11 +105,8 @@ def _read_table(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
             and {*np.diff(np.array(counts))} == {1}
         ):
             reading.notes.append(f"Column {edge} counts up like an id, but was read as a value.")
-    with_commas = sum(cells.may_hold(sample[i], ",") for i in values)
-    is_list, decimal_commas = (
-        kinds[values[0]] == Kind.VECTOR,
-        file.decimal_commas or with_commas > 1,
-    )
+    is_list = kinds[values[0]] == Kind.VECTOR
+    decimal_commas = file.decimal_commas or len(values) > 1
     to_keys, before, dim = ids.TextKeys(reading.key_type), 0, 0
     for block, lines in file.blocks():
         place = partial(parquet.place, before, [names[i] for i in values], len(lines))
@@ -159,7 +156,7 @@ def _read_words(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
         f"from line {layout.start}."
     )
     for block, line in text.blocks(file.path, file.hints.encoding, layout.start):
-        fields, lines, *_ = text.split_at_spaces(block, line, dim + 1)
+        fields, lines, *_ = text.split_at_spaces(block, line, dim + 1 if has_words else 0)
         place = partial(_line, lines)
         values = parquet.flatten(pc.list_slice(fields, int(has_words)), dim, place)
         rows = cells.floats(values, partial(_line, lines.repeat(dim))).reshape(-1, dim)
@@ -184,7 +181,7 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
     file = TableFile(path, [reading.key_column or "key"], reading.hints, of_numbers=True)
     if not file.layout:
         return parquet.read_typed(file, reading)
-    if file.width > MAX_COLUMNS:
+    if file.width > text.MAX_COLUMNS:
         batch_rows(file.width)  # refuses them
     is_spaced = file.separator == text.SPACES
     return (_read_words if is_spaced else _read_table)(file, file.layout, reading)

@@ -19,7 +19,7 @@ from embertier.formats.text import NO_HINTS, Hints
 from embertier.kernels.layout import Array
 
 SEQUENCES = "sequences"  # the format in which each line has a user, and then items
-_TIME_NAME = re.compile(r"(?i)time|date|(^|_)(at|on|dt|ts|day)$")
+_TIME_NAMES = r"(?i)time|date|_at$", r"(?i)(^|_)(at|on|dt|ts|day)$"  # the surer ones first
 _SETTLE = f"name its columns with --user and --item, or pass --format {SEQUENCES}"
 
 
@@ -129,7 +129,11 @@ def _time_columns(file: TableFile, sample: list[Any], used: Sequence[int]) -> li
     """By a usual name, or else the only column like a time. A finer one may follow a date."""
     others = [i for i in range(len(sample)) if i not in used]
     dated = [i for i in others if times.seems_time(sample[i])]
-    alike = [i for i in dated if not file.names or _TIME_NAME.search(file.names[i])]
+    sure, possible = (
+        [i for i in dated if not file.names or re.search(name, file.names[i])]
+        for name in _TIME_NAMES
+    )
+    alike = sure or possible
     chosen = columns.named(file.names or (), None, USUAL["time"])
     date, time = (columns.position(name, file.labels) for name in ("date", "time"))
     if date is not None and time is not None and times.is_clock(sample[time]):
@@ -160,7 +164,7 @@ def _places(file: TableFile, given: Columns) -> list[int]:
     ):
         place = columns.named(names, name, USUAL[role]) if name or file.names else i
         problem = f"no column {name!r}" if name else f"no column of {role}s with a usual name"
-        if not (name or file.names) and times.are_surely_times(sample[i]):
+        if not (name or file.names) and file.width > 2 and times.are_surely_times(sample[i]):
             place, problem = None, f"times in column {i}, where the {role} usually is"
         if place is None:
             raise BadValueError(

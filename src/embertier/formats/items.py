@@ -1,5 +1,6 @@
 """A file of items' attributes, with their types found."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -49,7 +50,7 @@ def _column(column: Any, name: str, place: cells.Place, file: TableFile, is_list
     if file.layout:
         text = pc.utf8_trim_whitespace(text)
         text = pc.if_else(pc.is_in(text, pa.array(["", *cells.NULLS])), None, text)
-    is_title = columns.plain(name) in _TITLES and cells.share(text, r".*\S\|\S.*") < 0.5
+    is_title = columns.plain(name) in _TITLES and cells.share(text, r".*\S\|\S.*|\[.*\]") < 0.5
     may_be_list = not declared and not is_title
     is_sequence = declared.endswith("_seq")
     if is_list or is_sequence or (may_be_list and cells.kind_of(text) in (Kind.LIST, Kind.VECTOR)):
@@ -62,7 +63,11 @@ def _column(column: Any, name: str, place: cells.Place, file: TableFile, is_list
         parts = _typed(parts.filter(kept), lambda _: place(0), file.decimal_commas)
         return pa.ListArray.from_arrays(offsets, parts, mask=text.is_null())
     if file.layout:
-        return _typed(text, place, file.decimal_commas)
+        typed = _typed(text, place, file.decimal_commas)
+        if typed.type in cells.TEXTS and cells.kind_of(text) == Kind.FRACTION:
+            i = cells.first(pc.invert(cells.matches(cells.present(text), NUMBER.pattern)))
+            file.hints.tell(f"Kept as text: {place(i)}: {text[i].as_py()!r:.40} is no number.")
+        return typed
     with suppress(BadValueError):  # here it is text for sure, and may stay so
         return _dated(text, place)
     return text
@@ -112,7 +117,7 @@ def read_items(
     keys, rows = _keys(sheet.columns[key := key or 0], sheet.place(names[key]), key_type, file)
     result = {"key": keys}
     for i, (name, column) in enumerate(zip(names, sheet.columns, strict=True)):
-        if i == key or columns.is_index(name):
+        if i == key or (columns.is_index(name) and not re.match("Unnamed: [1-9]", name)):
             continue
         if name in result:
             raise BadValueError(f"{path} has a second column {name!r}; rename it")

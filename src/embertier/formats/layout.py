@@ -31,7 +31,8 @@ SEPARATORS = {  # in order of preference
 _MARKS = list(SEPARATORS)[:-2]
 _NAMED = {"csv": [",", ";", "|"], "tsv": ["\t"]}
 _FILLED_LINE = re.compile(r"\n*+.*+\n?")
-_HEAD_LINES, _MAX_TITLES, _LAST_ROWS = 200, 20, 9
+_HEAD_LINES, _MAX_TITLES, _MAX_FOOTERS, _LAST_ROWS = 200, 20, 9, 9
+_TOTAL = re.compile(r"((grand )?total|sum|mean|average)( \(.*|[^a-z]*)", re.I)
 _VALUE = re.compile(rf"{cells.NUMBER_LIST}|{cells.DATE}|true|false|yes|no", re.I | re.S)
 _COUNTS = re.compile(r"(?![01]$)[0-9]+( [0-9]+){,2}")
 Row = list[str]
@@ -48,7 +49,7 @@ class Layout:
     head: str  # the first lines of the file
     of_numbers: bool
 
-    def data_among(self, found: list[Any]) -> tuple[Array, list[tuple[int, str]]]:
+    def data_among(self, found: list[Any], is_end: bool) -> tuple[Array, dict[int, str]]:
         """Which rows are not empty, the header again, or a footer; and remarks on some rows."""
         first, *others = found
         is_data = np.ones(len(first), bool)
@@ -57,23 +58,29 @@ class Layout:
         if (names := names[1:] or names) and pc.index(*names[0]).as_py() >= 0:
             is_data &= np.asarray(reduce(pc.or_, (pc.not_equal(*pair) for pair in names)))
         if not others:
-            return is_data, []
-        # Below numbers, a total is a footer, and so is any sentence that stands alone at the end.
-        firsts = [bool(NUMBER.fullmatch(row[0])) for row in self.rows]
-        below_numbers, remarks = firsts[0] and 2 * sum(firsts) >= len(firsts), []
-        is_odd = np.array(cells.matches(first, f"|{cells.FOOTER}|{cells.SUMMARY}"))
-        is_odd[-3:] |= below_numbers & np.asarray(cells.matches(first[-3:], r"\PN.* .*"))
-        if len(odd := np.flatnonzero(is_odd)):
-            is_footer = reduce(pc.and_, (pc.equal(c.take(odd), cells.EMPTY) for c in others))
-            if below_numbers and not self.of_numbers:
-                is_footer = pc.or_(is_footer, cells.matches(first.take(odd), cells.SUMMARY))
-            is_data[odd[np.asarray(is_footer)]] = False
-            for i in odd[-3:]:
-                if (cell := first[i].as_py()) and not is_data[i]:
-                    remarks.append((i, f"is no row of data, and is left out: {cell!r:.40}"))
-                elif i == len(first) - 1 and re.fullmatch(cells.SUMMARY, cell, re.I):
-                    remarks.append((i, f"is read as data, though {cell!r:.40} may be a summary"))
-        return is_data, remarks
+            return is_data, {}
+        if len(odd := np.flatnonzero(cells.matches(first, f"|{cells.COMMENT}"))):
+            is_filled = (pc.not_equal(column.take(odd), cells.EMPTY) for column in others)
+            is_data[odd] &= np.asarray(reduce(pc.or_, is_filled))
+        remarked = {i: first[i].as_py() for i in odd[~is_data[odd]][-_MAX_FOOTERS:]}
+        # "End of Days" and "Mean Girls" are films, so only the last rows can be footers.
+        for i in np.flatnonzero(is_data)[::-1][: _MAX_FOOTERS * is_end]:
+            row = [column[i].as_py() for column in found]
+            is_data[i] = not self._is_footer(row)
+            if not is_data[i] or re.fullmatch(cells.SUMMARY, row[0], re.I):
+                remarked[i] = row[0]
+            if is_data[i]:
+                break
+        return is_data, {i: cell for i, cell in sorted(remarked.items()) if cell}
+
+    def _is_footer(self, row: Row) -> bool:
+        """Below numbers, a total is one too, and so is any sentence that stands alone."""
+        firsts = [bool(NUMBER.fullmatch(above[0])) for above in self.rows]
+        below_numbers = firsts[0] and 2 * sum(firsts) >= len(firsts)
+        if any(row[1:]):
+            return below_numbers and not self.of_numbers and bool(_TOTAL.fullmatch(row[0]))
+        sentence = r"|\D.* .*" if below_numbers else ""
+        return bool(re.fullmatch(f"{cells.FOOTER}|{cells.SUMMARY}{sentence}", row[0], re.I))
 
 
 def _head(path: Path, encoding: str | None) -> str:
@@ -104,7 +111,7 @@ def _commas_are_decimal(rows: list[Row]) -> bool:
     return all("," in "".join(row[1:]) for row in rows) and all(map(NUMBER.fullmatch, with_commas))
 
 
-def _separator(head: str, known: Collection[str], marks: list[str]) -> str:
+def _separator(head: str, known: Collection[str], marks: list[str], of_numbers: bool) -> str:
     """The mark that leaves the fewest lines whole. Cells often hold bars and spaces."""
     lines = [line.strip() for line in head.split("\n") if line.strip()]
     last = lines[1:][-_LAST_ROWS:] or lines
@@ -115,11 +122,13 @@ def _separator(head: str, known: Collection[str], marks: list[str]) -> str:
     rows = {mark: _rows(head, mark)[0] for mark in choices}
     whole = {mark: sum(len(row) < 2 for row in rows[mark]) for mark in choices}
     fitting = [mark for mark in choices if 3 * whole[mark] < 2 * len(rows[mark])]
+    if of_numbers:  # every key may hold a mark, as in "run|VERB 0.5 1"
+        fitting = [mark for mark in fitting if any(map(_values, rows[mark][1:]))] or fitting
 
-    def rank(mark: str) -> tuple[bool, int, bool]:
+    def preference(mark: str) -> tuple[bool, int, bool]:
         return mark == " ", whole[mark], not NUMBER.fullmatch(rows[mark][-1][0])
 
-    best = min(fitting, key=rank, default=marks[0])
+    best = min(fitting, key=preference, default=marks[0])
     for mark in (mark for mark in fitting if mark in "| " and whole[mark] <= whole[best]):
         data = rows[mark][1:][-_LAST_ROWS:] or rows[mark]
         are_words = all(NUMBER.fullmatch(row[-1]) for row in data)
@@ -147,6 +156,7 @@ def _is_title(row: Row, below: list[Row], of_numbers: bool) -> bool:
             len(below[0]) - bool(_values(below[0])),
         )
         is_full &= _filled(row[1:]) >= typical - 2 and 2 * _filled(row) > typical
+        is_full &= bool(_values(below[0])) or _filled(row[1:]) >= _filled(below[0][1:])
         numbers = statistics.median_high(len(_values(r)) for r in last)
         return not is_full and 2 * len(_values(row)) < numbers
     heads_data = _filled(row) > 1 and bool(_values(below[0])) and not _values(row)
@@ -203,7 +213,7 @@ def _has_row_names(names: Row, rows: list[Row], line: str, of_numbers: bool) -> 
 def sniff(path: Path, known: Collection[str], hints: Hints, of_numbers: bool) -> Layout:
     """`known` has plain names that only a header has. With `of_numbers`, the rows are vectors."""
     head = _head(path, hints.encoding)
-    separator = _separator(head, known, _NAMED.get(hints.format or "", _MARKS))
+    separator = _separator(head, known, _NAMED.get(hints.format or "", _MARKS), of_numbers)
     if separator == " " and hints.format in _NAMED:
         separator = _NAMED[hints.format][0]
     if hints.format in ("glove", "vec", "w2v") or (

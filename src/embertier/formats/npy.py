@@ -50,7 +50,7 @@ def read_npy(path: Path, reading: Reading) -> Iterator[Batch]:
     """A matrix, or records with a field for the key and one for the row."""
     array = mapped(path)
     fields = {name: array[name] for name in array.dtype.names or ()} or {"row": array}
-    return tensors.read({name: Tensor.of(own) for name, own in fields.items()}, reading)
+    return tensors.read({name: Tensor.of(values) for name, values in fields.items()}, reading)
 
 
 def _member(file: IO[bytes], held: ExitStack) -> Tensor:

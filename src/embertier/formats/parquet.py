@@ -25,7 +25,9 @@ _SPARK_VECTOR = ["type", "size", "indices", "values"]
 def parts(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    return sorted((own for own in path.rglob("*.parquet") if own.name[0] not in "._"), key=in_order)
+    return sorted(
+        (part for part in path.rglob("*.parquet") if part.name[0] not in "._"), key=in_order
+    )
 
 
 def _kind(kind: Any) -> Kind:
@@ -106,14 +108,14 @@ def _rows(column: Any, dim: int, place: cells.Place) -> Array:
 
 def _pandas_index(schemas: list[Any], sizes: list[int]) -> tuple[list[str], list[range]]:
     """The names of a DataFrame's index. One that counts evenly is no column, but only ranges."""
-    levels = [(own.pandas_metadata or {}).get("index_columns", []) for own in schemas]
-    if any(len(own) != 1 or isinstance(own[0], str) for own in levels):
+    levels = [(schema.pandas_metadata or {}).get("index_columns", []) for schema in schemas]
+    if any(len(index) != 1 or isinstance(index[0], str) for index in levels):
         return [name for name in levels[0] if isinstance(name, str)], []
-    spans = [range(own["start"], own["stop"], own["step"]) for (own,) in levels]
+    spans = [range(level["start"], level["stop"], level["step"]) for (level,) in levels]
     if list(map(len, spans)) != sizes:  # then each part may tell the whole frame's
         spans = spans[:1] if len(spans[0]) == sum(sizes) else []
     name = levels[0][0]["name"]
-    if not spans or (name is None and all(own == range(len(own)) for own in spans)):
+    if not spans or (name is None and all(span == range(len(span)) for span in spans)):
         return [], []
     return ["__index_level_0__" if name is None else str(name)], spans
 
@@ -121,7 +123,7 @@ def _pandas_index(schemas: list[Any], sizes: list[int]) -> tuple[list[str], list
 def _described(path: Path) -> tuple[list[Path], list[Any], list[int]]:
     """The parts that have rows, with their schemas and sizes."""
     found = [(part, *describe(part)) for part in parts(path)]
-    found = [own for own in found if own[2]] or found
+    found = [entry for entry in found if entry[2]] or found
     for part, schema, _ in found:
         if odd := sorted(set(schema.names) ^ set(found[0][1].names)):
             raise BadValueError(
@@ -143,7 +145,7 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
     )
     values, is_spanned = [i for i in values if i < len(kinds)], key == len(kinds)
     key, counted = None if is_spanned else key, itertools.chain(*spans)
-    split = [own for own in files[0].relative_to(path).parent.parts if "=" in own]
+    split = [folder for folder in files[0].relative_to(path).parent.parts if "=" in folder]
     if split and key is None and (is_spanned or reading.key_column is None):
         raise BadValueError(
             f"its rows were regrouped into folders such as {split[0]}, so their order gives no "

@@ -15,12 +15,11 @@ import pyarrow as pa
 from embertier.errors import BadValueError, Error
 from embertier.formats import cells, columnar, columns, json_rows, text
 from embertier.formats.layout import SEPARATORS, Layout, sniff
-from embertier.formats.text import NO_HINTS, Hints
+from embertier.formats.text import MAX_COLUMNS, NO_HINTS, Hints
 from embertier.kernels.layout import Array
 
 TEXT_FORMATS = "csv", "tsv", "txt", "dat", "inter", "item", "json", "jsonl", "ndjson"
 FORMATS = *TEXT_FORMATS, "parquet", "pq", "arrow", "feather", "ipc"
-MAX_COLUMNS = 4200  # a key and a few more beside the widest row
 _BLOCK_CELLS, _SAMPLE_ROWS = 1 << 18, 8192
 # What libraries raise for a file that is not what its name says.
 _MALFORMED = (
@@ -186,12 +185,16 @@ class TableFile:
 
     def _text_blocks(self, layout: Layout, width: int) -> Iterator[Block]:
         least, encoding = width if layout.of_numbers else 0, self.hints.encoding
-        for found, lines in text.columns(
-            self.path, encoding, layout.start, layout.separator, width, least
-        ):
-            is_data, remarks = layout.data_among(found)
-            for row, remark in remarks:
-                self.hints.tell(f"Line {lines[row]} of {self.path} {remark}.")
+        pieces = text.columns(self.path, encoding, layout.start, layout.separator, width, least)
+        piece = next(pieces, None)
+        while piece:
+            (found, lines), piece = piece, next(pieces, None)
+            is_data, remarked = layout.data_among(found, is_end=not piece)
+            for i, cell in remarked.items():
+                remark = f"is no row of data, and is left out: {cell!r:.40}"
+                if is_data[i]:
+                    remark = f"is read as data, though {cell!r:.40} may be a summary"
+                self.hints.tell(f"Line {lines[i]} of {self.path} {remark}.")
             if is_data.all():
                 yield Block(found, lines)
             elif is_data.any():

@@ -61,7 +61,7 @@ def _no_matrix(tensors: Mapping[str, Tensor], names: Sequence[str]) -> BadValueE
 
 
 def _rows_name(tensors: Mapping[str, Tensor], reading: Reading) -> str:
-    names = [name for name, own in tensors.items() if own.is_matrix]
+    names = [name for name, tensor in tensors.items() if tensor.is_matrix]
     if reading.tensor is not None:
         if reading.tensor in tensors and reading.tensor not in names:
             raise _no_matrix(tensors, [reading.tensor])
@@ -69,7 +69,9 @@ def _rows_name(tensors: Mapping[str, Tensor], reading: Reading) -> str:
             known = columns.listed(names) or "none"
             raise BadValueError(f"it has no matrix {reading.tensor!r}; its matrices: {known}")
         return reading.tensor
-    meant = [n for n, own in tensors.items() if reading.table in n.split(".") and own.shape[1:]]
+    meant = [
+        n for n, tensor in tensors.items() if reading.table in n.split(".") and tensor.shape[1:]
+    ]
     named = [name for name in meant if name in names]
     if not (named if meant else names):
         raise _no_matrix(tensors, meant or list(tensors))
@@ -80,7 +82,7 @@ def _rows_name(tensors: Mapping[str, Tensor], reading: Reading) -> str:
 
 
 def _keys_name(tensors: Mapping[str, Tensor], matrix: str, reading: Reading) -> str | None:
-    flat = [name for name, own in tensors.items() if len(own.shape) == 1]
+    flat = [name for name, tensor in tensors.items() if len(tensor.shape) == 1]
     if reading.key_column is not None:
         if reading.key_column not in (*flat, columns.NO_KEY):
             known = columns.listed(flat) or "none"
@@ -89,7 +91,7 @@ def _keys_name(tensors: Mapping[str, Tensor], matrix: str, reading: Reading) -> 
     size, (owner, *_) = tensors[matrix].shape[0], re.split(r"[_.]", matrix)
     fitting = [n for n in flat if tensors[n].shape == (size,) and tensors[n].kind in "iuUSO"]
     named = [name for name in fitting if columns.names_a_key(name, reading.key_column)]
-    alone = sum(len(own.shape) == 2 for own in tensors.values()) == 1
+    alone = sum(len(tensor.shape) == 2 for tensor in tensors.values()) == 1
     for candidates in (
         [name for name in flat if name.casefold() in ("key", "keys", "id", "ids")],
         [name for name in named if alone or name.startswith(owner)],
@@ -117,17 +119,17 @@ def read(tensors: Mapping[str, Tensor], reading: Reading) -> Iterator[Batch]:
     tensors = dict(tensors)
     if TEXT in tensors and OFFSETS in tensors:
         tensors["key"] = _strings(tensors.pop(TEXT), tensors.pop(OFFSETS))
-    for label, own in tensors.items():
+    for label, tensor in tensors.items():
         if (
-            own.shape[1:] == (1,)
+            tensor.shape[1:] == (1,)
             and label != reading.tensor
             and columns.names_a_key(label, reading.key_column)
         ):
-            tensors[label] = own.flat()
+            tensors[label] = tensor.flat()
     rows = tensors[matrix := _rows_name(tensors, reading)]
     size = reading.total = rows.shape[0]
     name = _keys_name(tensors, matrix, reading)
-    if reading.tensor is None and sum(len(own.shape) > 1 for own in tensors.values()) > 1:
+    if reading.tensor is None and sum(len(tensor.shape) > 1 for tensor in tensors.values()) > 1:
         reading.notes.append(f"The rows are from the matrix {matrix!r}.")
     if name is not None:
         reading.take_keys_from("array", name)

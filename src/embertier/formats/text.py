@@ -18,12 +18,14 @@ from embertier.formats.cells import FOOTER, matches
 from embertier.kernels.layout import Array
 
 MAX_LINE = 1 << 20  # in characters
+MAX_COLUMNS = 4200  # a key and a few more beside the widest row
 SPACES = "spaces"  # as a separator, any run of white space; there, a quote is only a letter
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".lz4": "lz4", ".zst": "zstd"}
 _BLOCK = MAX_LINE
 _UNDECODED = re.compile(r"[\ud800-\udfff]|^\0", re.M)
 _EXPORTED = re.compile(r"key[,\t]v0[^\r]*")
 _GAPS = str.maketrans(dict.fromkeys(',;|"[]', " "))
+_STRAY_TEXT = "text after a closing quote"
 _DOUBLED, _ESCAPED, _LIFTED = r'"(?:[^"]++|"")*+', r'"(?:[^"\\]++|\\.)*+', '""'
 
 
@@ -130,7 +132,7 @@ def split(text: str, line: int, separator: str, is_last: bool = True) -> Rows:
             strays = np.flatnonzero(pc.match_substring_regex(cells, r"(?s)\t.*\n|\n.*\t"))
         if len(strays) and separator in ",;\t":
             first = cells[strays[0]].as_py()
-            what = "text after a closing quote" if '"' in first[1:] else "a quote that never closes"
+            what = _STRAY_TEXT if '"' in first[1:] else "a quote that never closes"
             what = "a quote that runs on over other rows" if separator == "\t" else what
             fault = f"line {lines[np.searchsorted(offsets, strays[0], 'right') - 1]} has {what}"
     is_open = plain[-1:] == '"'
@@ -162,9 +164,9 @@ def _regular(text: str, separator: str, width: int) -> list[Any] | None:
     data, names = text.encode(), list(map(str, range(width)))
     other = rf'[^"\n{re.escape(separator)}'
     plain_csv = rf'^(("([^"\n]|"")*"|{other} ]({other}]*{other} ])?)?(\n|{re.escape(separator)}))*$'
-    if len(separator) > 1 or (
-        '"' in text and not pc.match_substring_regex(pa.scalar(data), plain_csv).as_py()
-    ):
+    if len(separator) > 1 or width == 1:  # in one column, a blank line would be a full row
+        return None
+    if '"' in text and not pc.match_substring_regex(pa.scalar(data), plain_csv).as_py():
         return None
     try:
         table = csv.read_csv(
@@ -215,7 +217,7 @@ def columns(
             yield found, np.arange(line, line + len(found[0]))
             continue
         rows, lines, rest, fault = split(text, line, separator, is_last=not coming)
-        if fault:
+        if fault and not (least and fault.endswith(_STRAY_TEXT)):  # a full row has no other reading
             raise BadValueError(
                 f"{fault}; a cell that starts with one must be quoted whole, with its own "
                 "quotes doubled"

@@ -24,7 +24,7 @@ _DAY_FIRST, _MONTH_FIRST = "%d %m %Y", "%m %d %Y"
 def _days(text: Any, form: str) -> Any:
     short = form.replace("%Y", "%y")
     in_full = pc.match_substring_regex(text, r"^\d{4} " if form[1] == "Y" else r" \d{4}$")
-    long, brief = (pc.strptime(text, own, "us", error_is_null=True) for own in (form, short))
+    long, brief = (pc.strptime(text, f, "us", error_is_null=True) for f in (form, short))
     return pc.if_else(in_full, long, None if form[1] == "Y" else brief)
 
 
@@ -37,7 +37,7 @@ def timestamps(text: Any, place: cells.Place) -> Any:
     day, hour, minute, second, half, sign, *zone = (pc.struct_field(parts, i) for i in range(8))
     day = pc.replace_substring_regex(day, r"[-/.,\s]+", " ")
     days = pc.coalesce(*(_days(day, form) for form in _WORDED))
-    by_day, by_month = (pc.coalesce(days, _days(day, own)) for own in (_DAY_FIRST, _MONTH_FIRST))
+    by_day, by_month = (pc.coalesce(days, _days(day, form)) for form in (_DAY_FIRST, _MONTH_FIRST))
     # Spreadsheets take the years 30 to 68 for the last century's, and C for this one's.
     is_unclear = cells.matches(day, r"(\d\d?|[a-z]+) \w+ ([345]\d|6[0-8])")
     if (i := cells.first(pc.and_(is_unclear, pc.coalesce(by_day, by_month).is_valid()))) >= 0:
@@ -54,10 +54,10 @@ def timestamps(text: Any, place: cells.Place) -> Any:
             "dates as 2024-05-31"
         )
     hours, minutes, seconds, zone_hours, zone_minutes = (
-        pc.binary_join_element_wise("0", pc.replace_substring(own, ",", ".").fill_null(""), "")
+        pc.binary_join_element_wise("0", pc.replace_substring(part, ",", ".").fill_null(""), "")
         .cast(pa.float64())
         .to_numpy()
-        for own in (hour, minute, second, *zone)
+        for part in (hour, minute, second, *zone)
     )
     half = pc.utf8_lower(half.fill_null(""))
     hours = np.where(pc.equal(half, ""), hours, hours % 12 + 12 * np.asarray(pc.equal(half, "pm")))
@@ -79,7 +79,9 @@ def are_surely_times(column: Any) -> bool:
     """Dates, or Unix times of a few years: ids may be as large, but are seldom so close."""
     text = cells.present(column)
     is_unix = cells.share(text, r"1[0-9]{9}([0-9]{3})?(\.[0-9]+)?") == 1
-    return cells.share(text, cells.DATE) > 0.9 or (is_unix and 2 * len(text.unique()) > len(text))
+    are_close = len(pc.utf8_slice_codeunits(text, 0, 2).unique()) <= 5  # within 16 years
+    are_distinct = 2 * len(text.unique()) > len(text)
+    return cells.share(text, cells.DATE) > 0.9 or (is_unix and are_close and are_distinct)
 
 
 def are_days(column: Any) -> bool:
