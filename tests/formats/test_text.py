@@ -60,6 +60,8 @@ def test_what_csv_writes_comes_back_with_its_lines(tmp_path, monkeypatch, separa
         ("id,name\n1,a\n2,b\nTotal,2\n\nChecked by Ann\n", ["a", "b"]),
         ("id,name\n1,a\nMean Girls,b\n2,c\n3,d\nTotal Recall,e\n", list("abcde")),
         ("id,name\nUp,a\nEnd of Days,\nTotal,\n(2 rows)\nHeat,b\n", ["a", "", "", "b"]),
+        ('id name\n1 "Oak, The"\n2 "Elm, An"\n', ["Oak, The", "Elm, An"]),
+        ('id,name\n1,name\n\ufeff"id",name\n2,b\n', ["name", "b"]),
         ("2\n40\n1\ta\n2\tb\n", ["a", "b"]),
         ("ann,a\nann,b\n", ["a", "b"]),
     ],

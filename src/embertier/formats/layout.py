@@ -54,9 +54,9 @@ class Layout:
         first, *others = found
         is_data = np.ones(len(first), bool)
         # Where files were joined, the header comes again, and its first name may have a BOM.
-        names = [pair for pair in zip(found, self.names or (), strict=False) if pair[1]]
-        if (names := names[1:] or names) and pc.index(*names[0]).as_py() >= 0:
-            is_data &= np.asarray(reduce(pc.or_, (pc.not_equal(*pair) for pair in names)))
+        bare = [pc.utf8_trim(first, '\ufeff"'), *others]
+        if self.names and pc.index(bare[0], self.names[0]).as_py() >= 0:
+            is_data &= np.asarray(reduce(pc.or_, map(pc.not_equal, bare, self.names)))
         if not others:
             return is_data, {}
         if len(odd := np.flatnonzero(cells.matches(first, f"|{cells.COMMENT}"))):
@@ -118,7 +118,8 @@ def _separator(head: str, known: Collection[str], marks: list[str], of_numbers: 
     if all(re.fullmatch(r"\[[^]]*\]", line) for line in last):
         return "\t"
     is_one_column = columns.plain(lines[0]) in known and not _values(lines[:1])
-    choices = [m for m in (*marks, " ") if m in head and not (is_one_column and m in "| ")]
+    unquoted = re.sub(r'"[^"\n]*"', "", head)
+    choices = [m for m in (*marks, " ") if m in unquoted and not (is_one_column and m in "| ")]
     rows = {mark: _rows(head, mark)[0] for mark in choices}
     whole = {mark: sum(len(row) < 2 for row in rows[mark]) for mark in choices}
     fitting = [mark for mark in choices if 3 * whole[mark] < 2 * len(rows[mark])]
