@@ -9,11 +9,11 @@ from embertier.api import requests
 
 
 def scores_of(queries, rows, metric):
-    queries, rows = (np.asarray(own, np.float32).astype(np.float64) for own in (queries, rows))
+    queries, rows = (np.asarray(given, np.float32).astype(np.float64) for given in (queries, rows))
     if metric == "cosine":
         queries, rows = (
-            own / np.maximum(np.linalg.norm(own, axis=1, keepdims=True), 1e-300)
-            for own in (queries, rows)
+            vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-300)
+            for vectors in (queries, rows)
         )
     return (queries @ rows.T).astype(np.float32)
 
@@ -22,8 +22,8 @@ def assert_exact(hits, queries, keys, rows, metric="dot", eligible=True):
     """Of equal scores the lower key comes first."""
     scores, keys = scores_of(queries, rows, metric), np.asarray(keys, np.int64)
     found = [
-        np.asarray(own.cpu() if hasattr(own, "cpu") else own)
-        for own in (hits.keys, hits.scores, hits.counts)
+        np.asarray(array.cpu() if hasattr(array, "cpu") else array)
+        for array in (hits.keys, hits.scores, hits.counts)
     ]
     for i, allowed in enumerate(np.broadcast_to(eligible, scores.shape)):
         order = np.lexsort([keys[allowed], -scores[i, allowed]])[: found[0].shape[1]]

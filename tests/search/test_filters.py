@@ -23,12 +23,12 @@ VALUES = {
     "u": ["a", "b", "é"],
     "flag": [True, False],
     "moment": MOMENTS,
-    "day": [own.date() for own in MOMENTS],
+    "day": [moment.date() for moment in MOMENTS],
     "tags": [[], ["a"], ["a", "é"], ["b", "c", "a"]],
     "ids": [[], [1], [7, 2]],
 }
 NUMBERS = ["0", "1", "-1", "2.5", "-0.1", "7.0", "127", "300", "1e3", "9223372036854775807", "NULL"]
-TEXTS = ["'" + own.replace("'", "''") + "'" for own in VALUES["s"]] + ["NULL"]
+TEXTS = ["'" + text.replace("'", "''") + "'" for text in VALUES["s"]] + ["NULL"]
 TIMES = [
     "TIMESTAMP '2024-05-31 18:30:00'",
     "DATE '2024-05-31'",
@@ -53,8 +53,8 @@ def world(tmp_path_factory):
 
     def table():
         columns = {
-            name: [[*own, None][i] for i in random.integers(len(own) + 1, size=SIZE)]
-            for name, own in VALUES.items()
+            name: [[*choices, None][i] for i in random.integers(len(choices) + 1, size=SIZE)]
+            for name, choices in VALUES.items()
         }
         return pa.table({"key": keys, **columns, "small": pa.array(columns["small"], pa.int8())})
 
@@ -277,7 +277,8 @@ def test_a_float32_is_found_by_the_number_that_was_stored_and_nan_is_null(empty)
     index = empty.create_index(
         "t", attributes=pa.table({"key": [0, 1], "x": np.float32([0.1, np.nan])})
     )
-    assert [matching(index, own) for own in ("x = 0.1", "x > 0.1", "x IS NULL")] == [[0], [], [1]]
+    filters = "x = 0.1", "x > 0.1", "x IS NULL"
+    assert [matching(index, where) for where in filters] == [[0], [], [1]]
 
 
 def test_a_time_is_compared_to_the_nanosecond(empty):

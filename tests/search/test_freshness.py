@@ -200,8 +200,8 @@ def test_searches_beside_a_writer_see_whole_writes(empty):
     done.set()
     for thread in threads:
         thread.join()
-    assert len({own[0, 0] for own in scores}) > 1
-    assert all(own.min() == own.max() for own in scores)
+    assert len({answer[0, 0] for answer in scores}) > 1
+    assert all(answer.min() == answer.max() for answer in scores)
 
 
 def test_compact_leaves_no_code_or_old_attribute_of_a_deleted_row(path):

@@ -56,11 +56,11 @@ def test_each_query_has_its_own_filter_parameters_and_exclusions(empty):
     index = indexed(empty, rows, n=keys % 100)
     where = [None, "n = :n", "n < :n", "FALSE"] * 10
     params = [None if i % 4 == 0 else {"n": i} for i in range(40)]
-    exclude = [own[: 50 * i] for i, own in enumerate(index.search(queries, 2000).keys)]
+    exclude = [best[: 50 * i] for i, best in enumerate(index.search(queries, 2000).keys)]
     eligible = np.array(
         [[keys >= 0, keys % 100 == i, keys % 100 < i, keys < 0][i % 4] for i in range(40)]
     )
-    eligible &= ~np.array([np.isin(keys, own) for own in exclude])
+    eligible &= ~np.array([np.isin(keys, excluded) for excluded in exclude])
     options = {"where": where, "params": params, "exclude": exclude}
     assert_exact(index.search(queries, 300, 1, **options), queries, keys, rows, "dot", eligible)
     rough = index.search(queries, 300, 0.5, **options)
@@ -77,7 +77,7 @@ def test_a_filter_that_many_queries_share_is_exact(empty, most):
     rows[:200] *= 2
     index.table.upsert(keys[:200], rows[:200])
     exclude = index.search(queries, 5, where=f"n < {most}").keys
-    eligible = (keys % 100 < most) & ~np.array([np.isin(keys, own) for own in exclude])
+    eligible = (keys % 100 < most) & ~np.array([np.isin(keys, excluded) for excluded in exclude])
     hits = index.search(queries, 50, 1, where=f"n < {most}", exclude=exclude)
     assert_exact(hits, queries, keys, rows, "dot", eligible)
 

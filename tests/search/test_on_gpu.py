@@ -26,7 +26,7 @@ def on(device, values):
 def test_int8_scores_equal_the_cpus_and_the_reference(store, device, dim, metric, k):
     rows, queries = (random.normal(size=(n, dim)).astype(np.float32) for n in (8000, 18))
     index = indexed(store, rows, metric)
-    hits, on_host = (by_int8_alone(index, own, k) for own in (on(device, queries), queries))
+    hits, on_host = (by_int8_alone(index, given, k) for given in (on(device, queries), queries))
     assert index.stats()["bytes"]["gpu"] > rows.size
     assert hits.keys.device.type == device
     assert np.array_equal(hits.keys.cpu(), on_host.keys)
@@ -72,8 +72,9 @@ def test_indexes_share_the_budget_with_rows_and_one_too_large_stays_on_the_host(
             assert_exact(
                 indexes[name].search(on(device, rows[:2]), 5, 1), rows[:2], range(len(rows)), rows
             )
-        assert [own.stats()["bytes"]["gpu"] > 0 for own in indexes.values()] == [True, True, False]
-        assert sum(own["bytes"]["gpu"] for own in store.stats().values()) <= 1 << 20
+        placed = [index.stats()["bytes"]["gpu"] > 0 for index in indexes.values()]
+        assert placed == [True, True, False]
+        assert sum(table["bytes"]["gpu"] for table in store.stats().values()) <= 1 << 20
 
 
 def test_rows_that_change_on_the_device_show_in_the_next_search(store, device):

@@ -63,8 +63,8 @@ def test_an_uncalibrated_index_holds_any_recall_and_looks_no_further_than_it_mus
     for queries in (rows[:200], data.queries(200)):
         for k in (1, 50, 3000):
             found = [
-                recall_of(index.search(queries, k, own), queries, rows, metric)
-                for own in (0.5, 0.9, 0.99)
+                recall_of(index.search(queries, k, recall), queries, rows, metric)
+                for recall in (0.5, 0.9, 0.99)
             ]
             assert (np.array(found) >= [0.48, 0.88, 0.98]).all()
             assert k != 50 or found[0] < 0.99

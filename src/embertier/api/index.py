@@ -167,7 +167,7 @@ class Index:
         if catalog.gpu and loaded.column.placement.gpu and catalog.gpu.device.holds(given):
             from embertier.search import gpu
 
-            found = gpu.on_device(loaded, request, catalog.gpu, self._live.room)
+            found = gpu.on_device(loaded, request, catalog.gpu, self._live.memory)
         found = found or searching.on_host(loaded, request, catalog.host.workers)
         if is_tensor(given):
             found = [sys.modules["torch"].as_tensor(own, device=given.device) for own in found]

@@ -29,6 +29,7 @@ from embertier.store.files.manifest import Blob
 
 KEY, PREFIX = "key", "attributes."
 MAX_COLUMNS = 1024
+Change = dict[str, memoryview | None]  # to some files, by name: new content, or None to remove one
 _FORMAT = 2  # that of a file with decimals, which says so. The others are of format 1
 TEXTS = (pa.string(), pa.large_string(), pa.string_view())
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -57,15 +58,14 @@ def _stored_type(kind: Any, name: str, inner: bool = False) -> Any:
 
 def check_types(columns: Mapping[str, Any]) -> str:
     """Refuse Arrow columns that cannot be attributes, and say what the others hold."""
-    cells = {name: Cells(_stored_type(own.type, name)) for name, own in columns.items()}
-    return ", ".join(f"{name} ({own.holding})" for name, own in cells.items())
+    by_name = {name: Cells(_stored_type(column.type, name)) for name, column in columns.items()}
+    return ", ".join(f"{name} ({cells.holding})" for name, cells in by_name.items())
 
 
 def _stored(column: Any, name: str) -> Any:
     column = converted(column, _stored_type(column.type, name))
-    return (
-        pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
-    )
+    is_float = pa.types.is_floating(column.type)
+    return pc.if_else(pc.is_nan(column), None, column) if is_float else column
 
 
 @dataclass
@@ -156,19 +156,16 @@ class Attributes:
     def differences(self, other: "Attributes") -> Array:
         """All the keys that may differ, once each."""
         layers = self._layers | other._layers
-        odd = [layers[blob].keys for blob in self._layers.keys() ^ other._layers.keys()]
-        return np.unique(np.concatenate([np.empty(0, np.int64), *odd]))
+        unshared = [layers[blob].keys for blob in self._layers.keys() ^ other._layers.keys()]
+        return np.unique(np.concatenate([np.empty(0, np.int64), *unshared]))
 
-    def written(self, keys: Array, columns: Mapping[str, Any]) -> dict[str, memoryview | None]:
+    def written(self, keys: Array, columns: Mapping[str, Any]) -> Change:
         """The change to the files that sets some columns for some keys."""
         given = {name: _stored(column, name) for name, column in columns.items()}
-        types = self.types | {name: self._widened(name, own) for name, own in given.items()}
-        for name, own in given.items():
-            given[name] = (
-                converted(own, types[name])
-                if own.null_count < len(own)
-                else pa.nulls(len(own), types[name])
-            )
+        types = self.types | {name: self._widened(name, column) for name, column in given.items()}
+        for name, column in given.items():
+            kind, is_null = types[name], column.null_count == len(column)
+            given[name] = pa.nulls(len(column), kind) if is_null else converted(column, kind)
         if len(types) > MAX_COLUMNS:
             raise BadValueError(f"an index has room for {MAX_COLUMNS} attributes, not {len(types)}")
         others = [name for name in self.types if name not in given]
@@ -178,23 +175,20 @@ class Attributes:
             size += len(layers.pop().keys)
         return self._merged(len(layers), pa.table({KEY: keys, **given, **kept}), types)
 
-    def compacted(self) -> dict[str, memoryview | None]:
+    def compacted(self) -> Change:
         """The change to the files that leaves no replaced value in them."""
-        return (
-            self._merged(0, self._schema.empty_table(), self.types) if len(self._layers) > 1 else {}
-        )
+        is_compact = len(self._layers) <= 1
+        return {} if is_compact else self._merged(0, self._schema.empty_table(), self.types)
 
-    def _merged(
-        self, first: int, table: Any, types: Mapping[str, Any]
-    ) -> dict[str, memoryview | None]:
+    def _merged(self, first: int, table: Any, types: Mapping[str, Any]) -> Change:
         taken, sink = list(self._layers.values())[first:], pa.BufferOutputStream()
         table = _newest([*(layer.table for layer in taken), table], types)
         if any(map(has_decimals, types.values())):
             table = table.replace_schema_metadata({"format": str(_FORMAT)})
         with pa.ipc.new_file(sink, table.schema) as file:
             file.write_table(table)
-        change: dict[str, memoryview | None] = {own.name: None for own in taken}
-        return change | {f"{PREFIX}{first:02}": memoryview(sink.getvalue())}
+        removed: Change = {layer.name: None for layer in taken}
+        return removed | {f"{PREFIX}{first:02}": memoryview(sink.getvalue())}
 
     def _widened(self, name: str, column: Any) -> Any:
         """A type that holds the old values and the new, as when floats join integers."""

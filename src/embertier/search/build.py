@@ -22,10 +22,10 @@ class Builder:
     """Whatever grows with the table is in scratch files. `check` may raise, to give up."""
 
     def __init__(
-        self, dim: int, unit: bool, room: IndexMemory, workers: Workers, check: Callable[[], None]
+        self, dim: int, unit: bool, memory: IndexMemory, workers: Workers, check: Callable[[], None]
     ) -> None:
         self._dim, self._width, self._unit = dim, -(-dim // 4) * 4, unit
-        self._room, self._workers, self._check = room, workers, check
+        self._memory, self._workers, self._check = memory, workers, check
         self._random = np.random.default_rng(0)
 
     def build(self, batches: Iterable[tuple[Array, Array]], most: int, whole: int) -> Part:
@@ -39,18 +39,18 @@ class Builder:
         lists = blocks_for(int(1.5 * math.sqrt(whole))) * LANES
         lists = min(lists, _CENTRE_BYTES // (8 * self._width))
         lists = lists if size > _FLAT_ROWS else 1
-        nearest = self._room.scratch(size, np.int32)
+        nearest = self._memory.scratch(size, np.int32)
         sums, counts = self._assign(coded.codes, self._centres(coded.codes, lists), nearest)
         sizes = np.zeros(lists, np.int64)
         np.add.at(sizes, nearest, 1)
         shape = Shape(self._dim, lists, max(int(blocks_for(sizes).sum()), 1))
-        part = Part(self._room.scratch(shape.size_bytes), shape)
+        part = Part(self._memory.scratch(shape.size_bytes), shape)
         part.starts[1:] = np.cumsum(blocks_for(sizes))
-        ends, members = np.cumsum(sizes) - sizes, self._room.scratch(size, np.int64)
+        ends, members = np.cumsum(sizes) - sizes, self._memory.scratch(size, np.int64)
         codes.group(nearest, ends, members)
-        for own, first in zip(np.split(members, ends[:-1]), part.starts.tolist(), strict=False):
+        for listed, first in zip(np.split(members, ends[:-1]), part.starts.tolist(), strict=False):
             self._check()
-            _fill_list(part, first, keys, coded, own)
+            _fill_list(part, first, keys, coded, listed)
         means = sums / np.maximum(sizes, 1)[:, None]
         variances = counts / np.maximum(sizes, 1) - np.square(means).sum(1)
         part.spans[0, :lists] = np.sqrt(variances.clip(0))
@@ -68,13 +68,13 @@ class Builder:
         return part
 
     def _quantise(self, batches: Iterable[tuple[Array, Array]], most: int) -> tuple[Array, Coded]:
-        scratch, size = self._room.scratch, 0
+        scratch, size = self._memory.scratch, 0
         keys, values = scratch(most, np.int64), scratch(most * self._width, np.int8)
         whole = values.reshape(most, self._width), *(scratch(most, np.float32) for _ in range(2))
-        for own, rows in batches:
+        for batch_keys, rows in batches:
             self._check()
-            span = slice(size, size := size + len(own))
-            keys[span] = own
+            span = slice(size, size := size + len(batch_keys))
+            keys[span] = batch_keys
             codes.quantise(rows, self._unit, *(array[span] for array in whole))
         return keys[:size], Coded(*(array[:size] for array in whole))
 
@@ -101,10 +101,10 @@ class Builder:
         work = np.empty(_STEP_ROWS, np.float32)
         for start in range(0, len(rows), _STEP_ROWS):
             self._check()
-            own, lists = rows[start : start + _STEP_ROWS], nearest[start : start + _STEP_ROWS]
-            threads = self._workers.wake(len(own), _GRAIN_ROWS)
-            codes.assign(threads, 0, len(own), own, (blocks, scales, count), work, lists)
-            codes.add_directions(own, lists, sums, counts)
+            piece, lists = rows[start : start + _STEP_ROWS], nearest[start : start + _STEP_ROWS]
+            threads = self._workers.wake(len(piece), _GRAIN_ROWS)
+            codes.assign(threads, 0, len(piece), piece, (blocks, scales, count), work, lists)
+            codes.add_directions(piece, lists, sums, counts)
         return sums, counts
 
 

@@ -79,13 +79,13 @@ def measure(
     vectors: Array,
     k: int,
     check: Callable[[], None],
-    own_keys: Array | None = None,
+    query_keys: Array | None = None,
 ) -> Calibration:
     """On a view with no delta. Queries that are its rows name their keys, and skip themselves."""
     useful = vectors.any(axis=1)
     if view.rows < 4 or view.base.shape.lists == 1 or not useful.any():
         return UNKNOWN
-    vectors, own_keys = vectors[useful], None if own_keys is None else own_keys[useful]
+    vectors, query_keys = vectors[useful], None if query_keys is None else query_keys[useful]
     needs: dict[int, list[Array]] = defaultdict(list)
     losses: dict[int, float] = defaultdict(float)
     errors = [1 / 80]
@@ -101,13 +101,13 @@ def measure(
         for start in range(0, len(vectors) if ks else 0, step):
             check()
             piece = slice(start, start + step)
-            skipped = None if own_keys is None else own_keys[piece]
+            skipped = None if query_keys is None else query_keys[piece]
             trial = _Trial(view, mask, fetch, vectors[piece], ks[-1], skipped, check)
             errors.append(trial.error())
-            for own in ks:
-                needs[own * thinning].append(trial.needs(own))
-                losses[own * thinning] += trial.lost(own) / len(vectors)
-    z = [_curve(np.concatenate(own)) for own in needs.values()]
+            for depth in ks:
+                needs[depth * thinning].append(trial.needs(depth))
+                losses[depth * thinning] += trial.lost(depth) / len(vectors)
+    z = [_curve(np.concatenate(parts)) for parts in needs.values()]
     return Calibration(list(needs), z, list(losses.values()), min(1.25 * max(errors), 1.0))
 
 
@@ -129,15 +129,15 @@ class _Trial:
         fetch: query.Fetch,
         vectors: Array,
         k: int,
-        own_keys: Array | None,
+        query_keys: Array | None,
         check: Callable[[], None],
     ) -> None:
         size, base = len(vectors), view.base
         self._true, self._rough = query.Found.nothing(size, k), query.Found.nothing(size, k)
         z, which = np.full(size, EVERYTHING), np.zeros(size, np.int64)
         task = query.Task(vectors, k, z, 1.0, [mask], which)
-        if own_keys is not None:
-            task.excluded, task.cuts = view.locate(own_keys), np.arange(size + 1)
+        if query_keys is not None:
+            task.excluded, task.cuts = view.locate(query_keys), np.arange(size + 1)
         # Where a flood of rows ties at the cut, each query would read all of them for itself.
         given = np.arange(size), count_bits(mask) // _FLOOD_SHARE
         if len(flooded := query.run(view, task, fetch, self._true, *given)):
@@ -154,11 +154,11 @@ class _Trial:
         self._norms, self._scales = base.norms[positions // LANES], base.scales[positions]
         self._scores = self._true.scores / self._of("unit")
         # Where each true neighbour stands among the rough ones, or k. In a flood, all are lost.
-        self._ranks = np.full((size, k), k)
+        self._places = np.full((size, k), k)
         for i in np.flatnonzero(self._rough.counts):
-            ranks, true, rough = self._ranks[i], self._true.keys[i], self._rough.keys[i]
+            true, rough = self._true.keys[i], self._rough.keys[i]
             _, here, there = np.intersect1d(true, rough, assume_unique=True, return_indices=True)
-            ranks[here] = there
+            self._places[i, here] = there
 
     def _of(self, field: str) -> Array:
         return np.expand_dims(self._queries[field], 1)
@@ -167,23 +167,22 @@ class _Trial:
         """The least z that finds each of the best k."""
         cut = self._scores[:, k - 1 : k]
         norms = np.where(cut > 0, self._norms[:, :k, 0], self._norms[:, :k, 1])
+        means, deviations = self._means[:, :k], self._deviations[:, :k]
         with np.errstate(all="ignore"):
-            z = (np.where(norms > 0, cut / norms, -np.inf) - self._means[:, :k]) / self._deviations[
-                :, :k
-            ]
+            z = (np.where(norms > 0, cut / norms, -np.inf) - means) / deviations
         return np.asarray(np.nan_to_num(z, nan=EVERYTHING, posinf=EVERYTHING, neginf=-EVERYTHING))
 
     def lost(self, k: int) -> float:
         """The queries' worth of neighbours that int8 scores put past k."""
-        return int(np.count_nonzero(self._ranks[:, :k] >= k)) / k
+        return int(np.count_nonzero(self._places[:, :k] >= k)) / k
 
     def error(self) -> float:
         """What share of the worst error nearly all int8 scores stay within."""
-        k = self._ranks.shape[1]
-        rough = np.take_along_axis(self._rough.scores, np.minimum(self._ranks, k - 1), 1)
+        k = self._places.shape[1]
+        rough = np.take_along_axis(self._rough.scores, np.minimum(self._places, k - 1), 1)
         with np.errstate(all="ignore"):
             gaps = np.abs(rough / self._of("unit") - self._scores)
             shares = np.nan_to_num(gaps / (self._scales * self._of("slack")), posinf=1)
-        if 2 * np.count_nonzero(self._ranks < k) < self._ranks.size:
+        if 2 * np.count_nonzero(self._places < k) < self._places.size:
             return 1.0  # too few are left to tell
-        return float(np.quantile(shares[self._ranks < k], 0.999))
+        return float(np.quantile(shares[self._places < k], 0.999))

@@ -11,14 +11,12 @@ from embertier.kernels.cpu.bitmaps import set_bits
 from embertier.kernels.layout import LANES, Array
 from embertier.search import decimals
 
-INTEGER, DECIMAL, FLOAT, STRING, BOOLEAN, TIME, NOTHING = (
-    *("integers", "decimals", "floats", "strings", "booleans", "timestamps", "only nulls"),
-)
-NUMBERS = INTEGER, DECIMAL, FLOAT
+NUMBERS = INTEGER, DECIMAL, FLOAT = "integers", "decimals", "floats"
+STRING, BOOLEAN, TIME, NOTHING = "strings", "booleans", "timestamps", "only nulls"
 NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 Zeros = Callable[[int, Any], Array]
 _STEP = 1 << 18  # values whose truths stay in the cache until they are packed
-_LEAST_LITTER = 1024
+_LEAST_GARBAGE = 1024
 
 
 def form_of(kind: Any) -> tuple[str, Any, int | Fraction]:
@@ -61,19 +59,18 @@ class Cells:
 
     @property
     def holding(self) -> str:
-        return (
-            "string keys" if self.hashed else f"lists of {self.kind}" if self.lists else self.kind
-        )
+        held = f"lists of {self.kind}" if self.lists else self.kind
+        return "string keys" if self.hashed else held
 
     @property
     def arrays(self) -> list[Array]:
         return [self.values, self.owners, self._firsts, self._lengths, self.known]
 
     @property
-    def is_littered(self) -> bool:
+    def has_much_garbage(self) -> bool:
         """Whether replaced values have left enough behind to pay for reading it all again."""
-        litter = 32 * self._late_words + 4 * self._dead_items
-        return litter > max(self._items, LANES * len(self.known), 32 * _LEAST_LITTER)
+        garbage = 32 * self._late_words + 4 * self._dead_items
+        return garbage > max(self._items, LANES * len(self.known), 32 * _LEAST_GARBAGE)
 
     def fit(self, size: int) -> None:
         """Have room for so many positions."""

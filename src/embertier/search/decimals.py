@@ -70,12 +70,12 @@ def as_arrow(values: Array, kind: Any) -> Any:
     """Decimals of 256 bits, from `values` of a decimal or an integer type."""
     if pa.types.is_integer(kind):
         return pa.array(values).cast(pa.decimal256(20, 0))
-    roomy = pa.decimal256(kind.precision, kind.scale)
+    wide_type = pa.decimal256(kind.precision, kind.scale)
     if not is_wide(values):
-        return pa.array(values).cast(pa.decimal256(20, 0)).view(roomy)
+        return pa.array(values).cast(pa.decimal256(20, 0)).view(wide_type)
     letters = values.view(np.uint8).reshape(len(values), -1)[:, ::-1].copy()
     letters[values != b"", -1] ^= 0x80  # a position that was never set has only zeros
-    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(letters)]).cast(roomy)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(letters)]).cast(wide_type)
 
 
 def as_floats(values: Array, kind: Any) -> Array:

@@ -19,7 +19,7 @@ def run(
 ) -> None:
     """As `query.run`, on a view with no delta and a task with one mask that leaves each query k
     rows or more. Any of the rows that tie at the cut may win."""
-    base, k, vectors = view.base, task.k, _precise(task.vectors[places], view.unit)
+    base, k, vectors = view.base, task.k, precise(task.vectors[places], view.unit)
     scores = np.full((len(places), k), -np.inf, np.float32)
     keys = np.zeros((len(places), k), np.int64)
     step = min(max(_STEP_VALUES // (LANES * base.shape.dim), 1), _MOST_BLOCKS)
@@ -30,7 +30,7 @@ def run(
             continue
         step_keys = base.keys[positions]
         with np.errstate(over="ignore"):
-            products = (vectors @ _precise(fetch(step_keys), view.unit).T).astype(np.float32)
+            products = (vectors @ precise(fetch(step_keys), view.unit).T).astype(np.float32)
         for i, place in enumerate(places):
             better = np.flatnonzero(products[i] > scores[i].min())
             if task.excluded is not None and task.cuts is not None:
@@ -45,7 +45,8 @@ def run(
     found.keys[places], found.counts[places] = np.take_along_axis(keys, order, 1), k
 
 
-def _precise(rows: Array, unit: bool) -> Array:
+def precise(rows: Array, unit: bool) -> Array:
+    """In float64, and with `unit` at a length of 1."""
     rows = rows.astype(np.float64)
     if unit:
         rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)

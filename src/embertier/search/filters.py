@@ -212,16 +212,16 @@ class _Reach(_Evaluation):
         truths[0] = test.sign == "NULL"
         is_below = (test.sign[0] == "<") != negated
         for group in self._comparable(test, cells, self._groups(test)):
-            for first, last in self._homes(cells, group):
+            for first, last in self._ranges(cells, group):
                 if ordered:
                     first, last = (0, last) if is_below else (first, self._size)
                 truths[first : last + 1] = True
         return np.packbits(truths, bitorder="little").view(np.int64)
 
-    def _homes(self, cells: Cells, group: Group) -> Any:
+    def _ranges(self, cells: Cells, group: Group) -> Any:
         """The first and the last range in which each value, or what equals it, may lie."""
-        if "homes" not in group.fitted:  # a call has one column that shards go by
+        if "ranges" not in group.fitted:  # a call has one column that shards go by
             ends = map(sorted, comparisons.spans(cells, group))
-            home = partial(bisect_right, self._cuts)
-            group.fitted["homes"] = {(home(low), home(high)) for low, high in ends}
-        return group.fitted["homes"]
+            range_of = partial(bisect_right, self._cuts)
+            group.fitted["ranges"] = {(range_of(low), range_of(high)) for low, high in ends}
+        return group.fitted["ranges"]

@@ -16,9 +16,8 @@ from embertier.search.attributes import Attributes
 from embertier.search.calibration import LEAST_K, UNKNOWN
 from embertier.search.loaded import LoadedIndex, Rebuild, Share
 from embertier.search.memory import IndexMemory
-from embertier.search.saved import CODES, DESCRIPTION, SAMPLE, Description, content
+from embertier.search.saved import CODES, DESCRIPTION, Description, sample_among
 from embertier.store.engine import Engine
-from embertier.store.system.signals import uninterrupted
 from embertier.store.tiers.column import LiveTable
 
 Turn = Callable[[], AbstractContextManager[object]]
@@ -35,12 +34,17 @@ class LiveIndex:
     """All changes are made under the catalog's `writing`, and a search holds `reading` shared."""
 
     def __init__(
-        self, engine: Engine, room: IndexMemory, name: str, share: Share | None, between_reads: Turn
+        self,
+        engine: Engine,
+        memory: IndexMemory,
+        name: str,
+        share: Share | None,
+        between_reads: Turn,
     ) -> None:
-        self._engine, self._catalog, self.room, self.name = engine, engine.catalog, room, name
+        self._engine, self._catalog, self.memory, self.name = engine, engine.catalog, memory, name
         self.loaded: LoadedIndex | None = None
         self._share, self._between_reads = share, between_reads
-        self._own_sample: tuple[Array, int] | None = None  # a reader's, which no file has
+        self._reader_sample: tuple[Array, int] | None = None  # which no file has
         self._saved_for = 0  # the commit that the attached files claim to be up to date with
         self._thread, self._wanted = threading.Thread(), object()  # the rebuild that may land
         self._retry_at, self._process = 0.0, os.getpid()
@@ -61,23 +65,26 @@ class LiveIndex:
         with ExitStack() as held:
             held.enter_context(self._catalog.reading.shared())
             self._catalog.check_usable()
-            own = self.loaded
-            if not (own and own.watch.quiet and self._is_ours() and own.masks.has(filters)):
+            loaded = self.loaded
+            if not (loaded and self._is_ready(loaded, filters)):
                 held.close()
-                del own
+                del loaded  # so that one which is loaded anew can have its memory
                 with self._changing():
-                    own = self._current()
-                    own.masks.load(filters)
+                    loaded = self._current()
+                    loaded.masks.load(filters)
                     held.enter_context(self._catalog.reading.shared())
-            yield own
-        self._keep_up(own)
+            yield loaded
+        self._keep_up(loaded)
+
+    def _is_ready(self, loaded: LoadedIndex, filters: Collection[str]) -> bool:
+        return loaded.watch.quiet and self._is_ours() and loaded.masks.has(filters)
 
     def _is_ours(self) -> bool:
-        return not self.room.shares_files or self._process == os.getpid()
+        return not self.memory.shares_files or self._process == os.getpid()
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with uninterrupted(), self._catalog.writing:
+        with self._catalog.writing:
             self._catalog.check_usable()
             yield
 
@@ -91,8 +98,8 @@ class LiveIndex:
         if not self.loaded:
             self._process = os.getpid()
             loaded = self._loaded()
-            if self._own_sample and self._own_sample[0].shape[1] == loaded.column.dim:
-                loaded.calibrate(*self._own_sample)
+            if self._reader_sample and self._reader_sample[0].shape[1] == loaded.column.dim:
+                loaded.calibrate(*self._reader_sample)
             self.loaded = loaded
         if not self.loaded.watch.quiet:
             self.loaded.follow()
@@ -102,10 +109,9 @@ class LiveIndex:
         """If no codes were saved for these very rows, as after resharding, it is built."""
         table, folder = self.table(), self._engine.folder
         if CODES in (files := table.rows.files) and not self._share:
-            return LoadedIndex.load(self._engine, self.room, table)
-        sample = content(folder, files[SAMPLE]).view(np.float32).reshape(-1, table.rows.dim).copy()
-        given = table, Description.among(folder, files), sample, self._share
-        loaded = Rebuild(self._engine, self.room, *given).run(self._catalog.check_usable)
+            return LoadedIndex.load(self._engine, self.memory, table)
+        description, sample = Description.among(folder, files), sample_among(folder, table.rows)
+        loaded = self._rebuild(description, sample).run(self._catalog.check_usable)
         loaded.settle()
         loaded.watch.quiet = False
         return loaded
@@ -119,11 +125,11 @@ class LiveIndex:
 
     def tidy(self) -> None:
         """Close it if it no longer stands for anything."""
-        with uninterrupted(), self._catalog.writing:
+        with self._catalog.writing:
             if self.loaded and (self._catalog.unusable or not self._is_valid(self.loaded)):
                 self.close()
                 if not self._catalog.unusable:
-                    self.room.settle()
+                    self.memory.settle()
 
     def create(self, metric: str, attributes: tuple[Array, Mapping[str, Any]] | None) -> None:
         engine = self._engine
@@ -131,9 +137,8 @@ class LiveIndex:
             table = self._catalog.table(self.name)
             files = Attributes(engine.folder, {}).written(*attributes) if attributes else {}
             sample = np.empty((0, table.rows.dim), np.float32)
-            rebuild = Rebuild(
-                engine, self.room, table, Description(metric, 0, LEAST_K, UNKNOWN), sample
-            )
+            description = Description(metric, 0, LEAST_K, UNKNOWN)
+            rebuild = Rebuild(engine, self.memory, table, description, sample)
         loaded = rebuild.run(self._catalog.check_usable)
         with engine.writing():
             if not self._is_valid(loaded):
@@ -154,7 +159,7 @@ class LiveIndex:
             column = self.table().rows
             self._catalog.attach(column, dict.fromkeys(column.files))
             self.close()
-            self.room.settle()
+            self.memory.settle()
 
     def set_attributes(self, keys: Array, columns: Mapping[str, Any]) -> None:
         with self._engine.writing():
@@ -181,7 +186,7 @@ class LiveIndex:
             if writable:
                 self._save(loaded)
             else:
-                self._own_sample = sample, k
+                self._reader_sample = sample, k
 
     def _save(self, loaded: LoadedIndex) -> None:
         self._saved_for = self._catalog.next_commit
@@ -201,7 +206,8 @@ class LiveIndex:
         """Leave no code of a deleted or replaced row in the files, nor any replaced attribute."""
         with self._engine.writing():
             loaded, self._wanted = self._current(), object()
-            rebuild = self._rebuild(loaded) if loaded.view.drift else None
+            is_stale = loaded.view.drift > 0
+            rebuild = self._rebuild(loaded.description, loaded.sample) if is_stale else None
         if rebuild:
             self._land(rebuild.run(self._catalog.check_usable))
         with self._engine.writing():
@@ -227,7 +233,7 @@ class LiveIndex:
             with self._changing():
                 if not (old := self._current()).is_due:
                     return
-                rebuild, wanted = self._rebuild(old), self._wanted
+                rebuild, wanted = self._rebuild(old.description, old.sample), self._wanted
                 del old  # so that the new base can have its memory
 
             def check() -> None:
@@ -247,10 +253,8 @@ class LiveIndex:
                 )
             self._retry_at = time.monotonic() + _RETRY_SECONDS
 
-    def _rebuild(self, old: LoadedIndex) -> Rebuild:
-        return Rebuild(
-            self._engine, self.room, self.table(), old.description, old.sample, self._share
-        )
+    def _rebuild(self, description: Description, sample: Array) -> Rebuild:
+        return Rebuild(self._engine, self.memory, self.table(), description, sample, self._share)
 
     def _install(self, loaded: LoadedIndex) -> None:
         loaded.follow()

@@ -9,7 +9,7 @@ import numpy as np
 
 from embertier.errors import BadValueError, StateError
 from embertier.kernels.layout import Array
-from embertier.search import calibration, saved, sources
+from embertier.search import calibration, exhaustive, saved, sources
 from embertier.search.attributes import Attributes
 from embertier.search.build import Builder
 from embertier.search.masks import Masks
@@ -24,10 +24,10 @@ from embertier.store.tiers.column import LiveTable
 from embertier.store.tiers.watch import Watch
 
 if TYPE_CHECKING:
-    from embertier.search.gpu import DeviceCopy
+    from embertier.search.device_copy import DeviceCopy
 
 Share = Callable[[Attributes, Array], Array]  # which keys are this rank's to search
-_OWN_QUERIES = 192
+_ROW_QUERIES = 192
 _LEAST_DRIFT, _DRIFT_SHARE = 1024, 0.1
 _SCANS_PER_BUILD = 10_000  # building a row costs about as much as scoring it so many times
 
@@ -38,17 +38,18 @@ class LoadedIndex:
     def __init__(
         self,
         engine: Engine,
-        room: IndexMemory,
+        memory: IndexMemory,
         table: LiveTable,
         base: Part,
         description: Description,
         sample: Array,
         watch: Watch,
     ) -> None:
-        self._engine, self._room, self.column = engine, room, table.rows
+        self._engine, self._memory, self.column = engine, memory, table.rows
         self.description, self.sample, self.watch = description, sample, watch
-        self.view = View(base, description.metric == "cosine", room)
-        self.masks = Masks(self.view, Attributes(engine.folder, {}), room, table.key_type == "str")
+        self.view = View(base, description.metric == "cosine", memory)
+        attributes = Attributes(engine.folder, {})  # none, until it follows the table
+        self.masks = Masks(self.view, attributes, memory, table.key_type == "str")
         self.stands_for = table.rows.files.get(DESCRIPTION)  # what was saved when it began
         self.is_saved = False
         self.waste = 0  # rows of the delta that were scored
@@ -56,22 +57,18 @@ class LoadedIndex:
         self.share: Share | None = None
 
     @classmethod
-    def load(cls, engine: Engine, room: IndexMemory, table: LiveTable) -> "LoadedIndex":
+    def load(cls, engine: Engine, memory: IndexMemory, table: LiveTable) -> "LoadedIndex":
         folder, column = engine.folder, table.rows
         description = Description.among(folder, column.files)
-        codes, changed, sample = (
-            saved.content(folder, column.files[n]) for n in (CODES, CHANGED, SAMPLE)
-        )
-        sample = sample.view(np.float32).reshape(-1, column.dim).copy()
-        own = cls(
-            engine, room, table, Part(codes), description, sample, sources.watch(engine, column)
-        )
-        own.is_saved = True
-        own.settle()
-        own.watch.quiet = False
+        codes, changed = (saved.content(folder, column.files[name]) for name in (CODES, CHANGED))
+        sample, watch = saved.sample_among(folder, column), sources.watch(engine, column)
+        loaded = cls(engine, memory, table, Part(codes), description, sample, watch)
+        loaded.is_saved = True
+        loaded.settle()
+        watch.quiet = False
         since = min(description.since, engine.catalog.version.number)
-        sources.catch_up(engine, column, own.view, changed.view(np.int64), since)
-        return own
+        sources.catch_up(engine, column, loaded.view, changed.view(np.int64), since)
+        return loaded
 
     @property
     def is_due(self) -> bool:
@@ -90,17 +87,17 @@ class LoadedIndex:
         keys, before, chosen = watch.keys, self.masks.attributes, None
         attributes = Attributes(engine.folder, self.column.files, before)
         if self.share:
-            chosen, odd = partial(self.share, attributes), attributes.differences(before)
-            keys = np.append(keys, odd[chosen(odd) != self.share(before, odd)])
+            chosen, changed = partial(self.share, attributes), attributes.differences(before)
+            keys = np.append(keys, changed[chosen(changed) != self.share(before, changed)])
         sources.catch_up(engine, self.column, self.view, keys, since, chosen)
         self.masks.follow(attributes)
-        self._room.settle()
+        self._memory.settle()
         watch.restart(engine.catalog.version.number)
 
     def settle(self) -> None:
         """Move the base into the budget if it fits there."""
         old = self.view.base.buffer
-        if (buffer := self._room.in_budget(len(old))) is not None:
+        if (buffer := self._memory.in_budget(len(old))) is not None:
             buffer[:] = old
             self._move_base(buffer)
 
@@ -116,10 +113,10 @@ class LoadedIndex:
         view, cells = self.view, self.masks.held
         arrays = [view.base.buffer, view.delta.buffer, view.alive]
         arrays += [array for column in cells for array in column.arrays]
-        ram = sum(array.nbytes for array in arrays if self._room.holds(array))
+        ram = sum(array.nbytes for array in arrays if self._memory.holds(array))
         return {
             "gpu": self.on_device.size_bytes if self.on_device else 0,
-            "ram": ram + sum(own.words.nbytes for own in cells),
+            "ram": ram + sum(column.words.nbytes for column in cells),
             "disk": sum(blob.size for blob in self.column.files.values()),
         }
 
@@ -129,7 +126,7 @@ class LoadedIndex:
         return rows
 
     def calibrate(self, sample: Array, k: int) -> None:
-        view = View(self.view.base, self.view.unit, self._room)
+        view = View(self.view.base, self.view.unit, self._memory)
         view.keep(self.view.alive)
         measured = _calibration(view, self.fetch, sample, k, lambda: None)
         self.description = replace(self.description, k=k, calibration=measured)
@@ -143,7 +140,7 @@ class LoadedIndex:
         files |= {DESCRIPTION: description.encoded()}
         engine.catalog.attach(column, files if self.is_saved else {**files, CODES: base.data})
         self.description, self.stands_for = description, column.files[DESCRIPTION]
-        if not self.is_saved and not self._room.holds(base):  # its scratch file can go
+        if not self.is_saved and not self._memory.holds(base):  # its scratch file can go
             self._move_base(saved.content(engine.folder, column.files[CODES]))
         self.is_saved = True
 
@@ -154,7 +151,7 @@ class Rebuild:
     def __init__(
         self,
         engine: Engine,
-        room: IndexMemory,
+        memory: IndexMemory,
         table: LiveTable,
         description: Description,
         sample: Array,
@@ -162,27 +159,23 @@ class Rebuild:
     ) -> None:
         if table.rows.count > MAX_ROWS:
             raise BadValueError(f"an index has room for {MAX_ROWS} rows, not {table.rows.count}")
-        self._engine, self._room, self._table = engine, room, table
-        self._description, self._sample = description, sample
-        self._share = share
+        self._engine, self._memory, self._table = engine, memory, table
+        self._description, self._sample, self._share = description, sample, share
         self._attributes = Attributes(engine.folder, table.rows.files if share else {})
-        self._snapshot = sources.Snapshot(
-            engine, table.rows, partial(share, self._attributes) if share else None
-        )
+        chosen = partial(share, self._attributes) if share else None
+        self._snapshot = sources.Snapshot(engine, table.rows, chosen)
         self._stands_for = table.rows.files.get(DESCRIPTION)
         shard = engine.folder.manifest.shard if table.rows.state.home == BY_ROW else None
         self._whole_rows = table.rows.count * (shard.servers or shard.count if shard else 1)
 
     def run(self, check: Callable[[], None]) -> LoadedIndex:
-        own, snapshot, room = self._description, self._snapshot, self._room
-        unit, workers = own.metric == "cosine", self._engine.catalog.host.workers
-        builder = Builder(snapshot.column.dim, unit, room, workers, check)
+        engine, memory, snapshot, sample = self._engine, self._memory, self._snapshot, self._sample
+        unit, k = self._description.metric == "cosine", self._description.k
+        builder = Builder(snapshot.column.dim, unit, memory, engine.catalog.host.workers, check)
         base = builder.build(snapshot.batches(), snapshot.most_rows, self._whole_rows)
-        measured = _calibration(View(base, unit, room), snapshot.fetch, self._sample, own.k, check)
-        own = replace(own, calibration=measured)
-        loaded = LoadedIndex(
-            self._engine, room, self._table, base, own, self._sample, snapshot.watch
-        )
+        measured = _calibration(View(base, unit, memory), snapshot.fetch, sample, k, check)
+        description = replace(self._description, calibration=measured)
+        loaded = LoadedIndex(engine, memory, self._table, base, description, sample, snapshot.watch)
         loaded.stands_for, loaded.share = self._stands_for, self._share
         loaded.masks.attributes = self._attributes
         return loaded
@@ -195,11 +188,9 @@ def _calibration(
     if len(sample) or view.base.shape.lists == 1 or view.rows < 2:
         return calibration.measure(view, fetch, sample, k, check)
     random = np.random.default_rng(0)
-    words = random.choice(np.flatnonzero(view.alive), 4 * _OWN_QUERIES)
-    positions = [64 * own + random.choice(positions_in(view.alive[own : own + 1])) for own in words]
+    words = random.choice(np.flatnonzero(view.alive), 4 * _ROW_QUERIES)
+    positions = [64 * i + random.choice(positions_in(view.alive[i : i + 1])) for i in words]
     keys = view.base.keys[positions]
-    rows = fetch(keys).astype(np.float64)
-    rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
-    own, *others = np.split(rows.astype(np.float32), 4)
-    alone = calibration.measure(view, fetch, own, k, check, keys[: len(own)])
+    singles, *others = np.split(exhaustive.precise(fetch(keys), True).astype(np.float32), 4)
+    alone = calibration.measure(view, fetch, singles, k, check, keys[: len(singles)])
     return alone.or_safer(calibration.measure(view, fetch, np.sum(others, axis=0), k, check))

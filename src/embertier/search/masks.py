@@ -27,9 +27,10 @@ class Masks:
     """`has` and `of` only read. The other methods are called with `writing` held."""
 
     def __init__(
-        self, view: View, attributes: Attributes, room: IndexMemory, text_keys: bool
+        self, view: View, attributes: Attributes, memory: IndexMemory, text_keys: bool
     ) -> None:
-        self._view, self.attributes, self._room, self._text_keys = view, attributes, room, text_keys
+        self._view, self.attributes = view, attributes
+        self._memory, self._text_keys = memory, text_keys
         self.cells: dict[str, Cells] = {}  # those that are up to date, which searches may read
         self._behind: dict[str, tuple[Cells, array[int]]] = {}  # with the keys that have changed
         self._delta_rows = view.delta_rows
@@ -85,7 +86,7 @@ class Masks:
         self.cells, self._behind = {}, {}
         for name, (cells, changed) in behind.items():
             is_cheaper = len(changed) + len(keys) <= max(view.size // 16, _LEAST_BEHIND)
-            if is_cheaper and cells.type == self._type(name) and not cells.is_littered:
+            if is_cheaper and cells.type == self._type(name) and not cells.has_much_garbage:
                 changed.frombytes(keys.tobytes())
                 self._behind[name] = cells, changed
 
@@ -116,7 +117,7 @@ class Masks:
         return pa.array(keys) if name == KEY else self.attributes.take(keys, [name])[0]
 
     def _read(self, name: str) -> Cells:
-        view, cells = self._view, Cells(self._type(name), self._room.zeros)
+        view, cells = self._view, Cells(self._type(name), self._memory.zeros)
         cells.is_key, cells.hashed = name == KEY, self._text_keys and name == KEY
         cells.fit(view.size)
         for part, before in ((view.base, 0), (view.delta, view.base.size)):

@@ -50,7 +50,7 @@ class IndexMemory:
         owner: Any = values
         while isinstance(owner, np.ndarray) and owner.base is not None:
             owner = owner.base
-        return isinstance(owner, np.ndarray) or any(owner.obj is own for own in self._lent)
+        return isinstance(owner, np.ndarray) or any(owner.obj is mapping for mapping in self._lent)
 
     def zeros(self, size: int, kind: DTypeLike = np.uint8) -> Array:
         size_bytes = size * np.dtype(kind).itemsize

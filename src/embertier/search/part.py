@@ -57,7 +57,7 @@ class Shape(NamedTuple):
 
     def offsets(self) -> list[int]:
         """Of each array, on a cache line, and of the end."""
-        sizes = [np.dtype(kind).itemsize * math.prod(own) for kind, own in self.arrays().values()]
+        sizes = [np.dtype(kind).itemsize * math.prod(dims) for kind, dims in self.arrays().values()]
         return list(np.cumsum([_HEADER.size, *(-(-size // 64) * 64 for size in sizes)]).tolist())
 
     @property
@@ -84,8 +84,8 @@ class Part:
         self.buffer, self.shape = buffer, Shape(*_HEADER.unpack_from(buffer.data)[2:])
         self.size = self.shape.blocks * LANES  # positions
         arrays = self.shape.arrays().items()
-        for (name, (kind, own)), start in zip(arrays, self.shape.offsets(), strict=False):
-            setattr(self, name, np.ndarray(own, kind, buffer, start))
+        for (name, (kind, dims)), start in zip(arrays, self.shape.offsets(), strict=False):
+            setattr(self, name, np.ndarray(dims, kind, buffer, start))
         addresses = [getattr(self, name).ctypes.data for name in codes.ARRAYS]
         sizes = self.codes.shape[1], self.shape.lists, self.size
         self._record = np.array([(*addresses, 0, *sizes)], codes.PART)
@@ -103,12 +103,13 @@ class Part:
     def extract(self, bits: Array, rows: int) -> "Part":
         """A part to scan in place of this one, with only the `rows` positions of a bitmap."""
         shape = self.extract_shape(rows)
-        own = Part(np.empty(shape.size_bytes, np.uint8), shape)
-        own._record["origins"], own.starts[0] = own.keys.ctypes.data, 0  # it needs no keys
-        own.spans[:] = self.spans
+        extract = Part(np.empty(shape.size_bytes, np.uint8), shape)
+        extract._record["origins"] = extract.keys.ctypes.data  # it needs no keys
+        extract.starts[0] = 0
+        extract.spans[:] = self.spans
         stage = np.zeros((self.codes.shape[1] + 2, bitmaps.STAGE_LANES), np.float32)
-        bitmaps.extract(self.address, bits, own.address, stage)
-        return own
+        bitmaps.extract(self.address, bits, extract.address, stage)
+        return extract
 
     def put(self, positions: Array, coded: Coded, picks: Array) -> None:
         codes.place(coded.codes, picks, positions, self.codes)

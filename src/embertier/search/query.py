@@ -15,7 +15,8 @@ from embertier.search.view import View
 
 _WORK_BYTES, _ROW_BYTES = 16 << 20, 256 << 10
 _MOST_QUERIES = 512
-_kept = threading.local()
+_NONE = np.empty(0, np.int64)
+_local = threading.local()
 
 Fetch = Callable[[Array], Array]  # gives the float32 rows of keys
 
@@ -54,39 +55,42 @@ def prepared(vectors: Array, unit: bool, band: float) -> tuple[Array, Array]:
     return queries, codes
 
 
-def run(
-    view: View, task: Task, fetch: Fetch, found: Found, places: Array, most_room: int = 1 << 62
-) -> Array:
-    """Answer the queries at `places`. Those with more close calls than room get another try.
+def pieces(places: Array, step: int) -> list[Array]:
+    return [places[start : start + step] for start in range(0, len(places), step)]
 
-    It gives the places of those that are left once that would take more than `most_room`.
+
+def run(
+    view: View, task: Task, fetch: Fetch, found: Found, places: Array, most_kept: int = 1 << 62
+) -> Array:
+    """Answer the queries at `places`. Those with more close calls than they keep get another try.
+
+    It gives the places of those that are left once each would keep more than `most_kept`.
     """
-    room = (4 if task.band else 2) * task.k + 4 * LANES
-    most_room = max(most_room, room)
-    while len(places) and room <= most_room:
-        cost = 12 * room + 24 * view.base.shape.lists
+    kept = (4 if task.band else 2) * task.k + 4 * LANES
+    most_kept = max(most_kept, kept)
+    while len(places) and kept <= most_kept:
+        cost = 12 * kept + 24 * view.base.shape.lists
         step = min(max(_WORK_BYTES // cost, 1), _MOST_QUERIES)
-        pieces = [places[start : start + step] for start in range(0, len(places), step)]
-        left = [_answer(view, task, fetch, found, piece, room) for piece in pieces]
-        places, room = left[0] if len(left) == 1 else np.concatenate(left), 4 * room
+        left = [_answer(view, task, fetch, found, piece, kept) for piece in pieces(places, step)]
+        places, kept = left[0] if len(left) == 1 else np.concatenate(left), 4 * kept
     return places
 
 
 def _work(size_bytes: int) -> Array:
     """Memory that is kept between calls, since fresh pages cost as much as a search."""
-    if len(work := getattr(_kept, "work", ())) < size_bytes:
+    if len(work := getattr(_local, "work", ())) < size_bytes:
         work = np.empty(size_bytes, np.uint8)
         if size_bytes <= 2 * _WORK_BYTES:
-            _kept.work = work
+            _local.work = work
     return work  # type: ignore[return-value]
 
 
-def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, room: int) -> Array:
+def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, kept: int) -> Array:
     size, lists, base = len(places), blocks_for(view.base.shape.lists) * LANES, view.base.address
     vectors = task.vectors[places]
     queries, _codes = prepared(vectors, view.unit, task.band)
     cell = size * lists
-    work = _work(24 * cell + 8 * lists + 12 * size * (room + LANES))
+    work = _work(24 * cell + 8 * lists + 12 * size * (kept + LANES))
     visits = np.ndarray((lists, size), scan.VISIT, work)
     means = np.ndarray((size, lists), np.float32, work, 16 * cell)
     taken = np.ndarray((size, lists), np.int32, work, 20 * cell)
@@ -95,7 +99,7 @@ def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, r
     masks = np.array([address(mask) for mask in task.masks])
     excluded = (_NONE, _NONE) if task.excluded is None else (task.excluded, task.cuts)
     buffers = work[24 * cell + 8 * lists :]
-    select.equip(queries, places, (task.z, masks, task.which, *excluded), task.k, room, buffers)
+    select.equip(queries, places, (task.z, masks, task.which, *excluded), task.k, kept, buffers)
     scan.orient(base, queries, means)
     parts = base, view.delta.address
     scanned = (task.extract or view.base).address
@@ -113,9 +117,6 @@ def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, r
     return left
 
 
-_NONE = np.empty(0, np.int64)
-
-
 def rescore(
     view: View,
     vectors: Array,
@@ -126,12 +127,11 @@ def rescore(
     found: Found,
     places: Array,
 ) -> None:
-    """Rank each query's first `counts` keys by their true rows. Of equal scores, low keys win."""
+    """Order each query's first `counts` keys by their true rows. Of equal scores, low keys win."""
     keys.sort()
     cells = np.flatnonzero(np.arange(keys.shape[1]) < counts[:, None])
     entries, step = np.full_like(keys, select.NO_KEY), max(_ROW_BYTES // vectors[0].nbytes, 256)
-    for start in range(0, len(cells), step):
-        own = cells[start : start + step]
-        select.list_scores(vectors, fetch(keys.take(own)), own, view.unit, entries)
+    for piece in pieces(cells, step):
+        select.list_scores(vectors, fetch(keys.take(piece)), piece, view.unit, entries)
     entries.sort()
     select.give_scores(keys, entries, k, places, tuple(found))

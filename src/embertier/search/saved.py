@@ -11,6 +11,7 @@ from embertier.kernels.layout import Array
 from embertier.search.calibration import Calibration
 from embertier.store.files.folder import Folder
 from embertier.store.files.manifest import Blob
+from embertier.store.tiers.column import Column
 
 FORMAT = 1
 DESCRIPTION, CODES, CHANGED, SAMPLE = "index.json", "index.codes", "index.changed", "index.sample"
@@ -18,6 +19,10 @@ DESCRIPTION, CODES, CHANGED, SAMPLE = "index.json", "index.codes", "index.change
 
 def content(folder: Folder, blob: Blob) -> Array:
     return np.frombuffer(folder.map(blob.name, blob.size).whole(blob.crc), np.uint8)
+
+
+def sample_among(folder: Folder, column: Column) -> Array:
+    return content(folder, column.files[SAMPLE]).view(np.float32).reshape(-1, column.dim).copy()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class Request:
 
     @property
     def texts(self) -> set[str]:
-        return {own.text for own in self.filters if own}
+        return {bound.text for bound in self.filters if bound}
 
 
 def _exclusions(view: View, lists: list[Array]) -> tuple[Array, Array]:
@@ -51,18 +50,18 @@ def tasks(loaded: LoadedIndex, request: Request) -> Iterator[tuple[query.Task, A
     step = max(_MASK_BYTES // view.alive.nbytes, 1)
     useful = np.asarray(request.vectors.any(axis=1))
     for first in range(0, len(request.filters), step):
-        sets = [loaded.masks.of(own) for own in request.filters[first : first + step]]
+        sets = [loaded.masks.of(bound) for bound in request.filters[first : first + step]]
         places, which = np.arange(size), request.which
         if len(request.filters) > step:
             places, which = places[which // step == first // step], which % step % len(sets)
-        if not (most := min(k, max(own.rows for own in sets))):
+        if not (most := min(k, max(eligible.rows for eligible in sets))):
             continue
-        z = np.array([calibration.z_for(k, recall, own) for own in sets])[which]
+        z = np.array([calibration.z_for(k, recall, eligible) for eligible in sets])[which]
         if cuts is not None and (many := np.diff(cuts) > k).any():
-            safe = [calibration.z_for(k, recall, own._replace(is_fair=False)) for own in sets]
+            safe = [calibration.z_for(k, recall, rows._replace(is_fair=False)) for rows in sets]
             z = np.where(many, np.maximum(z, np.array(safe)[which]), z)
-        masks = [own.bits for own in sets]
-        own = query.Task(request.vectors, most, z, band, masks, which, excluded, cuts)
+        masks = [eligible.bits for eligible in sets]
+        task = query.Task(request.vectors, most, z, band, masks, which, excluded, cuts)
         if not useful[places].all():
             # All rows tie for a query of zeros, so only the lowest keys can be among its hits.
             zeros, places = places[~useful[places]], places[useful[places]]
@@ -71,8 +70,8 @@ def tasks(loaded: LoadedIndex, request: Request) -> Iterator[tuple[query.Task, A
                 view.lowest(bits, count) if i in which[zeros] else bits
                 for i, bits in enumerate(masks)
             ]
-            yield replace(own, masks=lowest, band=1.0), zeros
-        yield own, places
+            yield replace(task, masks=lowest, band=1.0), zeros
+        yield task, places
 
 
 def _extract(view: View, bits: Array) -> Part | None:
@@ -83,7 +82,7 @@ def _extract(view: View, bits: Array) -> Part | None:
     return view.base.extract(bits, rows) if pays else None
 
 
-def on_host(loaded: LoadedIndex, request: Request, workers: Workers) -> Any:
+def on_host(loaded: LoadedIndex, request: Request, workers: Workers) -> query.Found:
     view, found = loaded.view, query.Found.nothing(len(request.vectors), request.k)
     is_estimated = False
     for task, places in tasks(loaded, request):
@@ -91,8 +90,8 @@ def on_host(loaded: LoadedIndex, request: Request, workers: Workers) -> Any:
         if len(task.masks) == 1 and len(places) >= _EXTRACT_QUERIES:
             task.extract = _extract(view, task.masks[0])
 
-        def work(own: Array, task: query.Task = task) -> None:
-            query.run(view, task, loaded.fetch, found, own)
+        def work(piece: Array, task: query.Task = task) -> None:
+            query.run(view, task, loaded.fetch, found, piece)
 
         if (threads := min(workers.threads, len(places) // _THREAD_QUERIES)) > 1:
             workers.each(work, np.array_split(places, threads))

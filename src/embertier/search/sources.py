@@ -17,8 +17,8 @@ Chosen = Callable[[Array], Array] | None  # which keys an index is for, if not f
 
 def watch(engine: Engine, column: Column) -> Watch:
     """The caller holds `writing`, as for all else here."""
-    column.watches.add(own := Watch(engine.catalog.version.number))
-    return own
+    column.watches.add(new := Watch(engine.catalog.version.number))
+    return new
 
 
 class Snapshot:
@@ -63,12 +63,13 @@ def catch_up(
         # Taken now, since the view may make them spill.
         keys = np.append(keys, np.array(column.dirty, np.int64))
         if since < column.state.horizon:  # the feed no longer has all the deletions
-            view.keep_only(keys_in(own)[stamps_in(own) & 1 == 0] for own in column.disk.scan())
+            batches = column.disk.scan()
+            view.keep_only(keys_in(batch)[stamps_in(batch) & 1 == 0] for batch in batches)
         for batch in column.disk.scan(since):
             apply(*column.decode_records(batch))
     keys, step = np.unique(keys), _STEP_BYTES // max(column.width, 4 * column.dim)
     engine.writer.write_back((column, keys))
     for start in range(0, len(keys), step):
-        stored, found = engine.catalog.host.peek(column, own := keys[start : start + step])
-        apply(own, column.decode(found_addresses(stored, found)), ~found)
+        stored, found = engine.catalog.host.peek(column, piece := keys[start : start + step])
+        apply(piece, column.decode(found_addresses(stored, found)), ~found)
     view.rows = count_bits(view.alive)

@@ -23,6 +23,7 @@ _TOKEN = re.compile(
 _CONSTANTS = {"TRUE": True, "FALSE": False, "NULL": None}
 _KEYWORDS = {"AND", "OR", "NOT", "IN", "BETWEEN", "IS", *_CONSTANTS}
 _ORDERS = ("<", "<=", ">", ">=")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 COLUMN, PARAMETER, CONSTANT = range(3)
 
 
@@ -31,9 +32,7 @@ class Moment(int):
 
     @classmethod
     def of(cls, time: datetime, nanoseconds: int) -> "Moment":
-        since = (time if time.tzinfo else time.replace(tzinfo=UTC)) - datetime(
-            1970, 1, 1, tzinfo=UTC
-        )
+        since = (time if time.tzinfo else time.replace(tzinfo=UTC)) - _EPOCH
         return cls(1000 * (since // timedelta(microseconds=1)) + nanoseconds)
 
     @classmethod
@@ -87,9 +86,8 @@ def pointing(text: str, place: int, problem: str) -> str:
     """A message with the text around a place, and a mark under it."""
     start = max(place - 40, 0)
     shown = "".join(c if c.isprintable() else " " for c in text[start : place + 40])
-    return (
-        f"{problem}, at character {place + 1} of the filter:\n  {shown}\n  {' ' * (place - start)}^"
-    )
+    mark = " " * (place - start) + "^"
+    return f"{problem}, at character {place + 1} of the filter:\n  {shown}\n  {mark}"
 
 
 class _Parser:
@@ -120,9 +118,8 @@ class _Parser:
     def _expected(self, what: str) -> BadValueError:
         if self._token in ("'", '"'):
             return self._fail("this quote is never closed")
-        return self._fail(
-            f"expected {what}, not {repr(self._token[:40]) if self._token else 'the end'}"
-        )
+        found = repr(self._token[:40]) if self._token else "the end"
+        return self._fail(f"expected {what}, not {found}")
 
     def _need(self, symbol: str) -> None:
         if not self._take(symbol):

@@ -13,17 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from embertier.errors import BadTypeError, BadValueError
-from embertier.search import syntax
-from embertier.search.cells import (
-    BOOLEAN,
-    DECIMAL,
-    FLOAT,
-    NANOSECONDS,
-    NOTHING,
-    STRING,
-    TIME,
-    form_of,
-)
+from embertier.search import cells, syntax
+from embertier.search.cells import BOOLEAN, DECIMAL, FLOAT, NANOSECONDS, NOTHING, STRING, TIME
 from embertier.search.syntax import Moment
 
 MAX_VALUES, MAX_FILTER_VALUES = 1 << 20, 1 << 22  # in one list; in all of a filter's parameters
@@ -130,7 +121,7 @@ def _arrow_values(column: Any) -> Iterable[Value]:
     """Python's own times have neither nanoseconds nor the years past 9999."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
-    kind, held, tick = form_of(column.type)
+    kind, held, tick = cells.form_of(column.type)
     if kind != TIME:
         return map(value_of, column.to_pylist())
     return (NULL if n is None else Value(TIME, n * tick) for n in column.cast(held).to_pylist())

@@ -19,8 +19,8 @@ def count_bits(bits: Array) -> int:
 
 def positions_in(bits: Array) -> Array:
     words = np.flatnonzero(bits)
-    own = np.flatnonzero(np.unpackbits(bits[words].view(np.uint8), bitorder="little"))
-    positions: Array = words[own // LANES] * LANES + own % LANES
+    ones = np.flatnonzero(np.unpackbits(bits[words].view(np.uint8), bitorder="little"))
+    positions: Array = words[ones // LANES] * LANES + ones % LANES
     return positions
 
 
@@ -37,8 +37,8 @@ class View:
     A key keeps its position in the delta even while it is deleted.
     """
 
-    def __init__(self, base: Part, unit: bool, room: IndexMemory) -> None:
-        self.base, self.unit, self._room = base, unit, room
+    def __init__(self, base: Part, unit: bool, memory: IndexMemory) -> None:
+        self.base, self.unit, self._memory = base, unit, memory
         shape = Shape(base.shape.dim, 0, 1)
         self.delta = Part(np.zeros(shape.size_bytes, np.uint8), shape)
         self.delta_rows = 0  # the positions that it has given out
@@ -97,11 +97,11 @@ class View:
         bitmaps.set_bits(self.alive, self.locate(keys), False)
         picks = np.flatnonzero(~deleted)
         positions = self.delta.locate(keys[picks])
-        new = positions < 0
-        positions[new] = self.delta_rows + np.arange(np.count_nonzero(new))
-        self._make_room(self.delta_rows + int(np.count_nonzero(new)))
+        new = np.flatnonzero(positions < 0)
+        positions[new] = self.delta_rows + np.arange(len(new))
+        self._grow_delta(self.delta_rows + len(new))
         self.delta.enter(positions[new], keys[picks[new]])
-        self.delta_rows += int(np.count_nonzero(new))
+        self.delta_rows += len(new)
         self.delta.put(positions, Coded.of(rows, self.unit), picks)
         self.edited[positions // LANES] = self.edits
         bitmaps.set_bits(self.alive, positions + self.base.size, True)
@@ -118,12 +118,12 @@ class View:
         self.alive[: self.size // LANES] &= bits[: self.size // LANES]
         self.rows = count_bits(self.alive)
 
-    def _make_room(self, rows: int) -> None:
+    def _grow_delta(self, rows: int) -> None:
         old = self.delta
         if rows <= old.size:
             return
         shape = old.shape._replace(blocks=blocks_for(max(rows, 2 * old.size)))
-        new = Part(self._room.zeros(shape.size_bytes), shape)
+        new = Part(self._memory.zeros(shape.size_bytes), shape)
         new.codes[: old.shape.blocks], new.scales[: old.size] = old.codes, old.scales
         for start in range(0, self.delta_rows, _STEP):
             stop = min(start + _STEP, self.delta_rows)
