@@ -15,8 +15,8 @@ def test_the_metrics_equal_their_definitions():
     def loss(chances):
         return -np.log(np.where(labels, chances, 1 - chances)).mean()
 
-    own = loss(1 / (1 + np.exp(-logits)))
-    wanted = (pairs.mean() + 1) / 2, own, own / loss(labels.mean())
+    log_loss = loss(1 / (1 + np.exp(-logits)))
+    wanted = (pairs.mean() + 1) / 2, log_loss, log_loss / loss(labels.mean())
     assert tuple(metrics.result().values()) == pytest.approx(wanted, rel=1e-5)
 
 

@@ -9,7 +9,7 @@ from tests.cli.test_train import call
 
 
 def content(folder):
-    return {own: own.read_bytes() for own in folder.rglob("*") if own.is_file()}
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 @pytest.mark.slow
@@ -23,7 +23,7 @@ def test_criteo_halves_within_its_budget_and_the_source_stays(data, path, tmp_pa
     result = call("compress", path, out, "--eval", held_out, *given)
     assert content(path) == before
     assert result["bytes_after"] <= result["bytes_before"] / 2
-    assert result["state_bytes"] > 4 * sum(own["rows"] for own in result["tables"].values())
+    assert result["state_bytes"] > 4 * sum(table["rows"] for table in result["tables"].values())
     assert result["auc_before"] == pytest.approx(trained["auc"], abs=1e-4)
     scores = np.array(call("predict", out, held_out)["scores"])
     labels = np.array([line[0] == "1" for line in held_out.read_text().splitlines()])
@@ -114,8 +114,8 @@ def test_the_deviation_of_a_drop_in_auc_is_that_of_fresh_samples():
     assert changes[-1].before == pytest.approx(
         (scores[labels == 1, None] > scores[labels == 0]).mean()
     )
-    spread = np.std([own.loss for own in changes])
-    assert np.mean([own.deviation for own in changes]) == pytest.approx(spread, rel=0.12)
+    spread = np.std([change.loss for change in changes])
+    assert np.mean([change.deviation for change in changes]) == pytest.approx(spread, rel=0.12)
 
 
 def test_trying_many_candidates_seldom_passes_a_bad_one():
@@ -125,7 +125,7 @@ def test_trying_many_candidates_seldom_passes_a_bad_one():
         return {"auc": Change(0, 0, random.normal(0.0011, 0.001), 0.001)}
 
     choices = [Search(options, {"auc": 0.001}, compare).run() for _ in range(400)]
-    assert np.mean(["narrow" in own.values() for own in choices]) < 0.06
+    assert np.mean(["narrow" in chosen.values() for chosen in choices]) < 0.06
 
 
 def test_no_change_in_a_few_queries_proves_little():

@@ -44,7 +44,7 @@ def test_a_sample_of_many_keys_gives_their_number_and_skew(tmp_path):
     table = plan.place(tmp_path / "keys.npy", dim=8, machine="cpu-server")["tables"]["item"]
     assert table["rows"] == pytest.approx(len(np.unique(keys)), rel=0.02)
     assert table["skew"] == pytest.approx(1.05, abs=0.1)
-    distinct = np.mean([len(set(own)) for own in keys[: 4096 * 99].reshape(-1, 4096).tolist()])
+    distinct = np.mean([len(set(batch)) for batch in keys[: 4096 * 99].reshape(-1, 4096).tolist()])
     assert table["distinct_per_batch"] == pytest.approx(distinct, rel=0.01)
 
 
@@ -56,7 +56,7 @@ def test_the_closest_level_fills_first(tmp_path, gib, kind, hosts, gpus):
     work = described(tmp_path, [{"rows": gib * GIB // 550 // 100, "dim": 128, "count": 100}])
     result = plan.place(work, machine="h100-cluster")
     assert (result["kind"], result["hosts"], result["gpus"]) == (kind, hosts, gpus)
-    assert [own["kind"] for own in result["alternatives"]][:4] == [
+    assert [layout["kind"] for layout in result["alternatives"]][:4] == [
         "gpu",
         "hybrid",
         "host",
@@ -75,9 +75,9 @@ def test_what_does_not_fit_names_the_tier_and_the_bytes():
 
 def test_precision_falls_only_as_far_as_brings_rows_closer():
     result = plan.place("mlperf-dlrm-dcnv2", machine="h100", training=False, min_dtype="int8")
-    dtypes = {own["dtype"] for own in result["tables"].values() if own["rows"] < 10**7}
+    dtypes = {table["dtype"] for table in result["tables"].values() if table["rows"] < 10**7}
     assert (result["kind"], dtypes) == ("gpu", {"float32"})
-    assert sum(own["rows"] for own in result["tables"].values()) == 204_184_588
+    assert sum(table["rows"] for table in result["tables"].values()) == 204_184_588
 
 
 def test_more_memory_is_said_to_help_only_where_it_would():
@@ -116,7 +116,7 @@ def test_a_log_is_planned_and_trained_by_its_plan(tmp_path, path):
     call("train", "dlrm", log, "--store", path, "--plan", tmp_path / "plan", *SMALL[:4])
     with et.open(path, readonly=True) as store:
         assert {name: (len(store[name]), store[name].dim, store[name].dtype) for name in store} == {
-            name: (own["rows"], 8, "bfloat16") for name, own in result["tables"].items()
+            name: (table["rows"], 8, "bfloat16") for name, table in result["tables"].items()
         }
 
 
@@ -155,11 +155,11 @@ def test_a_sweep_measures_each_shape_and_leaves_nothing(tmp_path):
     axes = "--hash-size", 9000, "--sparse-features", "2,3", "--batch-size", 64, "--mlp", "8x1"
     axes += "--placement", "host,disk:10%"
     result = call("sweep", *axes, "--seconds", 0, "--folder", tmp_path, "--report", tmp_path / "r")
-    assert [own["varied"] for own in result["runs"]] == ["base", "sparse_features", "placement"]
-    for own in result["runs"]:
-        assert all(own["stage_seconds"][n] > 0 for n in ("lookup", "dense", "gradients", "update"))
-        assert own["predicted_step_seconds"] > 0
-    assert [own.name for own in tmp_path.iterdir()] == ["r"]
+    assert [run["varied"] for run in result["runs"]] == ["base", "sparse_features", "placement"]
+    for run in result["runs"]:
+        assert all(run["stage_seconds"][n] > 0 for n in ("lookup", "dense", "gradients", "update"))
+        assert run["predicted_step_seconds"] > 0
+    assert [file.name for file in tmp_path.iterdir()] == ["r"]
     with pytest.raises(ValueError, match="a placement is"):
         plan.sweep(placement=["cloud"], folder=tmp_path)
 

@@ -1,6 +1,6 @@
 """A DLRM for one log's columns, and how it is described in a store."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from embertier.formats.names import CLICK_MODEL
 from embertier.kernels.layout import Array
 from embertier.models.dlrm import DLRM
 from embertier.models.metrics import ClickMetrics
-from embertier.models.team import SharedLog, Team
+from embertier.models.team import Team
 
 FORMAT = 2  # since which a schema has gaps
 _SAMPLE_ROWS, _SCORE_ROWS = 8192, 2048
@@ -62,25 +62,23 @@ class ClickModel(torch.nn.Module):
         dtypes = store._catalog.options.plan.dtype if own.dtype is None else {}
         if saved_run(store):  # `compress` may have changed them
             dtypes = {name: store[name].dtype for name in store}
+        dim, usual = settings.dim, settings.dtype or "float32"
         tables = [
-            store.create_table(n, own.dim, dtypes.get(n, own.dtype or "float32"), exist_ok=True)
-            for n in schema.tables
+            store.create_table(name, dim, dtypes.get(name, usual), exist_ok=True)
+            for name in schema.tables
         ]
         sparse = nn.EmbeddingBagCollection(
             tables,
-            seed=own.seed,
-            min_count=own.min_count,
-            expire_after=own.expire_after,
-            hash_rows=own.hash_rows,
+            seed=settings.seed,
+            min_count=settings.min_count,
+            expire_after=settings.expire_after,
+            hash_rows=settings.hash_rows,
         )
+        bottom, top, interaction = settings.bottom, settings.top, settings.interaction
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(own.seed)
+            torch.default_generator.manual_seed(settings.seed)
             self.dlrm = DLRM(
-                sparse,
-                2 * len(schema.dense),
-                bottom=own.bottom,
-                top=own.top,
-                interaction=own.interaction,
+                sparse, 2 * len(schema.dense), bottom=bottom, top=top, interaction=interaction
             )
         self.register_buffer("mean", torch.zeros(len(schema.dense)))
         self.register_buffer("deviation", torch.ones(len(schema.dense)))
@@ -121,16 +119,19 @@ class ClickModel(torch.nn.Module):
         cuts = batch.offsets[np.arange(len(self.schema.ids) + 1) * len(batch.labels)]
         return dict(zip(self.dlrm.sparse.features, np.split(batch.keys, cuts[1:-1]), strict=True))
 
-    def logits(self, log: ClickLog | SharedLog) -> Iterator[tuple[Array, Array]]:
+    def logits(
+        self, log: ClickLog, part: Callable[[int], slice] = slice
+    ) -> Iterator[tuple[Array, Array]]:
         """Batches of logits and labels, in the log's order. This leaves the model in eval mode."""
-        for batch in nn.lookahead(log.batches(_SCORE_ROWS), self.eval(), 2, keys=self.keys_in):
+        batches = log.batches(_SCORE_ROWS, part=part)
+        for batch in nn.lookahead(batches, self.eval(), 2, keys=self.keys_in):
             with torch.no_grad():
                 logits = self(batch).numpy(force=True)
             yield logits, batch.labels
 
     def evaluate(self, log: ClickLog, team: Team) -> dict[str, float | None]:
         metrics = ClickMetrics()
-        for batch in self.logits(SharedLog(log, team)):
+        for batch in self.logits(log, team.part):
             metrics.add(*batch)
         metrics.combine(team.total)
         return metrics.result()

@@ -35,12 +35,8 @@ class Rectified(torch.nn.Linear):
 
     def forward(self, given: torch.Tensor) -> torch.Tensor:
         plain = given.is_cpu and given.dtype == self.weight.dtype == torch.float32
-        if (
-            _AVAILABLE
-            and plain
-            and given.numel() * self.out_features >= _LEAST_PRODUCTS
-            and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
-        ):
+        pays = _AVAILABLE and plain and given.numel() * self.out_features >= _LEAST_PRODUCTS
+        if pays and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")):
             out: torch.Tensor = _Rectified.apply(given, self.weight, self.bias)  # type: ignore[no-untyped-call]
             return out
         return super().forward(given).relu_()

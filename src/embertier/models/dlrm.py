@@ -39,8 +39,8 @@ class _FusedDot(torch.autograd.Function):
         dot: _Dot = ctx.dot
         given = dense.numpy(force=True), sparse.numpy(force=True)
         outs = np.empty_like(given[0]), dot.gradients(*sparse.shape)
-        own = gradient.contiguous().numpy(force=True)
-        kernels.backward(*dot.span(sparse), given, dot.places, own, outs)
+        incoming = gradient.contiguous().numpy(force=True)
+        kernels.backward(*dot.span(sparse), given, dot.places, incoming, outs)
         return *map(torch.from_numpy, outs), None
 
 
@@ -61,12 +61,8 @@ class _Dot(torch.nn.Module):
 
     def forward(self, dense: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
         sparse = sparse.unflatten(1, (-1, dense.shape[1]))
-        fusable = dense.is_cpu and dense.dtype == sparse.dtype == torch.float32
-        if (
-            fusable
-            and len(self.places) <= kernels.MAX_VECTORS
-            and not torch.compiler.is_compiling()
-        ):
+        plain = dense.is_cpu and dense.dtype == sparse.dtype == torch.float32
+        if plain and len(self.places) <= kernels.MAX_VECTORS and not torch.compiler.is_compiling():
             out: torch.Tensor = _FusedDot.apply(dense.contiguous(), sparse.contiguous(), self)  # type: ignore[no-untyped-call]
             return out
         vectors = torch.cat([dense.unsqueeze(1), sparse], 1)
@@ -74,11 +70,11 @@ class _Dot(torch.nn.Module):
 
 
 class _Cross(torch.nn.Module):
-    def __init__(self, size: int, layers: int, rank: int) -> None:
+    def __init__(self, size: int, layers: int, inner: int) -> None:
         super().__init__()
-        self.out_features, rank = size, min(rank, size)
+        self.out_features, inner = size, min(inner, size)
         self.layers = torch.nn.ModuleList(
-            torch.nn.Sequential(torch.nn.Linear(size, rank, False), torch.nn.Linear(rank, size))
+            torch.nn.Sequential(torch.nn.Linear(size, inner, False), torch.nn.Linear(inner, size))
             for _ in range(layers)
         )
 
@@ -119,8 +115,8 @@ class DLRM(torch.nn.Module):
         self.bottom = _mlp([max(inputs, 1), *bottom, dims[0]])
         if interaction == "dcn":
             layers = whole_number(cross_layers, "cross_layers", 1, 64)
-            rank = whole_number(cross_rank, "cross_rank", 1, MAX_UNITS)
-            self.interaction: _Dot | _Cross = _Cross(dims[0] + sum(dims), layers, rank)
+            cross_rank = whole_number(cross_rank, "cross_rank", 1, MAX_UNITS)
+            self.interaction: _Dot | _Cross = _Cross(dims[0] + sum(dims), layers, cross_rank)
         elif interaction != "dot":
             raise BadValueError(f'interaction must be "dot" or "dcn", not {interaction!r}')
         elif len(set(dims)) > 1:

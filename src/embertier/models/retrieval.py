@@ -76,12 +76,7 @@ class Run:
             size = min(max(len(self._targets) // _AIM_STEPS, _LEAST_BATCH), Settings.batch_size)
             settings = Settings(**{"batch_size": size, **given})
             self.position = Position(checksum, epochs or EPOCHS)
-            _fill(
-                self._table(seen.ITEMS, data.items, settings.dim),
-                data.items,
-                settings.seed,
-                self._team,
-            )
+            self._fill_items(settings)
         self.model = TwoTower(store[seen.ITEMS], settings)
         self._optimizer = optim.RowwiseAdagrad(self.model, settings.lr)
         if saved:
@@ -90,27 +85,33 @@ class Run:
     def _table(self, name: str, ids: Array, dim: int) -> Table:
         return self._store.create_table(name, dim, key_type=key_type(ids), exist_ok=True)
 
+    def _fill_items(self, settings: Settings) -> None:
+        """Every item gets a row, also one that training never meets."""
+        ids, random = self._data.items, np.random.default_rng(settings.seed % 2**64)
+        table = self._table(seen.ITEMS, ids, settings.dim)
+        for piece in _pieces(ids):
+            part = self._team.part(len(piece))
+            table.upsert(piece[part], random.uniform(-0.05, 0.05, (len(piece), table.dim))[part])
+
     def _shares(self, numbers: Array) -> Iterator[Array]:
-        for own in np.split(numbers, range(_STEP, len(numbers), _STEP)):
-            yield own[self._team.part(len(own))]
+        return (piece[self._team.part(len(piece))] for piece in _pieces(numbers))
 
     def _before(self, starts: Array, stops: Array) -> Histories:
         return Histories.before(self._keys, starts, stops, self.model.settings.history)
 
     def _batches(self) -> Iterator[tuple[Histories, Array, Array, slice]]:
-        own, position = self.model.settings, self.position
-        order = np.random.default_rng([own.seed % 2**64, position.epoch]).permutation(self._targets)
-        for start in range(position.batches * own.batch_size, len(order), own.batch_size):
-            places = order[start : start + own.batch_size]
+        position, size = self.position, self.model.settings.batch_size
+        random = np.random.default_rng([self.model.settings.seed % 2**64, position.epoch])
+        order = random.permutation(self._targets)
+        for start in range(position.batches * size, len(order), size):
+            places = order[start : start + size]
             shares = self._log_counts[self._data.taken[places]]
-            mine = places[part := self._team.part(len(places))]
-            yield self._before(self._starts[mine], mine), self._keys[places], shares, part
+            local = places[part := self._team.part(len(places))]
+            yield self._before(self._starts[local], local), self._keys[places], shares, part
 
     def train(self, save_every: int | None, report: Callable[[int, int], None]) -> Iterator[float]:
         """Gives each epoch's loss. `report` is told the pairs that are done, and those in all."""
-        position = self.position
-        pairs = len(self._targets)
-        save_at = next_save(time.monotonic())
+        position, pairs, save_at = self.position, len(self._targets), next_save(time.monotonic())
 
         def keys(batch: tuple[Histories, Array, Array, slice]) -> dict[str, Array]:
             return {seen.ITEMS: np.append(batch[0].keys, batch[1])}
@@ -124,9 +125,8 @@ class Run:
                 self._optimizer.zero_grad()
                 position.batches += 1
                 began = time.monotonic()
-                total, stop, due = self._team.total(
-                    [loss.item(), self.stop, began > save_at]
-                ).tolist()
+                local = loss.item(), self.stop, began > save_at
+                total, stop, due = self._team.total(local).tolist()
                 position.loss += (total - position.loss) / position.batches
                 done = min(position.batches * self.model.settings.batch_size, pairs)
                 report(position.epoch * pairs + done, position.epochs * pairs)
@@ -140,19 +140,15 @@ class Run:
 
     def _save(self, ready: bool) -> None:
         run = {"format": seen.FORMAT, "settings": asdict(self.model.settings), "ready": ready}
-        run["columns"] = self._data.columns
-        meta = {
-            **self._store.meta,
-            seen.META_KEY: {**run, "position": asdict(self.position), "launch": self._launch},
-        }
+        run["columns"], run["position"] = self._data.columns, asdict(self.position)
+        meta = {**self._store.meta, seen.META_KEY: {**run, "launch": self._launch}}
         nn.save(self._store, self.model, self._optimizer, meta=meta)
 
     @torch.no_grad()
     def _vectors(self, users: Array, held_out: int) -> Array:
         cuts = self._data.cuts
-        vectors: Array = self.model.eval()(
-            self._before(cuts[users], cuts[users + 1] - held_out)
-        ).numpy(force=True)
+        histories = self._before(cuts[users], cuts[users + 1] - held_out)
+        vectors: Array = self.model.eval()(histories).numpy(force=True)
         return vectors
 
     def finish(self, attributes: dict[str, Any] | None) -> Index:
@@ -164,8 +160,8 @@ class Run:
         index = store.create_index(seen.ITEMS, "cosine", attributes, exist_ok=True)
         users = self._table(seen.USERS, data.users, index.table.dim)
         numbers = np.arange(len(data.users))
-        for own in self._shares(numbers):
-            users.upsert(data.users[own], self._vectors(own, 0))
+        for share in self._shares(numbers):
+            users.upsert(data.users[share], self._vectors(share, 0))
         if not (sample := self._vectors(numbers[:: len(numbers) // _SAMPLE + 1], 0)).any():
             raise Error("the rows have grown out of all bounds; train anew with a lower --lr")
         index.calibrate(sample, TOP)
@@ -175,12 +171,12 @@ class Run:
         return index
 
     def test(self, index: Index) -> dict[str, Any]:
-        """Rank all items but the seen ones: exactly, as `recommend` does, and by int8 alone."""
+        """Search all items but the seen ones: exactly, as `recommend` does, and by int8 alone."""
         cuts = self._data.cuts
         tested = np.flatnonzero(np.diff(cuts) > 1)
         tested = tested[:: (len(tested) - 1) // _MOST_TESTS + 1]
         ways = {"": (1.0, True), "search_": (0.95, True), "int8_": (1.0, False)}
-        ranks: dict[str, list[Array]] = {way: [] for way in ways}
+        places: dict[str, list[Array]] = {way: [] for way in ways}
         for users in self._shares(tested):
             vectors, lasts = self._vectors(users, 1), cuts[users + 1] - 1
             known = [self._keys[a:b] for a, b in zip(cuts[users], lasts, strict=True)]
@@ -188,23 +184,16 @@ class Run:
             for way, (recall, rescore) in ways.items():
                 hits = index._search(replace(request, recall=recall, rescore=rescore), None)
                 right = (hits.keys == self._keys[lasts, None]) & (hits.scores > -np.inf)
-                ranks[way].append(right.nonzero()[1])
-        gains = (1 / np.log2(np.concatenate(ranks[""]) + 2)).sum()
-        *found, gain = self._team.total(
-            [*(sum(map(len, own)) for own in ranks.values()), gains]
-        ).tolist()
-        result = {
-            f"{way}hit_rate_at_10": n / len(tested) for way, n in zip(ways, found, strict=True)
-        }
-        return {**result, "ndcg_at_10": float(gain) / len(tested), "tested_users": len(tested)}
+                places[way].append(right.nonzero()[1])
+        gains = (1 / np.log2(np.concatenate(places[""]) + 2)).sum()
+        counts = [sum(map(len, places[way])) for way in ways]
+        *rates, gain = (self._team.total([*counts, gains]) / len(tested)).tolist()
+        result = {f"{way}hit_rate_at_10": rate for way, rate in zip(ways, rates, strict=True)}
+        return {**result, "ndcg_at_10": gain, "tested_users": len(tested)}
 
 
-def _fill(table: Table, ids: Array, seed: int, team: Team) -> None:
-    """Every item gets a row, also one that training never meets."""
-    random = np.random.default_rng(seed % 2**64)
-    for own in np.split(ids, range(_STEP, len(ids), _STEP)):
-        part = team.part(len(own))
-        table.upsert(own[part], random.uniform(-0.05, 0.05, (len(own), table.dim))[part])
+def _pieces(values: Array) -> list[Array]:
+    return np.split(values, range(_STEP, len(values), _STEP))
 
 
 def _continued(

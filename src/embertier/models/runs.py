@@ -37,9 +37,8 @@ class Request:
 def start(store: Store, request: Request) -> Trainer:
     check_format(request.hints.format, FORMATS)
     files, saved = files_in(request.data), saved_run(store)
-    position = Position(
-        list(map(_fingerprint, files)), sum(f.stat().st_size for f in files), request.epochs or 1
-    )
+    size_bytes = sum(file.stat().st_size for file in files)
+    position = Position(list(map(_fingerprint, files)), size_bytes, request.epochs or 1)
     team = Team(store)
     if saved and not (request.resume or team.has_restarted(saved)):
         raise BadValueError(f"{store.path} has a model; pass --resume, or use another --store")
@@ -95,8 +94,8 @@ def _check_same(model: ClickModel, request: Request, files: list[Path]) -> None:
     dtype = model.dlrm.sparse._tables[0].dtype  # which the settings may leave to a plan
     check_same_settings(request.settings, {**vars(model.settings), "dtype": dtype})
     if request.roles != Roles():
-        told, own = _inferred(files, request), model.schema
-        if (told.label, {*told.dense}, {*told.ids}) != (own.label, {*own.dense}, {*own.ids}):
+        new, old = _inferred(files, request), model.schema
+        if (new.label, {*new.dense}, {*new.ids}) != (old.label, {*old.dense}, {*old.ids}):
             raise BadValueError(
                 "the run has other columns; to resume, leave out the flags that name them"
             )

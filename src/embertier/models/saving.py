@@ -16,6 +16,6 @@ def next_save(began: float) -> float:
 
 def check_same_settings(given: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     for name, value in given.items():
-        if value != (own := saved[name]):
+        if value != (old := saved[name]):
             flag = "--" + name.replace("_", "-")
-            raise BadValueError(f"the run has {flag} {own}, not {value}; to resume, leave it out")
+            raise BadValueError(f"the run has {flag} {old}, not {value}; to resume, leave it out")

@@ -3,7 +3,6 @@
 import os
 import socket
 import zlib
-from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 
 from embertier.api.store import Store
 from embertier.distributed import ShardedStore
-from embertier.formats.clicks import ClickLog, Clicks
 from embertier.kernels.layout import Array
 
 
@@ -35,21 +33,9 @@ class Team:
 
     def launch(self) -> int:
         """The same number for each of the restarts of one `torchrun`; or 0 with no ranks."""
-        own = f"{socket.gethostname()} {os.getppid()} {os.environ.get('TORCHELASTIC_RUN_ID')}"
-        return int(self.total(0 if self.rank else zlib.crc32(own.encode()))) if self.store else 0
+        who = f"{socket.gethostname()} {os.getppid()} {os.environ.get('TORCHELASTIC_RUN_ID')}"
+        return int(self.total(0 if self.rank else zlib.crc32(who.encode()))) if self.store else 0
 
     def has_restarted(self, saved: dict[str, Any]) -> bool:
         """Whether this very command made a checkpoint, before one of its ranks died."""
         return bool(self.store) and saved.get("launch") == self.launch()
-
-
-class SharedLog:
-    """Every rank reads all of a log, so that no batch depends on their number, and keeps a part."""
-
-    def __init__(self, log: ClickLog, team: Team) -> None:
-        self._log, self._team = log, team
-
-    def batches(
-        self, size: int, seed: Sequence[int] = (), skip: int = 0
-    ) -> Generator[Clicks, None, None]:
-        return self._log.batches(size, seed, skip, self._team.part)

@@ -1,7 +1,6 @@
 """The training loop of a click model on several ranks: in step, or each at its own pace."""
 
 import time
-from collections.abc import Callable, Generator, Iterator
 from itertools import islice
 from typing import Any
 
@@ -12,9 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from embertier import nn
 from embertier.distributed import ElasticAverage
 from embertier.distributed.messages import Mail
-from embertier.formats.clicks import Clicks
-from embertier.models.team import SharedLog
-from embertier.models.trainer import Learner, Position, Trainer
+from embertier.models.trainer import Batches, Report, Trainer
 from embertier.nn.gradients import is_handle
 
 _ROUND_STEPS = 128  # after so many, asynchronous trainers meet to see whether to save
@@ -22,7 +19,7 @@ _ROUND_STEPS = 128  # after so many, asynchronous trainers meet to see whether t
 
 def in_parallel(model: torch.nn.Module, group: Any) -> DistributedDataParallel:
     """DDP, for a model whose buffers never change."""
-    ignored = [name for name, own in model.named_parameters() if is_handle(own)]
+    ignored = [name for name, weight in model.named_parameters() if is_handle(weight)]
     ignored += [name for name, _ in model.named_buffers()]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
     return DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
@@ -37,35 +34,21 @@ class InStep(Trainer):
             self._learner.forward = in_parallel(self.model, self.team.store.trainer_group)
         self._learner.scale *= self.team.size  # since gradients are averaged
 
-    def _read(self, size: int, seed: tuple[int, int]) -> Generator[Clicks, None, None]:
-        return SharedLog(self._log, self.team).batches(size, seed, self.position.batches)
-
-    def _until_save(
-        self,
-        learners: list[Learner],
-        batches: Iterator[Clicks],
-        save_every: int | None,
-        report: Callable[[Position], None],
-    ) -> bool:
-        position, began, goes_on = self.position, time.perf_counter(), False
+    def _until_save(self, batches: Batches, save_every: int | None, report: Report) -> bool:
+        position = self.position
         assert self.team.store
         for batch in batches:
             with self.team.store._ranks.guarded():  # DDP knows no error of ours
-                own = (
-                    len(batch.labels),
-                    learners[0].step(batch),
-                    self.stop,
-                    time.monotonic() > self._save_at,
-                )
-            rows, loss, stop, due = self.team.total(own).tolist()
+                loss = self._learner.step(batch)
+            local = len(batch.labels), loss, self.stop, time.monotonic() > self._save_at
+            rows, loss, stop, due = self.team.total(local).tolist()
             position.batches += 1
             position.add(int(rows), loss)
             report(position)
             self.stopped = bool(stop)
-            if goes_on := bool(stop or (not position.batches % save_every if save_every else due)):
-                break
-        self.seconds += time.perf_counter() - began
-        return goes_on
+            if stop or (not position.batches % save_every if save_every else due):
+                return True
+        return False
 
 
 class Asynchronous(Trainer):
@@ -75,11 +58,11 @@ class Asynchronous(Trainer):
         assert self.team.store
         self._average = ElasticAverage(self.team.store, self.model)
 
-    def _ahead(self, read: Iterator[Clicks]) -> Iterator[Clicks]:
+    def _ahead(self, read: Batches) -> Batches:
         self._passed = self.position.batches  # of the log's batches, by this rank's reader
         return read
 
-    def _taken(self, batches: Iterator[Clicks], end: int) -> Iterator[Clicks]:
+    def _taken(self, batches: Batches, end: int) -> Batches:
         assert self.team.store
         calls, position = self.team.store._calls, self.position
         counter = f"{position.epoch} {position.batches}"
@@ -91,27 +74,20 @@ class Asynchronous(Trainer):
                 return
             yield batch
 
-    def _until_save(
-        self,
-        learners: list[Learner],
-        batches: Iterator[Clicks],
-        save_every: int | None,
-        report: Callable[[Position], None],
-    ) -> bool:
-        position, began, steps = self.position, time.perf_counter(), save_every or _ROUND_STEPS
+    def _until_save(self, batches: Batches, save_every: int | None, report: Report) -> bool:
+        position, steps = self.position, save_every or _ROUND_STEPS
         while True:
             sums = np.zeros(3)
             taken = self._taken(batches, position.batches + steps)
             for batch in nn.lookahead(taken, self.model, 1, keys=self.model.keys_in):
-                sums += 1, len(batch.labels), learners[0].step(batch)
+                sums += 1, len(batch.labels), self._learner.step(batch)
                 self._average.step()
-            own = *sums, self.stop, time.monotonic() > self._save_at
-            done, rows, loss, stop, due = self.team.total(own).tolist()
+            local = *sums, self.stop, time.monotonic() > self._save_at
+            done, rows, loss, stop, due = self.team.total(local).tolist()
             position.batches, self.stopped = position.batches + int(done), bool(stop)
             if done:
                 position.add(int(rows), loss)
                 report(position)
             if done < steps or stop or due or save_every:
                 self._average.settle()
-                self.seconds += time.perf_counter() - began
                 return bool(done == steps)

@@ -20,6 +20,8 @@ from embertier.models.team import Team
 from embertier.nn.gradients import is_handle
 
 BEST_TAG = "best"
+Batches = Iterator[Clicks]
+Scores = dict[str, float | None]
 
 
 @dataclass
@@ -39,6 +41,9 @@ class Position:
         self.loss += (total_loss - rows * self.loss) / self.epoch_rows
 
 
+Report = Callable[[Position], None]
+
+
 class Learner:
     def __init__(self, model: ClickModel) -> None:
         self.model, self.scale = model, 1 / model.settings.batch_size
@@ -53,8 +58,8 @@ class Learner:
         """A learner with gradients of its own, which updates these very weights."""
         twin = ClickModel(store, self.model.schema, self.model.settings)
         for tensors in (ClickModel.parameters, ClickModel.buffers):
-            for own, shared in zip(tensors(twin), tensors(self.model), strict=True):
-                own.data = shared.data
+            for tensor, shared in zip(tensors(twin), tensors(self.model), strict=True):
+                tensor.data = shared.data
         return Learner(twin)
 
     def step(self, batch: Clicks) -> float:
@@ -88,7 +93,7 @@ class Trainer:
         self.team = Team(store)
         self.seconds = 0.0  # spent on steps
         self._store, self._log, self._evaluation = store, log, evaluation
-        self._learner = Learner(model)
+        self._learner, self._twins = Learner(model), list[Learner]()
         if resume:
             nn.load(store, model, self._learner.optimizer)
         self._taking = threading.Lock()
@@ -99,20 +104,20 @@ class Trainer:
         pass
 
     def _read(self, size: int, seed: tuple[int, int]) -> Generator[Clicks, None, None]:
-        return self._log.batches(size, seed, self.position.batches)
+        """Every rank reads all of a log, so that no batch depends on their number."""
+        part = slice if self.team.is_asynchronous else self.team.part
+        return self._log.batches(size, seed, self.position.batches, part)
 
-    def _ahead(self, read: Iterator[Clicks]) -> Iterator[Clicks]:
+    def _ahead(self, read: Batches) -> Batches:
         return nn.lookahead(read, self.model, keys=self.model.keys_in)
 
-    def evaluate(self) -> dict[str, float | None]:
+    def evaluate(self) -> Scores:
         return self.model.evaluate(self._evaluation, self.team) if self._evaluation else {}
 
-    def run(
-        self, threads: int, save_every: int | None, report: Callable[[Position], None]
-    ) -> Iterator[dict[str, float | None]]:
+    def run(self, threads: int, save_every: int | None, report: Report) -> Iterator[Scores]:
         """Train until the last epoch has ended, and give the evaluation after each."""
         position, settings = self.position, self.model.settings
-        learners = [self._learner, *(self._learner.twin(self._store) for _ in range(threads - 1))]
+        self._twins = [self._learner.twin(self._store) for _ in range(threads - 1)]
         while position.epoch < position.epochs:
             if not position.batches:
                 position.epoch_rows, position.loss = 0, 0.0
@@ -120,14 +125,19 @@ class Trainer:
             with closing(self._read(size, seed)) as read:
                 self.model.train()
                 batches = self._ahead(read)
-                while self._until_save(learners, batches, save_every, report):
+                while True:
+                    began = time.perf_counter()
+                    goes_on = self._until_save(batches, save_every, report)
+                    self.seconds += time.perf_counter() - began
+                    if not goes_on:
+                        break
                     self._save()
                     if self.stopped:
                         return
             position.epoch, position.batches = position.epoch + 1, 0
             yield self._end_epoch()
 
-    def _end_epoch(self) -> dict[str, float | None]:
+    def _end_epoch(self) -> Scores:
         position = self.position
         try:
             scores = self.evaluate()
@@ -140,13 +150,7 @@ class Trainer:
         self._save(tag)
         return scores
 
-    def _until_save(
-        self,
-        learners: list[Learner],
-        batches: Iterator[Clicks],
-        save_every: int | None,
-        report: Callable[[Position], None],
-    ) -> bool:
+    def _until_save(self, batches: Batches, save_every: int | None, report: Report) -> bool:
         """Whether the epoch goes on. With several learners, none waits for another's step."""
         position, first, ended = self.position, self.position.batches, False
 
@@ -174,26 +178,21 @@ class Trainer:
                 ended = True
                 raise
 
-        began, cores = time.perf_counter(), torch.get_num_threads()
-        torch.set_num_threads(max(cores // len(learners), 1))
+        cores, threads = torch.get_num_threads(), 1 + len(self._twins)
+        torch.set_num_threads(max(cores // threads, 1))
         try:
-            with ThreadPoolExecutor(len(learners), "embertier-trainer") as pool:
-                others = [pool.submit(work, learner) for learner in learners[1:]]
-                work(learners[0])
+            with ThreadPoolExecutor(threads, "embertier-trainer") as pool:
+                others = [pool.submit(work, twin) for twin in self._twins]
+                work(self._learner)
         finally:
             torch.set_num_threads(cores)
         for other in others:
             other.result()
-        self.seconds += time.perf_counter() - began
         self.stopped = self.stop
         return not ended
 
     def _save(self, tag: str | None = None) -> None:
-        run = {
-            **self.model.description(),
-            "position": asdict(self.position),
-            "launch": self._launch,
-        }
+        run = self.model.description() | {"position": asdict(self.position), "launch": self._launch}
         began, meta = time.monotonic(), {**self._store.meta, CLICK_MODEL: run}
         nn.save(self._store, self.model, self._learner.optimizer, tag=tag, meta=meta)
         self._save_at = next_save(began)

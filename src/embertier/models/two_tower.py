@@ -62,6 +62,5 @@ class TwoTower(torch.nn.Module):
         users, items = self(histories), normalize(self.items(distinct[:, None]))
         offsets = torch.from_numpy((np.log(repeats) - log_shares[first]).astype(np.float32))
         logits = torch.addmm(offsets.to(users.device), users / self.settings.temperature, items.T)
-        return cross_entropy(
-            logits, torch.from_numpy(labels[part]).to(users.device), reduction="sum"
-        ) / len(labels)
+        wanted = torch.from_numpy(labels[part]).to(users.device)
+        return cross_entropy(logits, wanted, reduction="sum") / len(labels)

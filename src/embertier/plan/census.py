@@ -57,18 +57,18 @@ class Census:
         return min(int(self._firsts.sum()) / self._rate, self.uses)
 
     def skew(self) -> float:
-        """How fast use falls with rank, among the keys that are used often enough to tell."""
+        """How fast use falls from the most used key down, among those used often enough to tell."""
         uses = np.sort(self._counts.sum((1, 2)))[::-1]
         first, last = 0 if self._rate == 1 else 3, np.count_nonzero(uses >= _LEAST_USES)
         if last < first + 2:
             return 0.0
-        ranks = np.unique(np.geomspace(first + 1, last, 64).astype(int))
-        return max(-float(np.polyfit(np.log(ranks), np.log(uses[ranks - 1]), 1)[0]), 0.0)
+        places = np.unique(np.geomspace(first + 1, last, 64).astype(int))
+        return max(-float(np.polyfit(np.log(places), np.log(uses[places - 1]), 1)[0]), 0.0)
 
     def drift(self) -> float | None:
         """How much more the stream's two halves differ than two random halves do, from 0 to 1."""
         middle = max(round(self.uses / 2 / self._period), 1)
-        early, late = (own.sum(1, np.float64) for own in np.split(self._counts, [middle], 1))
+        early, late = (half.sum(1, np.float64) for half in np.split(self._counts, [middle], 1))
         if not (early.sum(0).all() and late.sum(0).all()):
             return None
 

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,11 @@ META_KEY, FORMAT, ROW_ERROR = "compression", 1, "row_error"
 _FLAGS = {AUC: "max_auc_drop", ENTROPY: "max_ne_rise", RECALL: "max_recall_drop"}
 _FLAGS |= {ROW_ERROR: "max_row_error"}
 _USUAL = {AUC: 0.001, RECALL: 0.01}
+_RECORDED = "budget", "confidence", "errors", "too_small_to_tell"  # in the copy's `meta`
 File = str | os.PathLike[str]
 
 
-def _judge(
+def _evaluator(
     source: Store, path: Path, budgets: dict[str, float], table: str | None, k: int, hints: Hints
 ) -> Evaluator:
     """It adds the usual budget, if there is none."""
@@ -56,15 +58,15 @@ def _options(source: Store, draft: Draft, name: str, most: float) -> dict[str, f
     table = source[name]
     options, width = {table.dtype: 0.0}, width_of(table.dtype, table.dim, False)
     for dtype in ("float16", "bfloat16", "int8", "int4"):
-        if (own := width_of(dtype, table.dim, False)) < width:
+        if (narrower := width_of(dtype, table.dim, False)) < width:
             error = draft.row_error(name, dtype, most)
             if error <= most and math.isfinite(error):
-                options[dtype], width = error, own
+                options[dtype], width = error, narrower
     return options
 
 
 def _sizes(source: Store, dtypes: Mapping[str, str]) -> dict[str, int]:
-    return {n: len(source[n]) * width_of(own, source[n].dim, False) for n, own in dtypes.items()}
+    return {n: len(source[n]) * width_of(dtypes[n], source[n].dim, False) for n in dtypes}
 
 
 def _without_state(source: Store) -> tuple[dict[str, bytes], int]:
@@ -76,43 +78,41 @@ def _without_state(source: Store) -> tuple[dict[str, bytes], int]:
         files = without_optimizers(source)
     size = sum(version.files[name].size - len(content) for name, content in files.items())
     for table in version.tables.values():
-        for role, own in table.columns.items():
-            size += own.count * (own.width - (role != COUNTS) * own.row_width)
+        for role, column in table.columns.items():
+            size += column.count * (column.width - (role != COUNTS) * column.row_width)
     return files, max(size, 0)
 
 
 def _choose(
     source: Store,
     draft: Draft,
-    judge: Evaluator | None,
+    evaluator: Evaluator | None,
     budgets: dict[str, float],
     opened: Callable[[], Store],
     report: Callable[[int, int], None],
 ) -> dict[str, Any]:
     before, most = {name: source[name].dtype for name in source}, budgets.get(ROW_ERROR, math.inf)
-    sizes, judged = _sizes(source, before), judge.tables if judge else []
-    names = sorted(source if ROW_ERROR in budgets else judged, key=lambda name: -sizes[name])
+    sizes, evaluated = _sizes(source, before), evaluator.tables if evaluator else []
+    names = sorted(source if ROW_ERROR in budgets else evaluated, key=lambda name: -sizes[name])
     options = {name: _options(source, draft, name, most) for name in names}
-    chosen = before | {name: [*own][-1] for name, own in options.items() if name not in judged}
+    chosen = before | {name: [*options[name]][-1] for name in options if name not in evaluated}
     errors, trials, is_unsure = {}, [], False
-    if judge:
+    if evaluator:
 
         def compare(dtypes: Dtypes) -> dict[str, Change]:
             report(len(search.trials), search.most)
             draft.show(chosen | dtypes)
             with opened() as store:
-                return judge.compare(store)
+                return evaluator.compare(store)
 
-        limits = {name: own for name, own in budgets.items() if name != ROW_ERROR}
-        is_tiny = judge.samples < LEAST_SAMPLES
-        free = {n: [*own][: 1 if is_tiny else None] for n, own in options.items() if n in judged}
+        limits = {name: limit for name, limit in budgets.items() if name != ROW_ERROR}
+        is_tiny = evaluator.samples < LEAST_SAMPLES
+        free = {n: [*options[n]][: 1 if is_tiny else None] for n in options if n in evaluated}
         best = (search := Search(free, limits, compare)).run()
-        errors, chosen = search.trial(best)["errors"], chosen | best
-        trials = [
-            own | {"bytes": sum(_sizes(source, chosen | own["dtypes"]).values())}
-            for own in search.trials
-        ]
-        is_unsure = is_tiny or any(own["verdict"] == "too small to tell" for own in trials)
+        errors, chosen, trials = search.trial(best)["errors"], chosen | best, search.trials
+        for trial in trials:
+            trial["bytes"] = sum(_sizes(source, chosen | trial["dtypes"]).values())
+        is_unsure = is_tiny or any(trial["verdict"] == "too small to tell" for trial in trials)
     after = _sizes(source, chosen)
     tables = {
         name: {
@@ -179,29 +179,21 @@ def compress(
         options[name] = max(size // 2, MIN_BUDGET_BYTES) if size else None
     k, hints = whole_number(k, "k", 1, 1 << 14), Hints.given(file_format, encoding, _tell)
     with embertier.open(store, readonly=True, at=at, **options) as source, storage_errors(target):
-        judge = (
-            _judge(source, as_path(evaluation), budgets, table, k, hints) if evaluation else None
-        )
+        evaluator = None
+        if evaluation:
+            evaluator = _evaluator(source, as_path(evaluation), budgets, table, k, hints)
         files, state_bytes = _without_state(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".compressing-", dir=target.parent) as scratch:
             path = Path(scratch) / "store"
             with closing(Draft(source._catalog, path, files)) as draft:
-                result = _choose(
-                    source,
-                    draft,
-                    judge,
-                    budgets,
-                    lambda: embertier.open(path, readonly=True, **options),
-                    _report,
-                )
-                draft.show({name: own["dtype"] for name, own in result["tables"].items()})
-            record = {
-                name: result[name]
-                for name in ("budget", "confidence", "errors", "too_small_to_tell")
-            }
+                opened = partial(embertier.open, path, readonly=True, **options)
+                result = _choose(source, draft, evaluator, budgets, opened, _report)
+                tables = result["tables"]
+                draft.show({name: tables[name]["dtype"] for name in tables})
+            record = {name: result[name] for name in _RECORDED}
             record |= {"format": FORMAT, "source_version": source.version}
-            record[ROW_ERROR] = {name: own[ROW_ERROR] for name, own in result["tables"].items()}
+            record[ROW_ERROR] = {name: tables[name][ROW_ERROR] for name in tables}
             with embertier.open(path, **options) as copy:
                 for name in filter(copy._indexes.metric, copy):
                     copy.index(name)  # which builds it anew
@@ -211,8 +203,5 @@ def compress(
             path.rename(target)
             source._catalog.folder.sync(target.parent)
     auc = result["errors"].get(AUC, {})
-    return result | {
-        "auc_before": auc.get("before"),
-        "auc_after": auc.get("after"),
-        "state_bytes": state_bytes,
-    }
+    result |= {"auc_before": auc.get("before"), "auc_after": auc.get("after")}
+    return result | {"state_bytes": state_bytes}

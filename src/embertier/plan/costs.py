@@ -92,7 +92,7 @@ def _misses(layout: Layout) -> tuple[dict[str, Array], Array, Array]:
     """By table: the hit rates, and the distinct keys in a batch that pass the GPUs, and RAM."""
     job, work = layout.job, layout.job.workload
     sizes = job.usable(layout.gpu_cache_bytes), job.usable(layout.ram_bytes) * layout.holders
-    whole, gpu = (work.curves.at(own, job.costs) for own in (math.inf, sizes[0]))
+    whole, gpu = (work.curves.at(size, job.costs) for size in (math.inf, sizes[0]))
     # RAM sees only what the GPUs miss, so it drops their rows; but a first pass fills both alike.
     both = work.curves.at(sum(sizes) - bool(work.samples) * min(sizes) / 2, job.costs)
     both = both if layout.kind == "disk" else whole
@@ -129,13 +129,13 @@ class _Speeds:
 
     def __init__(self, layout: Layout, on_gpu: bool) -> None:
         host, gpu = layout.job.machine.host, layout.job.machine.gpu
-        own, sharers = (gpu, 1) if gpu and on_gpu else (host, max(layout.gpus, 1))
+        device, sharers = (gpu, 1) if gpu and on_gpu else (host, max(layout.gpus, 1))
         self.call = host.call_seconds
-        self.byte = sharers / (own.memory_bandwidth * own.efficiency)
-        self.flop = sharers / (own.flops * own.efficiency)
+        self.byte = sharers / (device.memory_bandwidth * device.efficiency)
+        self.flop = sharers / (device.flops * device.efficiency)
         # Threads are assumed to gain the square root of their number.
         self.key = host.key_seconds / math.sqrt(max(host.cores / sharers, 1))
-        self.key = _GPU_KEY_BYTES * self.byte if own is gpu else self.key
+        self.key = _GPU_KEY_BYTES * self.byte if device is gpu else self.key
 
 
 def _dense(layout: Layout) -> list[Term]:
@@ -180,8 +180,8 @@ def _sparse(layout: Layout, ids: Array, distinct: Array, near: Array, fetched: A
     stages |= {"gradients": amounts, "update": amounts | lacking} if job.training else {}
     return [
         Term(f"{mode}{stage} {name}", stage, cause, float(seconds))
-        for stage, own in stages.items()
-        for name, (cause, seconds) in own.items()
+        for stage, terms in stages.items()
+        for name, (cause, seconds) in terms.items()
     ]
 
 
@@ -197,9 +197,8 @@ def _exchange(layout: Layout, moved: float, traffic: dict[str, float]) -> list[T
     between = moved * far * neighbours + weights * (1 - 1 / layout.hosts)
     traffic |= {"between_gpus": within * workers, "between_hosts": between * layout.hosts}
     seconds = max(within / gpu.peer_link if gpu else 0, between / host.network)
-    return [
-        Term("exchange", "exchange", INTERCONNECT, seconds + _EXCHANGE_CALLS * host.call_seconds)
-    ]
+    seconds += _EXCHANGE_CALLS * host.call_seconds
+    return [Term("exchange", "exchange", INTERCONNECT, seconds)]
 
 
 def estimate(layout: Layout) -> Estimate:
@@ -208,16 +207,15 @@ def estimate(layout: Layout) -> Estimate:
     hits, passed, fetched = _misses(layout)
     ids, distinct = work.each("ids_per_sample") * work.batch_size, work.each("distinct_per_batch")
     # A part of a batch is assumed to have distinct keys by Heaps' law.
-    own = distinct * workers ** -(np.log(distinct.clip(1)) / np.log(ids.clip(2)))
-    sharding, moved = _shards(layout, ids / workers, own)
+    per_worker = distinct * workers ** -(np.log(distinct.clip(1)) / np.log(ids.clip(2)))
+    sharding, moved = _shards(layout, ids / workers, per_worker)
     terms = _sparse(layout, ids / workers, distinct / workers, hits["gpu"], fetched / workers)
     terms += _dense(layout)
     traffic = dict.fromkeys(("host_to_gpu", "between_gpus", "between_hosts", "disk"), 0.0)
     if gpu and layout.gpus:
         traffic["host_to_gpu"] = float(passed @ job.widths) * (1 + job.training) + 8 * ids.sum()
-        terms.append(
-            Term("link", "lookup", INTERCONNECT, traffic["host_to_gpu"] / workers / gpu.link)
-        )
+        copying = traffic["host_to_gpu"] / workers / gpu.link
+        terms.append(Term("link", "lookup", INTERCONNECT, copying))
         offers = passed.sum() / workers * host.key_seconds * bool(layout.gpu_cache_bytes)
         terms.append(Term("served lookup misses", "lookup", CAPACITY, offers))
     terms += _exchange(layout, moved, traffic)

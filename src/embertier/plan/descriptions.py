@@ -11,7 +11,7 @@ FORMAT = 1
 
 
 def shipped(kind: str) -> dict[str, Path]:
-    return {own.stem: own for own in sorted((Path(__file__).parent / kind).glob("*.toml"))}
+    return {file.stem: file for file in sorted((Path(__file__).parent / kind).glob("*.toml"))}
 
 
 def read(kind: str, given: str | Path) -> dict[str, Any]:

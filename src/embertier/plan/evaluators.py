@@ -38,11 +38,10 @@ def _standings(scores: Array, labels: Array) -> list[Array]:
     """For each label, each sample's share of rightly ordered pairs. Either's mean is the AUC."""
     misses, clicks = scores[labels == 0], scores[labels == 1]
 
-    def below(own: Array, others: Array) -> Array:
+    def below(values: Array, others: Array) -> Array:
         others = np.sort(others)
-        return np.asarray(others.searchsorted(own) + others.searchsorted(own, "right")) / (
-            2 * len(others)
-        )
+        twice = others.searchsorted(values) + others.searchsorted(values, "right")  # a tie is half
+        return np.asarray(twice) / (2 * len(others))
 
     return [1 - below(misses, clicks), below(clicks, misses)]
 
@@ -59,9 +58,8 @@ def auc_change(before: Array, after: Array, labels: Array) -> Change:
 def mean_change(before: Array, after: Array, sign: int, unseen: float = 0) -> Change:
     """A few more differences of size `unseen` are allowed for, since rare ones may not show."""
     losses = sign * (after - before)
-    deviation = math.sqrt(len(losses) * losses.var() + _UNSEEN * unseen**2) / max(
-        len(losses) - 1, 1
-    )
+    squares = len(losses) * losses.var() + _UNSEEN * unseen**2
+    deviation = math.sqrt(squares) / max(len(losses) - 1, 1)
     return Change(float(before.mean()), float(after.mean()), float(losses.mean()), deviation)
 
 
@@ -79,15 +77,14 @@ def of_clicks(source: Store, path: Path, hints: Hints) -> Evaluator:
 
     before, labels = run(source)
     if not 0 < (clicks := int(labels.sum())) < len(labels):
-        raise BadValueError(
-            f"{path} needs rows of both labels, and {clicks} of its {len(labels)} are 1"
-        )
+        counts = f"{clicks} of its {len(labels)} are 1"
+        raise BadValueError(f"{path} needs rows of both labels, and {counts}")
     rate = clicks / len(labels)
     entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate)
 
     def compare(store: Store) -> dict[str, Change]:
         after = run(store)[0]
-        old, new = ((np.logaddexp(0, own) - labels * own) / entropy for own in (before, after))
+        old, new = ((np.logaddexp(0, x) - labels * x) / entropy for x in (before, after))
         return {AUC: auc_change(before, after, labels), ENTROPY: mean_change(old, new, 1)}
 
     return Evaluator(schema.tables, min(clicks, len(labels) - clicks), compare)
@@ -113,8 +110,8 @@ def of_users(source: Store, path: Path, k: int, hints: Hints) -> Evaluator:
     @torch.no_grad()
     def hits(store: Store) -> Array:
         model, found = TwoTower(store[seen.ITEMS], settings).eval(), []
-        for own in np.split(users, range(_STEP, len(users), _STEP)):
-            starts, lasts = cuts[own], cuts[own + 1] - 1
+        for batch in np.split(users, range(_STEP, len(users), _STEP)):
+            starts, lasts = cuts[batch], cuts[batch + 1] - 1
             vectors = model(Histories.before(keys, starts, lasts, settings.history))
             vectors = rounded(store._catalog.table(seen.USERS).rows, vectors.numpy(force=True))
             known = [keys[a:b] for a, b in zip(starts, lasts, strict=True)]
@@ -122,12 +119,11 @@ def of_users(source: Store, path: Path, k: int, hints: Hints) -> Evaluator:
             found.append(((best.keys == keys[lasts, None]) & (best.scores > -np.inf)).any(1))
         return np.concatenate(found).astype(float)
 
+    def compare(store: Store) -> dict[str, Change]:
+        return {RECALL: mean_change(before, hits(store), -1, 1)}
+
     before = hits(source)
-    return Evaluator(
-        [seen.ITEMS, seen.USERS],
-        len(users),
-        lambda own: {RECALL: mean_change(before, hits(own), -1, 1)},
-    )
+    return Evaluator([seen.ITEMS, seen.USERS], len(users), compare)
 
 
 def of_queries(source: Store, path: Path, table: str | None, k: int, hints: Hints) -> Evaluator:
@@ -145,7 +141,7 @@ def of_queries(source: Store, path: Path, table: str | None, k: int, hints: Hint
 
     def best(store: Store) -> list[Array]:
         hits = store.index(name).search(queries, k, 1)
-        return [own[:n] for own, n in zip(hits.keys, hits.counts.tolist(), strict=True)]
+        return [keys[:n] for keys, n in zip(hits.keys, hits.counts.tolist(), strict=True)]
 
     before = best(source)
 

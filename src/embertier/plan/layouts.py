@@ -36,7 +36,7 @@ class Job:
     @cached_property
     def widths(self) -> Array:
         pairs = zip(self.dtypes, self.workload.tables, strict=True)
-        return np.array([width_of(dtype, own.dim, self.training) for dtype, own in pairs])
+        return np.array([width_of(dtype, table.dim, self.training) for dtype, table in pairs])
 
     @cached_property
     def costs(self) -> Array:
@@ -94,7 +94,7 @@ class Layout:
         return self.servers or self.workers
 
     @cached_property
-    def _gpu_room(self) -> float:
+    def _gpu_limit(self) -> float:
         job = self.job
         if not (self.gpus and job.machine.gpu):
             return 0
@@ -102,7 +102,7 @@ class Layout:
         return min(job.gpu or free, free, MAX_BUDGET_BYTES)
 
     @cached_property
-    def _ram_room(self) -> float:
+    def _ram_limit(self) -> float:
         """Of each rank that holds rows."""
         job, neighbours = self.job, 1 if self.servers else max(self.gpus, 1)
         free = _RAM_SHARE * job.machine.host.memory / neighbours - self._beside_rows
@@ -119,31 +119,31 @@ class Layout:
         needs, chosen = self.job.needs, np.full(len(self.job.needs), self.kind == "gpu")
         heat = self.job.workload.each("ids_per_sample") / needs.clip(1)
         for i in np.argsort(-heat, kind="stable") if self.kind == "hybrid" else ():
-            if self._need(~chosen) <= self._ram_room:
+            if self._need(~chosen) <= self._ram_limit:
                 break
             chosen[i] = True
-            chosen[i] = self._need(chosen) + _LEAST_GPU_BYTES <= self._gpu_room
+            chosen[i] = self._need(chosen) + _LEAST_GPU_BYTES <= self._gpu_limit
         return chosen
 
     def _need(self, tables: Array) -> float:
         return float(self.job.needs[tables].sum()) / self.holders + MIN_BUDGET_BYTES
 
-    def _budget(self, need: float, room: float, given: int | None) -> int:
+    def _budget(self, need: float, limit: float, given: int | None) -> int:
         """More than is needed, if the user gave it or there may be rows that were never seen."""
         is_open = given or not self.job.workload.rows_are_known
-        return max(int(room if is_open else min(need, room)), MIN_BUDGET_BYTES)
+        return max(int(limit if is_open else min(need, limit)), MIN_BUDGET_BYTES)
 
     @cached_property
     def gpu_bytes(self) -> int:
         if self.kind in ("host", "servers") or not self.gpus:  # the dense model still needs one
             return bool(self.gpus) * _LEAST_GPU_BYTES
-        return self._budget(self._need(self.job.needs >= 0), self._gpu_room, self.job.gpu)
+        return self._budget(self._need(self.job.needs >= 0), self._gpu_limit, self.job.gpu)
 
     @cached_property
     def ram_bytes(self) -> int:
         """Of each rank. Rows on a GPU pass through it when they are written."""
         need = max(self._need(~self.on_gpu), bool(self.on_gpu.any()) * _LEAST_GPU_BYTES)
-        return self._budget(need, self._ram_room, self.job.ram)
+        return self._budget(need, self._ram_limit, self.job.ram)
 
     @property
     def gpu_cache_bytes(self) -> float:
@@ -157,8 +157,8 @@ class Layout:
         job, holders = self.job, self.holders
         in_ram = self._need(~self.on_gpu & (self.kind != "disk"))
         lacks = {
-            "gpu": bool(self.gpus) * (self._need(self.on_gpu) - self._gpu_room) * self.workers,
-            "ram": (in_ram - self._ram_room) * holders,
+            "gpu": bool(self.gpus) * (self._need(self.on_gpu) - self._gpu_limit) * self.workers,
+            "ram": (in_ram - self._ram_limit) * holders,
             "disk": job.disk_bytes - job.machine.host.disk * (self.servers or self.hosts),
         }
         if self.hosts + self.servers > job.machine.host.count:
@@ -177,8 +177,8 @@ class Layout:
         """Each table's `placement`. It is held whole only if its size is known."""
         cached = "gpu+" * bool(self.gpu_cache_bytes) + "ram"
         if self.kind == "disk" or self.job.workload.samples:
-            return [f"{'gpu+ram' if own else cached}+disk" for own in self.on_gpu]
-        return ["gpu" if own else cached for own in self.on_gpu]
+            return [f"{'gpu+ram' if whole else cached}+disk" for whole in self.on_gpu]
+        return ["gpu" if whole else cached for whole in self.on_gpu]
 
 
 def _growing(job: Job, kind: str) -> Iterator[Layout]:
@@ -201,8 +201,8 @@ def smallest(job: Job, kind: str) -> Layout:
 def closest(job: Job) -> Layout:
     """If none holds the job, this is the one that would hold the most."""
     layouts = [smallest(job, kind) for kind in KINDS]
-    fitting = [own for own in layouts if not own.missing()]
-    return min(fitting, key=lambda own: own.closeness, default=layouts[-1])
+    fitting = [layout for layout in layouts if not layout.missing()]
+    return min(fitting, key=lambda layout: layout.closeness, default=layouts[-1])
 
 
 def next_device(layout: Layout) -> Layout:

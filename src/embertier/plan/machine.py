@@ -52,19 +52,17 @@ class Machine:
         return self.sources.get("host.key_seconds") == MEASURED
 
     def described(self) -> dict[str, Any]:
-        figures = {
-            f"{part}.{name}": {
-                "value": value,
-                "source": self.sources.get(f"{part}.{name}", ASSUMED),
-            }
-            for part, own in (("host", self.host), ("gpu", self.gpu))
-            for name, value in (asdict(own) if own else {}).items()
+        values = {
+            f"{part}.{name}": value
+            for part, device in (("host", self.host), ("gpu", self.gpu))
+            for name, value in (asdict(device) if device else {}).items()
         }
+        figures = {n: {"value": values[n], "source": self.sources.get(n, ASSUMED)} for n in values}
         return {"name": self.name, "measured": self.is_measured, "figures": figures}
 
 
 def _figures(kind: Any, given: Any, sources: dict[str, str]) -> Any:
-    part, types = kind.__name__.lower(), {own.name: own.type for own in fields(kind)}
+    part, types = kind.__name__.lower(), {field.name: field.type for field in fields(kind)}
     figures = descriptions.section(given, f"[{part}]", types, "memory")
     for name, value in figures.items():
         where = f"{part}.{name}"
@@ -85,6 +83,6 @@ def _figures(kind: Any, given: Any, sources: dict[str, str]) -> Any:
 
 def read(path: str | Path) -> Machine:
     given, sources = descriptions.read("machines", path), dict[str, str]()
-    own = descriptions.section(given, str(path), ("name", "host", "gpu"), "host")
-    gpu = _figures(Gpu, own["gpu"], sources) if "gpu" in own else None
-    return Machine(str(own["name"]), _figures(Host, own["host"], sources), gpu, sources)
+    parts = descriptions.section(given, str(path), ("name", "host", "gpu"), "host")
+    gpu = _figures(Gpu, parts["gpu"], sources) if "gpu" in parts else None
+    return Machine(str(parts["name"]), _figures(Host, parts["host"], sources), gpu, sources)

@@ -4,6 +4,7 @@ The copy has a share of the room, and sees all uses of the same share of the key
 scaled up, and not its hits, which would swing with the few hottest keys that it happens to get.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -29,14 +30,14 @@ class Uses(NamedTuple):
 
     def share(self, rate: float) -> "Uses":
         places = sampled(self.hashes, rate) if rate < 1 else slice(None)
-        return Uses(*(own[places] for own in self))
+        return Uses(*(field[places] for field in self))
 
 
 class Miniature:
     def __init__(self, budget_bytes: int, width: int, most_rows: int, tables: int) -> None:
         small = min(budget_bytes, max(most_rows * cost_of(width), MIN_BUDGET_BYTES))
-        self.capacity, self._room = rows_in(budget_bytes, width), rows_in(small, width)
-        self.rate = self._room / self.capacity
+        self.capacity, self._rows = rows_in(budget_bytes, width), rows_in(small, width)
+        self.rate = self._rows / self.capacity
         self._slots = SlotMap(small, holds_rows=False, move=lambda *_: None)
         self._slots.add_column(_COLUMN, width)
         self._counts = np.zeros((2, tables))
@@ -49,23 +50,21 @@ class Miniature:
     def run(self, uses: Uses, batches: int, batch_keys: float) -> None:
         """`uses` are this cache's share of some batches, whose mean size is `batch_keys`."""
         slots, expected = self._slots, max(self.rate * batch_keys, 1e-9)
-        together = int(min(max(_CALL_SHARE * self._room / expected, 1), batches))
+        together = int(min(max(_CALL_SHARE * self._rows / expected, 1), batches))
         together = 1 if self.rate == 1 and batch_keys >= 256 else together
         firsts = np.arange(0, batches + together, together).clip(max=batches)
-        cuts, missed = np.searchsorted(uses.batches, firsts), np.zeros(len(uses.hashes), bool)
-        places = np.empty(len(missed), np.int64)
-        for start, stop, size in zip(
-            cuts.tolist(), cuts[1:].tolist(), np.diff(firsts).tolist(), strict=False
-        ):
+        cuts = np.searchsorted(uses.batches, firsts).tolist()
+        missed, places = np.zeros(len(uses.hashes), bool), np.empty(len(uses.hashes), np.int64)
+        for (start, stop), size in zip(pairwise(cuts), np.diff(firsts).tolist(), strict=True):
             keys, before = uses.hashes[start:stop], slots.hits
             lacking = slots.use(_COLUMN, keys, 0, places[start:stop])
             slots.hits = before + max(round(expected * size) - lacking, 0)  # which ages the counts
             if not lacking:
                 continue
-            own = start + np.flatnonzero(places[start:stop] == MISS)
-            distinct = Distinct(uses.hashes[own])
+            misses = start + np.flatnonzero(places[start:stop] == MISS)
+            distinct = Distinct(uses.hashes[misses])
             slots.admit(_COLUMN, distinct.keys, distinct.repeats, _NO_ROWS, 0)
-            missed[own] = together == 1 or self._before_admission(distinct, uses.batches[own])
+            missed[misses] = together == 1 or self._before_admission(distinct, uses.batches[misses])
         tables, offered = len(self._counts[0]), np.flatnonzero(missed & uses.is_last)
         self._counts[0] += np.bincount(uses.tables[missed], minlength=tables)
         self._counts[1] += np.bincount(uses.tables[offered], minlength=tables)

@@ -20,27 +20,26 @@ _GIB, _CURVE_POINTS = 1 << 30, 48
 def narrowed(job: Job, least: str) -> Job:
     """Lower the precision, of the largest tables first, until no more brings the rows closer."""
     tables, dtypes, steps = job.workload.tables, list(job.dtypes), [job.dtypes]
-    for dtype in (
-        own for own in DTYPES[: DTYPES.index(least) + 1] if own in (least, "float16", "int8")
-    ):
+    ladder = DTYPES[: DTYPES.index(least) + 1]
+    for dtype in (dtype for dtype in ladder if dtype in (least, "float16", "int8")):
         for i in np.argsort(-job.needs, kind="stable"):
-            widths = (width_of(own, tables[i].dim, False) for own in (dtype, dtypes[i]))
-            if (dtype != "float16" or least != "bfloat16") and next(widths) < next(widths):
+            new, old = (width_of(kind, tables[i].dim, False) for kind in (dtype, dtypes[i]))
+            if (dtype != "float16" or least != "bfloat16") and new < old:
                 dtypes[i] = dtype
                 steps.append(tuple(dtypes))
     best = layouts.closest(last := replace(job, dtypes=steps[-1]))
     if best.kind == "disk":
         return last
 
-    def is_as_close(own: tuple[str, ...]) -> bool:
-        return layouts.closest(replace(job, dtypes=own)).closeness <= best.closeness
+    def is_as_close(dtypes: tuple[str, ...]) -> bool:
+        return layouts.closest(replace(job, dtypes=dtypes)).closeness <= best.closeness
 
     return replace(job, dtypes=steps[bisect_left(steps, True, key=is_as_close)])
 
 
-def _hit_rate(layout: Layout, own: Estimate) -> dict[str, float]:
+def _hit_rate(layout: Layout, expected: Estimate) -> dict[str, float]:
     uses = layout.job.workload.each("ids_per_sample")
-    return {tier: float(rates @ uses / uses.sum()) for tier, rates in own.hits.items()}
+    return {tier: float(rates @ uses / uses.sum()) for tier, rates in expected.hits.items()}
 
 
 def _summary(layout: Layout) -> dict[str, Any]:
@@ -49,18 +48,18 @@ def _summary(layout: Layout) -> dict[str, Any]:
         result |= {"missing": {"tier": lack[0], "bytes": lack[1]}, "limiter": CAPACITY}
         if lack[0] != "remote":  # other hosts can be had, so say what they would give
             return result
-    own, job = estimate(layout), layout.job
+    expected, job = estimate(layout), layout.job
     sizes = {"gpu": layout.gpu_bytes * layout.workers, "ram": layout.ram_bytes * layout.holders}
     return {
         "missing": None,
-        "limiter": own.limiter,
+        "limiter": expected.limiter,
         **result,
-        "hit_rate": _hit_rate(layout, own),
+        "hit_rate": _hit_rate(layout, expected),
         "bytes": {**sizes, "disk": int(job.disk_bytes), "process": layout.process_bytes()},
-        "step_seconds": own.seconds,
-        "samples_per_second": job.workload.batch_size / own.seconds,
-        "stage_seconds": {stage: float(own.by("stage")[stage]) for stage in STAGES},
-        "traffic_bytes": {name: int(size) for name, size in own.traffic.items()},
+        "step_seconds": expected.seconds,
+        "samples_per_second": job.workload.batch_size / expected.seconds,
+        "stage_seconds": {stage: float(expected.by("stage")[stage]) for stage in STAGES},
+        "traffic_bytes": {name: int(size) for name, size in expected.traffic.items()},
     }
 
 
@@ -68,28 +67,27 @@ def _upgrades(layout: Layout) -> dict[str, Any]:
     """The same kind of layout with one GiB more in each device or host, or one device more."""
     job, host, gpu = layout.job, layout.job.machine.host, layout.job.machine.gpu
     per_host = layout.ram_bytes * layout.holders // (layout.servers or layout.hosts)
-    roomy = replace(job.machine, host=replace(host, memory=host.memory + 2 * _GIB))
-    more = {"ram_gib": replace(layout, job=replace(job, machine=roomy, ram=per_host + _GIB))}
+    machine = replace(job.machine, host=replace(host, memory=host.memory + 2 * _GIB))
+    more = {"ram_gib": replace(layout, job=replace(job, machine=machine, ram=per_host + _GIB))}
     if gpu and layout.gpus:
-        roomy = replace(job.machine, gpu=replace(gpu, memory=gpu.memory + 2 * _GIB))
-        more["gpu_gib"] = replace(
-            layout, job=replace(job, machine=roomy, gpu=layout.gpu_bytes + _GIB)
-        )
+        machine = replace(job.machine, gpu=replace(gpu, memory=gpu.memory + 2 * _GIB))
+        budget = layout.gpu_bytes + _GIB
+        more["gpu_gib"] = replace(layout, job=replace(job, machine=machine, gpu=budget))
     larger = layouts.next_device(layout)
     more["gpu" if larger.gpus > layout.gpus else "host"] = larger
     before = estimate(layout).seconds
-    estimates = {name: estimate(own) for name, own in more.items()}
+    estimates = {name: estimate(upgraded) for name, upgraded in more.items()}
     return {
-        name: {"speedup": before / own.seconds, "hit_rate": _hit_rate(more[name], own)}
-        for name, own in estimates.items()
+        name: {"speedup": before / after.seconds, "hit_rate": _hit_rate(more[name], after)}
+        for name, after in estimates.items()
     }
 
 
 def _settings(layout: Layout, sharding: list[str]) -> dict[str, Any]:
     """The content of a plan file."""
     job, ranks = layout.job, layout.workers + layout.servers
-    names = [own.name for own in job.workload.tables]
-    dims = {own.dim for own in job.workload.tables}
+    names = [table.name for table in job.workload.tables]
+    dims = {table.dim for table in job.workload.tables}
     plan = plans.Plan(
         dict(zip(names, layout.tiers(), strict=True)),
         layout.ram_bytes,
@@ -110,15 +108,15 @@ def place(job: Job, kind: str | None) -> dict[str, Any]:
             f"{work.name} does not fit on {job.machine.name}{f' as {kind}' * bool(kind)}: the "
             f"{lack[0]} tier lacks {lack[1]:,} bytes ({lack[1] / _GIB:,.2f} GiB)"
         )
-    own, curves, uses = estimate(layout), work.curves, work.each("ids_per_sample")
-    settings = _settings(layout, own.sharding)
+    expected, curves, uses = estimate(layout), work.curves, work.each("ids_per_sample")
+    settings = _settings(layout, expected.sharding)
     picks = np.unique(np.linspace(1, len(curves.capacities) - 1, _CURVE_POINTS).astype(int))
     tables = {
         table.name: {
             **{name: value for name, value in asdict(table).items() if name != "name"},
             **{name: settings[name].get(table.name) for name in ("placement", "dtype", "sharding")},
             "bytes": table.rows * int(job.widths[i]),
-            "hit_rate": {tier: float(rates[i]) for tier, rates in own.hits.items()},
+            "hit_rate": {tier: float(rates[i]) for tier, rates in expected.hits.items()},
             "curve": curves.points.hit_rate[picks, i].tolist(),
         }
         for i, table in enumerate(work.tables)

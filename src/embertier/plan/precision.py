@@ -26,16 +26,16 @@ class Search:
     ) -> None:
         self._options, self._budgets, self._compare = options, budgets, compare
         self._levels = max(map(len, options.values()), default=1)
-        self.most = max(self._levels - 1 + sum(len(own) - 1 for own in options.values()), 1)
+        self.most = max(self._levels - 1 + sum(len(dtypes) - 1 for dtypes in options.values()), 1)
         self._z = NormalDist().inv_cdf(1 - (1 - CONFIDENCE) / self.most / len(budgets))
         self.trials: list[dict[str, Any]] = []
 
     def trial(self, dtypes: Dtypes) -> dict[str, Any]:
-        if known := [own for own in self.trials if own["dtypes"] == dtypes]:
+        if known := [trial for trial in self.trials if trial["dtypes"] == dtypes]:
             return known[0]
         errors = {
-            name: {**own._asdict(), "bound": own.loss + self._z * own.deviation}
-            for name, own in self._compare(dtypes).items()
+            name: {**change._asdict(), "bound": change.loss + self._z * change.deviation}
+            for name, change in self._compare(dtypes).items()
         }
         passed, plausible = (
             all(errors[name][what] <= budget for name, budget in self._budgets.items())
@@ -49,11 +49,11 @@ class Search:
         return bool(self.trial(dtypes)["verdict"] == "passed")
 
     def run(self) -> Dtypes:
-        chosen = {name: own[0] for name, own in self._options.items()}
+        chosen = {name: dtypes[0] for name, dtypes in self._options.items()}
         for level in range(1, self._levels):
-            lower = {name: own[: level + 1][-1] for name, own in self._options.items()}
+            lower = {name: dtypes[: level + 1][-1] for name, dtypes in self._options.items()}
             chosen = lower if self._passes(lower) else chosen
-        for name, own in self._options.items():
-            smaller = (chosen | {name: dtype} for dtype in own[: own.index(chosen[name]) : -1])
-            chosen = next(filter(self._passes, smaller), chosen)
+        for name, dtypes in self._options.items():
+            smaller = dtypes[: dtypes.index(chosen[name]) : -1]
+            chosen = next(filter(self._passes, (chosen | {name: one} for one in smaller)), chosen)
         return chosen

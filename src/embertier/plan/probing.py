@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +87,8 @@ def _gpu() -> dict[str, Any]:
     targets = {"memory_bandwidth": square.clone(), "link": square.cpu().pin_memory()}
     targets |= {"peer_link": square.to("cuda:1")} if count > 1 else {}
     figures: dict[str, Any] = {
-        name: int(square.nbytes / seconds(lambda own=own: square.copy_(own, non_blocking=True)))  # type: ignore[misc]
-        for name, own in targets.items()
+        name: int(square.nbytes / seconds(partial(square.copy_, source, non_blocking=True)))
+        for name, source in targets.items()
     }
     figures["memory_bandwidth"] *= 2
     figures["flops"] = 2 * len(square) ** 3 / seconds(lambda: square @ square)

@@ -32,7 +32,7 @@ _LADDER_WIDTH = 256
 def schema_of(path: Path, roles: Roles, hints: Hints) -> Schema | None:
     """None for a trace: an array, or a file that has no label beside its keys."""
     check_format(hints.format, FORMATS)
-    first, told = files_in([path])[0], roles != Roles() or path.is_dir()
+    first, must_be_log = files_in([path])[0], roles != Roles() or path.is_dir()
     if format_of(first, hints) in ("npy", KEYS):
         return None
     try:
@@ -41,12 +41,12 @@ def schema_of(path: Path, roles: Roles, hints: Hints) -> Schema | None:
             columns.named(log.names or (), None, usual) is not None
             for usual in (KEY_NAMES, roles.known)
         )
-        if not told and has_keys and not has_label:
+        if not must_be_log and has_keys and not has_label:
             return None
-        told |= log.width > 1 and (bool(log.names) or bool(sparse_format(log)))
-        return infer(log, roles) if told or log.width > 1 else None
+        must_be_log |= log.width > 1 and (bool(log.names) or bool(sparse_format(log)))
+        return infer(log, roles) if must_be_log or log.width > 1 else None
     except BadValueError:
-        if told:
+        if must_be_log:
             raise
         return None
 
@@ -57,8 +57,8 @@ def trace_batches(path: Path, key_type: str, size: int, hints: Hints) -> Iterato
 
 
 def log_batches(path: Path, schema: Schema, size: int, hints: Hints) -> Iterator[Batch]:
-    for own in ClickLog(files_in([path]), schema, False, hints).batches(size):
-        yield own.keys, np.diff(own.offsets[:: len(own.labels)]), len(own.labels)
+    for batch in ClickLog(files_in([path]), schema, False, hints).batches(size):
+        yield batch.keys, np.diff(batch.offsets[:: len(batch.labels)]), len(batch.labels)
 
 
 def _blocks(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
@@ -72,6 +72,11 @@ def _blocks(batches: Iterable[Batch]) -> Iterator[list[Batch]]:
         yield block
 
 
+def _rung(rows: int, tables: int) -> Miniature:
+    budget_bytes = max(rows * cost_of(_LADDER_WIDTH), MIN_BUDGET_BYTES)
+    return Miniature(budget_bytes, _LADDER_WIDTH, min(rows // 2, _LADDER_ROWS), tables)
+
+
 class Profile:
     """Caches of the given `budgets`, for rows of `width`, are followed most closely."""
 
@@ -83,25 +88,21 @@ class Profile:
         self._names, self._batches, self._samples = names, 0, 0
         self._distinct = np.zeros(size)
         self._censuses = [Census(min(_CENSUS_KEYS // size, _MOST_CENSUS_KEYS)) for _ in names]
-        self._exact = [Miniature(own, width, _EXACT_ROWS, size) for own in {*budgets}]
+        self._exact = [Miniature(budget, width, _EXACT_ROWS, size) for budget in {*budgets}]
         ladder = [
-            Miniature(
-                max(rows * cost_of(_LADDER_WIDTH), MIN_BUDGET_BYTES),
-                _LADDER_WIDTH,
-                min(rows // 2, _LADDER_ROWS),
-                size,
-            )
+            _rung(rows, size)
             for rows in _LADDER
-            if all(not 0.7 < rows / own.capacity < 1.4 for own in self._exact)
+            if all(not 0.7 < rows / cache.capacity < 1.4 for cache in self._exact)
         ]
-        self._caches = sorted(self._exact + ladder, key=lambda own: -own.rate)
+        self._caches = sorted(self._exact + ladder, key=lambda cache: -cache.rate)
 
     def read(self, batches: Iterable[Batch], report: Callable[[int], None]) -> None:
         for block in _blocks(batches):
-            self._add(np.concatenate([own[0] for own in block]), np.array([b[1] for b in block]))
+            keys, sizes, samples = zip(*block, strict=True)
+            self._add(np.concatenate(keys), np.array(sizes))
             self._batches += len(block)
-            self._samples += sum(own[2] for own in block)
-            report(sum(own.uses for own in self._censuses))
+            self._samples += sum(samples)
+            report(sum(census.uses for census in self._censuses))
 
     def _add(self, keys: Array, sizes: Array) -> None:
         count, size = sizes.shape
@@ -112,38 +113,34 @@ class Profile:
         repeats, is_last = distinct.repeats[distinct.inverse], np.zeros(len(keys), bool)
         is_last[distinct.last] = True
         by_table = np.split(np.argsort(tables, kind="stable"), np.cumsum(sizes.sum(0)))
-        for census, own in zip(self._censuses, by_table, strict=False):
-            census.add(hashes[own], repeats[own])
+        for census, places in zip(self._censuses, by_table, strict=False):
+            census.add(hashes[places], repeats[places])
         batches = np.repeat(np.arange(count, dtype=np.int32), sizes.sum(1))
         uses = Uses(hashes, batches, tables, is_last)
         for cache in self._caches:
             cache.run(uses := uses.share(cache.rate), count, len(keys) / count)
 
     def workload(self, name: str, dim: int, batch_size: int) -> Workload:
-        if not (uses := np.array([own.uses for own in self._censuses])).any():
+        if not (uses := np.array([census.uses for census in self._censuses])).any():
             raise BadValueError(f"{name} has no keys; if they are strings, add --key-type str")
-        rows = np.array([own.rows for own in self._censuses])
-        whole = np.array([[own.first_misses for own in self._censuses], rows, rows])
-        full = [own for own in self._caches if own.overflowed and own.capacity < rows.sum()]
-        full.sort(key=lambda own: own.capacity)
+        rows = np.array([census.rows for census in self._censuses])
+        whole = np.array([[census.first_misses for census in self._censuses], rows, rows])
+        full = [cache for cache in self._caches if cache.overflowed and cache.capacity < rows.sum()]
+        full.sort(key=lambda cache: cache.capacity)
         empty = np.array([uses, self._distinct, 0 * rows])
-        totals = np.array([empty, *(own.totals() for own in full), whole])
+        totals = np.array([empty, *(cache.totals() for cache in full), whole])
         totals = totals.clip(np.minimum(empty, whole), np.maximum(empty, whole))
         # Sampling must not let a larger cache miss more, nor move the figures that matter most.
         misses = totals[:, :2]
-        for i in (i for i, own in enumerate(full, 1) if own in self._exact):
+        for i in (i for i, cache in enumerate(full, 1) if cache in self._exact):
             misses[:i] = np.maximum(misses[:i], misses[i])
         misses[:] = np.minimum.accumulate(misses)
-        batches = self._samples / min(batch_size, self._samples)
-        points = Point(1 - misses[:, 0] / uses.clip(1), misses[:, 1] / batches, totals[:, 2])
-        curves = Curves(np.array([0, *(own.capacity for own in full), rows.sum()]), points)
-        tables = [
-            TableLoad(
-                table, own.rows, dim, own.uses / self._samples, n / batches, own.skew(), own.drift()
-            )
-            for table, own, n in zip(
-                self._names, self._censuses, self._distinct.tolist(), strict=True
-            )
-        ]
         batch_size = min(batch_size, self._samples)
+        batches = self._samples / batch_size
+        points = Point(1 - misses[:, 0] / uses.clip(1), misses[:, 1] / batches, totals[:, 2])
+        curves = Curves(np.array([0, *(cache.capacity for cache in full), rows.sum()]), points)
+        tables, distinct = [], (self._distinct / batches).tolist()
+        for table, census, per_batch in zip(self._names, self._censuses, distinct, strict=True):
+            ids, skew, drift = census.uses / self._samples, census.skew(), census.drift()
+            tables.append(TableLoad(table, census.rows, dim, ids, per_batch, skew, drift))
         return Workload(name, tables, batch_size, None, curves, self._samples, False)

@@ -36,13 +36,11 @@ def _short(name: str) -> str:
     return name if len(name) <= 32 else name[:31] + "…"
 
 
-def _stacked(
-    axes: Any, names: Sequence[str], parts: Sequence[dict[str, float]], scale: float
-) -> None:
+def _stacked(axes: Any, names: list[str], parts: list[dict[str, float]], scale: float) -> None:
     axes.figure.set_figheight(1.3 + 0.3 * len(names))
     left = np.zeros(len(names))
     for i, part in enumerate(parts[0]):
-        if (sizes := scale * np.array([own[part] for own in parts])).any():
+        if (sizes := scale * np.array([bar[part] for bar in parts])).any():
             axes.barh(range(len(names)), sizes, left=left, label=part, color=f"C{i}")
             left += sizes
     axes.set_yticks(range(len(names)), list(map(_short, names)))
@@ -50,14 +48,15 @@ def _stacked(
 
 
 def _largest(result: Result, by: str, count: int) -> Result:
-    return dict(sorted(result["tables"].items(), key=lambda own: -own[1][by])[:count])
+    return dict(sorted(result["tables"].items(), key=lambda pair: -pair[1][by])[:count])
 
 
 def _curves(axes: Any, result: Result) -> str:
     sizes = result["curve"]["bytes"]
     axes.plot(sizes, result["curve"]["hit_rate"], "k.-", linewidth=2, label="all tables")
-    for name, own in _largest(result, "bytes", _SHOWN_CURVES * (len(result["tables"]) > 1)).items():
-        axes.plot(sizes, own["curve"], linewidth=1, label=f" {_short(name)}")
+    shown = _SHOWN_CURVES if len(result["tables"]) > 1 else 0
+    for name, table in _largest(result, "bytes", shown).items():
+        axes.plot(sizes, table["curve"], linewidth=1, label=f" {_short(name)}")
     for tier, style in (("gpu", ":"), ("ram", "--")):
         if 0 < (size := result["bytes"][tier]) < 2 * sizes[-1]:
             axes.axvline(size, color="gray", linestyle=style, label=f"{tier} budget")
@@ -70,23 +69,23 @@ def _curves(axes: Any, result: Result) -> str:
 
 def _placement(axes: Any, result: Result) -> str:
     tables = _largest(result, "bytes", _SHOWN_TABLES)
-    _stacked(axes, list(tables), [own["hit_rate"] for own in tables.values()], 100)
+    _stacked(axes, list(tables), [table["hit_rate"] for table in tables.values()], 100)
     axes.set_xlabel("% of reads")
     return "Where the largest tables' reads land"
 
 
 def _alternatives(axes: Any, result: Result) -> str:
-    timed = [own for own in result["alternatives"] if "stage_seconds" in own]
-    _stacked(axes, [own["kind"] for own in timed], [own["stage_seconds"] for own in timed], 1e3)
+    timed = [layout for layout in result["alternatives"] if "stage_seconds" in layout]
+    _stacked(axes, [one["kind"] for one in timed], [one["stage_seconds"] for one in timed], 1e3)
     axes.set_xlabel("ms")
     return "Predicted time per stage"
 
 
 def _stages(axes: Any, result: Result) -> str:
     runs = result["runs"]
-    names = [f"{own['varied']} {own.get(own['varied'], '')}".replace("_", " ") for own in runs]
-    _stacked(axes, names, [own["stage_seconds"] for own in runs], 1e3)
-    expected = [1e3 * own["predicted_step_seconds"] for own in runs]
+    names = [f"{run['varied']} {run.get(run['varied'], '')}".replace("_", " ") for run in runs]
+    _stacked(axes, names, [run["stage_seconds"] for run in runs], 1e3)
+    expected = [1e3 * run["predicted_step_seconds"] for run in runs]
     axes.plot(expected, range(len(runs)), "kD", markersize=4, label="predicted")
     axes.set_xlabel("ms")
     return "Measured time per stage"
@@ -95,34 +94,20 @@ def _stages(axes: Any, result: Result) -> str:
 def _errors(axes: Any, result: Result) -> str:
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     if not (trials := result["candidates"]):
-        for name, own in _largest(result, "bytes_before", _SHOWN_CURVES).items():
-            sizes = [own["bytes_before"], own["bytes_after"]]
-            axes.plot(sizes, [0, own["row_error"]], "o-", label=f" {_short(name)}: {own['dtype']}")
-    measure = next(
-        iter(result["budget"])
-        if not trials
-        else (n for n in result["budget"] if n in result["errors"])
-    )
+        for name, table in _largest(result, "bytes_before", _SHOWN_CURVES).items():
+            sizes, label = [table["bytes_before"], table["bytes_after"]], _short(name)
+            axes.plot(sizes, [0, table["row_error"]], "o-", label=f" {label}: {table['dtype']}")
+    measure = next(name for name in result["budget"] if not trials or name in result["errors"])
     for verdict, colour in (("passed", "C2"), ("too small to tell", "C1"), ("failed", "C3")):
-        if own := [trial for trial in trials if trial["verdict"] == verdict]:
-            losses, bounds = (
-                np.array([t["errors"][measure][n] for t in own]) for n in ("loss", "bound")
-            )
-            spans = 0 * losses, bounds - losses
-            axes.errorbar(
-                [t["bytes"] for t in own],
-                losses,
-                spans,
-                fmt="o",
-                color=colour,
-                capsize=3,
-                label=verdict,
-            )
+        if alike := [trial for trial in trials if trial["verdict"] == verdict]:
+            errors = [trial["errors"][measure] for trial in alike]
+            losses, bounds = (np.array([error[n] for error in errors]) for n in ("loss", "bound"))
+            sizes, spans = [trial["bytes"] for trial in alike], (0 * losses, bounds - losses)
+            axes.errorbar(sizes, losses, spans, fmt="o", color=colour, capsize=3, label=verdict)
     axes.axhline(result["budget"][measure], color="gray", linestyle="--", label="budget")
     axes.axvline(result["bytes_after"], color="gray", linestyle=":", label="chosen")
-    axes.set(
-        xlabel="rows", ylabel=measure.replace("_", " ") + ": loss and its bound" * bool(trials)
-    )
+    label = measure.replace("_", " ") + ": loss and its bound" * bool(trials)
+    axes.set(xlabel="rows", ylabel=label)
     return "Size against error"
 
 

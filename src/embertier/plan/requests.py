@@ -70,14 +70,10 @@ def place(
     dim, batch_size, rows = (
         v if v is None else whole_number(v, n, 1, most) for n, (v, most) in limits.items()
     )
-    budgets = [
-        None if own is None else parse_budget(own, n) for n, own in (("ram", ram), ("gpu", gpu))
-    ]
+    budgets = [v if v is None else parse_budget(v, n) for n, v in (("ram", ram), ("gpu", gpu))]
     is_described = path.suffix.lower() == ".toml" or not path.exists()
     if not is_described and key_type == "int":
-        named = (
-            [own] if isinstance(own, str) else own or () for own in (dense, ids, ignore, lists)
-        )
+        named = ([v] if isinstance(v, str) else v or () for v in (dense, ids, ignore, lists))
         schema = profiling.schema_of(path, Roles(label, *named), hints)
     is_trace = not (is_described or schema)
     training = not is_trace if training is None else training
@@ -88,10 +84,10 @@ def place(
     if rows and not is_trace:
         raise BadValueError("--rows is for a key trace, which has one table")
     work = zipf.read(path, dim, batch_size) if is_described else None
-    own = machines.read(as_path(machine)) if machine else probing.probe(as_path(folder))
-    if gpu and not own.gpu:
+    target = machines.read(as_path(machine)) if machine else probing.probe(as_path(folder))
+    if gpu and not target.gpu:
         known = ", ".join(descriptions.shipped("machines"))
-        raise BadValueError(f"{own.name} has no GPU; plan for another with --machine: {known}")
+        raise BadValueError(f"{target.name} has no GPU; plan for another with --machine: {known}")
     if not work:
         dim, size = dim or _LOG_DIM, batch_size or (LOG_BATCH if schema else TRACE_BATCH)
         names, width = schema.tables if schema else [table], width_of(dtype, dim, training)
@@ -110,7 +106,7 @@ def place(
             work.tables[0], work.rows_are_known = replace(work.tables[0], rows=rows), True
         else:
             work.assumptions.append("Tables are assumed to have only the rows that the data uses.")
-    job = layouts.Job(work, own, training, (dtype,) * len(work.tables), *budgets)
+    job = layouts.Job(work, target, training, (dtype,) * len(work.tables), *budgets)
     return placing.place(placing.narrowed(job, min_dtype) if min_dtype else job, choose)
 
 
@@ -128,10 +124,6 @@ def sweep(
     from embertier import nn  # noqa: F401  (it names the extra, if torch is missing)
 
     seconds, machine = real_number(seconds, "seconds", 0, 3600), probing.probe(as_path(folder))
-    axes = {
-        n: own if isinstance(own, list | tuple) else [own]
-        for n, own in axes.items()
-        if own is not None
-    }
+    axes = {n: v if isinstance(v, list | tuple) else [v] for n, v in axes.items() if v is not None}
     chosen = sweeping.shapes(axes, bool(machine.gpu))
     return sweeping.run(machine, chosen, as_path(folder), seconds, _report)

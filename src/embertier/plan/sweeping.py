@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import count
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ AXES: dict[str, Sequence[Any]] = {
     "placement": ("host", "disk:10%", "disk:1%"),
 }
 GPU_PLACEMENTS = "gpu", "hybrid:10%"
+_STEP_TIMES = "step_seconds", "predicted_step_seconds"
 
 
 @dataclass(frozen=True)
@@ -81,48 +83,45 @@ def shapes(given: Mapping[str, Sequence[Any]], has_gpu: bool) -> list[tuple[str,
     if unknown := set(given) - set(AXES):
         raise BadValueError(f"a sweep can vary {', '.join(AXES)}, and not {unknown.pop()}")
     axes = dict(given) or AXES | {"placement": (*AXES["placement"], *GPU_PLACEMENTS * has_gpu)}
-    base = Shape(**{name: (axes.get(name) or own)[0] for name, own in AXES.items()})
-    others = [(n, replace(base, **{n: value})) for n, own in axes.items() for value in own[1:]]
+    base = Shape(**{name: (axes.get(name) or values)[0] for name, values in AXES.items()})
+    others = [(axis, replace(base, **{axis: value})) for axis in axes for value in axes[axis][1:]]
     return [("base", base), *others]
 
 
 def draws(layout: Layout, samples: int) -> Iterator[Array]:
     """Keys [tables, samples * ids]."""
     tables, random = layout.job.workload.tables, np.random.default_rng(0)
-    own = zipf.Described("", tables[0].rows, 1, tables[0].ids_per_sample)
+    table = zipf.Described("", tables[0].rows, 1, tables[0].ids_per_sample)
     while True:
-        yield zipf.draw(own, random, (len(tables), samples * int(own.ids_per_sample)))
+        yield zipf.draw(table, random, (len(tables), samples * int(table.ids_per_sample)))
 
 
 def fill(layout: Layout, path: Path) -> None:
     random = np.random.default_rng(0)
     with embertier.open(path, ram="64MiB") as store:
-        for own, dtype in zip(layout.job.workload.tables, layout.job.dtypes, strict=True):
-            table = store.create_table(own.name, own.dim, dtype)
-            rows = random.uniform(-0.05, 0.05, (min(own.rows, _FILL_ROWS), own.dim)).astype("f")
-            for start in range(0, own.rows, _FILL_ROWS):
-                keys = np.arange(start, min(start + _FILL_ROWS, own.rows))
+        for load, dtype in zip(layout.job.workload.tables, layout.job.dtypes, strict=True):
+            table = store.create_table(load.name, load.dim, dtype)
+            rows = random.uniform(-0.05, 0.05, (min(load.rows, _FILL_ROWS), load.dim)).astype("f")
+            for start in range(0, load.rows, _FILL_ROWS):
+                keys = np.arange(start, min(start + _FILL_ROWS, load.rows))
                 table.upsert(keys, rows[: len(keys)])
         store.commit()
         store.compact()
 
 
 def opened(layout: Layout, path: Path) -> Store:
-    placement = dict(
-        zip((own.name for own in layout.job.workload.tables), layout.tiers(), strict=True)
-    )
-    return embertier.open(
-        path, ram=layout.ram_bytes, gpu=layout.gpu_bytes or None, placement=placement
-    )
+    names = (table.name for table in layout.job.workload.tables)
+    placement, gpu = dict(zip(names, layout.tiers(), strict=True)), layout.gpu_bytes or None
+    return embertier.open(path, ram=layout.ram_bytes, gpu=gpu, placement=placement)
 
 
 def settle(layout: Layout, store: Store) -> None:
     """Bring the caches to where they would be after many steps."""
     work, keys = layout.job.workload, draws(layout, _FILL_ROWS // len(store._catalog.tables))
     store.warm()
-    room = layout.gpu_cache_bytes or (layout.kind == "disk") * layout.ram_bytes
-    uses = _WARM_USES * room / layout.job.costs[0] / work.tables[0].ids_per_sample
-    for _ in range(int(uses / _FILL_ROWS) + 2 * bool(room)):
+    cache_bytes = layout.gpu_cache_bytes or (layout.kind == "disk") * layout.ram_bytes
+    uses = _WARM_USES * cache_bytes / layout.job.costs[0] / work.tables[0].ids_per_sample
+    for _ in range(int(uses / _FILL_ROWS) + 2 * bool(cache_bytes)):
         store.lookup(dict(zip(store, next(keys), strict=True)))
 
 
@@ -204,7 +203,7 @@ def _run(axis: str, shape: Shape, stages: dict[str, float], expected: Estimate) 
         "step_seconds": seconds,
         "stage_seconds": stages,
         "predicted_step_seconds": expected.seconds,
-        "predicted_stage_seconds": {own: float(expected.by("stage")[own]) for own in STAGES},
+        "predicted_stage_seconds": {stage: float(expected.by("stage")[stage]) for stage in STAGES},
         "error": expected.seconds / seconds - 1,
     }
 
@@ -220,13 +219,12 @@ def run(
     for (axis, shape), layout in zip(chosen, layouts, strict=True):
         runs.append(_run(axis, shape, measure(layout, folder, seconds), estimate(layout)))
         report(len(runs), len(chosen))
-    placed = [own for own in runs if own["varied"] in ("base", "placement")]
+    placed = [run for run in runs if run["varied"] in ("base", "placement")]
+    fastest, predicted = (min(placed, key=itemgetter(name)) for name in _STEP_TIMES)
     return {
         "machine": machine.described(),
         "runs": runs,
-        "median_error": float(np.median([abs(own["error"]) for own in runs])),
-        "fastest_placement": min(placed, key=lambda own: own["step_seconds"])["placement"],
-        "predicted_fastest_placement": min(placed, key=lambda own: own["predicted_step_seconds"])[
-            "placement"
-        ],
+        "median_error": float(np.median([abs(run["error"]) for run in runs])),
+        "fastest_placement": fastest["placement"],
+        "predicted_fastest_placement": predicted["placement"],
     }

@@ -43,8 +43,8 @@ class Dense:
         joined, crossing = dims[0] + len(dims) * (len(dims) + 1) // 2, []
         if self.interaction == "dcn":
             joined = dims[0] + sum(dims)
-            rank = min(self.cross_rank, joined)
-            crossing = [(joined, rank), (rank, joined)] * self.cross_layers
+            inner = min(self.cross_rank, joined)
+            crossing = [(joined, inner), (inner, joined)] * self.cross_layers
         bottom = pairwise([max(self.features, 1), *self.bottom, dims[0]])
         return [*bottom, *crossing, *pairwise([joined, *self.top, 1])]
 
@@ -74,7 +74,7 @@ class Curves:
         sizes = np.log(self.sizes(costs) + costs.min())
         place = np.interp(np.log(size_bytes + costs.min()), sizes, steps)
         weights = (1 - np.abs(steps - place)).clip(0)
-        return Point(*(weights @ own for own in self.points))
+        return Point(*(weights @ curve for curve in self.points))
 
 
 @dataclass
@@ -92,11 +92,11 @@ class Workload:
 
     @property
     def layers(self) -> list[tuple[int, int]]:
-        return self.dense.layers([own.dim for own in self.tables]) if self.dense else []
+        return self.dense.layers([table.dim for table in self.tables]) if self.dense else []
 
     @property
     def weights(self) -> int:
         return sum(inputs * outputs for inputs, outputs in self.layers)
 
     def each(self, name: str) -> Array:
-        return np.array([getattr(own, name) for own in self.tables], float)
+        return np.array([getattr(table, name) for table in self.tables], float)

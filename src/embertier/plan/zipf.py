@@ -47,7 +47,7 @@ def draw(table: Described, random: np.random.Generator, shape: tuple[int, ...]) 
 
 def workload(name: str, given: Sequence[Described], batch: int, dense: Dense | None) -> Workload:
     bands = list(map(_bands, given))
-    owners = np.repeat(np.arange(len(given)), [own.shape[1] for own in bands])
+    owners = np.repeat(np.arange(len(given)), [band.shape[1] for band in bands])
     sizes, rates = np.hstack(bands)
     order = np.argsort(-rates, kind="stable")
     sizes, rates, owners = sizes[order], rates[order], owners[order]
@@ -68,30 +68,25 @@ def workload(name: str, given: Sequence[Described], batch: int, dense: Dense | N
     capacities = np.unique(np.append(0, rows * shares).round())
     points = Point(*np.array(list(map(point, capacities))).swapaxes(0, 1))
     tables = [
-        TableLoad(own.name, own.rows, own.dim, own.ids_per_sample, distinct, own.skew, None)
-        for own, distinct in zip(given, points.fetched[0].tolist(), strict=True)
+        TableLoad(table.name, table.rows, table.dim, table.ids_per_sample, keys, table.skew, None)
+        for table, keys in zip(given, points.fetched[0].tolist(), strict=True)
     ]
     return Workload(name, tables, batch, dense, Curves(capacities, points))
 
 
 def _tables(given: Any, number: int, usual: dict[str, Any], forced: dict[str, Any]) -> list[Any]:
     where = f"table {number}"
-    own = usual | descriptions.section(given, where, ("name", "count", *_SHARED)) | forced
-    descriptions.section(own, where, own, "rows", "dim")
-    name, count = own.get("name", f"t{number}"), own.get("count")
+    given = usual | descriptions.section(given, where, ("name", "count", *_SHARED)) | forced
+    descriptions.section(given, where, given, "rows", "dim")
+    name, count, rows = given.get("name", f"t{number}"), given.get("count"), given["rows"]
     check_name(name, "table")
-    rows = own["rows"]
+    rows = int(rows) if isinstance(rows, float) and rows.is_integer() else rows  # as in 1e9
     table = Described(
         name,
-        whole_number(
-            int(rows) if isinstance(rows, float) and rows.is_integer() else rows,
-            f"rows of {name}",
-            1,
-            _MOST_ROWS,
-        ),
-        whole_number(own["dim"], f"dim of {name}", 1, MAX_DIM),
-        real_number(own.get("ids_per_sample", 1), f"ids_per_sample of {name}", 1e-6, 1e6),
-        real_number(own.get("skew", SKEW), f"skew of {name}", 0, 8),
+        whole_number(rows, f"rows of {name}", 1, _MOST_ROWS),
+        whole_number(given["dim"], f"dim of {name}", 1, MAX_DIM),
+        real_number(given.get("ids_per_sample", 1), f"ids_per_sample of {name}", 1e-6, 1e6),
+        real_number(given.get("skew", SKEW), f"skew of {name}", 0, 8),
     )
     if count is None:
         return [table]
@@ -100,33 +95,32 @@ def _tables(given: Any, number: int, usual: dict[str, Any], forced: dict[str, An
 
 
 def _dense(given: Any) -> Dense:
-    own = descriptions.section(given, "[dense]", [own.name for own in fields(Dense)])
-    for name, value in own.items():
+    given = descriptions.section(given, "[dense]", [field.name for field in fields(Dense)])
+    for name, value in given.items():
         if name == "interaction":
             if value not in ("dot", "dcn"):
                 raise BadValueError(f'interaction must be "dot" or "dcn", not {value!r}')
         elif name in ("bottom", "top"):
             sizes = value if isinstance(value, list) else [value]
-            own[name] = tuple(whole_number(n, f"a size in {name}", 1, _MOST_UNITS) for n in sizes)
+            given[name] = tuple(whole_number(n, f"a size in {name}", 1, _MOST_UNITS) for n in sizes)
         else:
             whole_number(value, name, name != "features", _MOST_UNITS)
-    return Dense(**own)
+    return Dense(**given)
 
 
 def read(path: str | Path, dim: int | None, batch_size: int | None) -> Workload:
     known = "name", "assumptions", "batch_size", "dense", "tables", *_SHARED
-    own = descriptions.section(descriptions.read("workloads", path), str(path), known, "tables")
-    if not (isinstance(own["tables"], list) and own["tables"]):
+    given = descriptions.section(descriptions.read("workloads", path), str(path), known, "tables")
+    if not (isinstance(given["tables"], list) and given["tables"]):
         raise BadValueError(f"{path} needs a [[tables]] section for each table")
-    usual, forced = {n: own[n] for n in _SHARED if n in own}, {"dim": dim} if dim else {}
-    tables = [t for i, g in enumerate(own["tables"], 1) for t in _tables(g, i, usual, forced)]
+    usual, forced = {n: given[n] for n in _SHARED if n in given}, {"dim": dim} if dim else {}
+    tables = [t for i, g in enumerate(given["tables"], 1) for t in _tables(g, i, usual, forced)]
     if len({table.name for table in tables}) < len(tables) or len(tables) > MAX_TABLES:
         raise BadValueError(f"{path} may have up to {MAX_TABLES} tables, each with its own name")
-    size = whole_number(batch_size or own.get("batch_size", LOG_BATCH), "batch_size", 1, 1 << 24)
-    result = workload(
-        str(own["name"]), tables, size, _dense(own["dense"]) if "dense" in own else None
-    )
+    size = whole_number(batch_size or given.get("batch_size", LOG_BATCH), "batch_size", 1, 1 << 24)
+    dense = _dense(given["dense"]) if "dense" in given else None
+    result = workload(str(given["name"]), tables, size, dense)
     skews = ", ".join(f"{skew:g}" for skew in sorted({table.skew for table in tables}))
     result.assumptions = [f"Ids are assumed to follow Zipf {skews}, with no drift."]
-    result.assumptions += [str(own["assumptions"])] if "assumptions" in own else []
+    result.assumptions += [str(given["assumptions"])] if "assumptions" in given else []
     return result
