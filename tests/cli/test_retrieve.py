@@ -24,14 +24,16 @@ def test_the_defaults_learn_beauty_and_search_costs_little(data, path):
     for way in ("search", "int8"):
         assert result[f"{way}_hit_rate_at_10"] >= 0.95 * result["hit_rate_at_10"]
     found = call("recommend", path, "--user", 1, "--where", "attributes = 4")
-    assert [4 in own for own in found["attributes"]["attributes"]] == [True] * 10
+    assert [4 in listed for listed in found["attributes"]["attributes"]] == [True] * 10
 
 
 @pytest.mark.slow
 def test_movielens_gives_unseen_westerns(data, path):
     ratings, movies = data("movielens/ratings.csv"), data("movielens/movies.csv")
     call("train", "two-tower", ratings, "--store", path, "--items", movies, "--epochs", 1)
-    rated, films = (list(csv.reader(own.read_text().splitlines()))[1:] for own in (ratings, movies))
+    rated, films = (
+        list(csv.reader(file.read_text().splitlines()))[1:] for file in (ratings, movies)
+    )
     westerns = {int(row[0]) for row in films if "Western" in row[2]} & {
         int(row[1]) for row in rated
     }

@@ -49,8 +49,8 @@ def test_the_defaults_learn_real_clicks_and_predict_on_any_form(data, path):
     assert -np.log(np.where(labels, scores, 1 - scores)).mean() == pytest.approx(result["log_loss"])
     assert (scores[labels, None] > scores[~labels]).mean() == pytest.approx(result["auc"], abs=1e-4)
     forms = [
-        call("predict", path, own)["scores"]
-        for own in (train, data("criteo/kaggle-header-crlf.csv"))
+        call("predict", path, log)["scores"]
+        for log in (train, data("criteo/kaggle-header-crlf.csv"))
     ]
     assert np.allclose(forms[0][:1999], forms[1], atol=1e-6)
     assert (

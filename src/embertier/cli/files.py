@@ -6,21 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from embertier.api.values import as_dtype, check_name
-from embertier.cli import output
-from embertier.cli.options import (
-    At,
-    Encoding,
-    Format,
-    Gpu,
-    Json,
-    Ram,
-    StorePath,
-    TableName,
-    Threads,
-    all_or_nothing,
-    hints,
-    reader,
-)
+from embertier.cli import options, output
+from embertier.cli.options import all_or_nothing, hints, reader
 from embertier.errors import BadValueError
 
 File = Annotated[Path, Argument(metavar="FILE", help="Its name tells the format.")]
@@ -32,8 +19,8 @@ def _check_key_type(key_type: str | None) -> None:
 
 
 def import_(
-    path: StorePath,
-    table: TableName,
+    path: options.StorePath,
+    table: options.TableName,
     file: File,
     dtype: Annotated[
         str | None, Option(help="float32, float16, bfloat16, int8 or int4.", show_default="float32")
@@ -44,12 +31,12 @@ def import_(
     ] = None,
     key_type: Annotated[str | None, Option(help="int or str.", show_default="as found")] = None,
     tensor: Annotated[str | None, Option(help="Which matrix or column of lists to read.")] = None,
-    file_format: Format = None,
-    encoding: Encoding = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    file_format: options.Format = None,
+    encoding: options.Encoding = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Load vectors into a table, new or not, and commit. A failed import changes nothing."""
     from embertier.formats.batches import Reading
@@ -79,18 +66,18 @@ def import_(
 
 
 def export(
-    path: StorePath,
-    table: TableName,
+    path: options.StorePath,
+    table: options.TableName,
     file: File,
     key_type: Annotated[str | None, Option(help="int writes string keys as their hashes.")] = None,
     escape_formulas: Annotated[
         bool, Option("--escape-formulas", help="In CSV and TSV, put ' before a key such as =1+1.")
     ] = False,
-    at: At = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    at: options.At = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Write a table's keys and float32 rows to a file, or to a folder in HPS's format."""
     from embertier.formats.batches import Export
@@ -104,9 +91,8 @@ def export(
         if key_type == "str" != source.key_type:
             raise BadValueError(f"{table!r} has integer keys; leave out --key-type")
         with output.progress("Exporting", "rows") as advance:
-            rows = Export(
-                source, key_type == "int", lambda done: advance(done, len(source)), escape_formulas
-            )
+            as_hashes, total = key_type == "int", len(source)
+            rows = Export(source, as_hashes, lambda done: advance(done, total), escape_formulas)
             export_file(rows, file)
         if rows.formulas and not escape_formulas:
             output.note(

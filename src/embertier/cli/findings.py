@@ -22,27 +22,26 @@ def _hits(rates: dict[str, float]) -> str:
     return ", ".join(f"{tier} {rate:.1%}" for tier, rate in rates.items() if rate > 5e-4)
 
 
-def _devices(own: Result) -> str:
-    counts = {"host": own["hosts"], "GPU": own["hosts"] * own["gpus"], "server": own["servers"]}
+def _devices(layout: Result) -> str:
+    hosts = layout["hosts"]
+    counts = {"host": hosts, "GPU": hosts * layout["gpus"], "server": layout["servers"]}
     return ", ".join(f"{n} {name}{'s' * (n > 1)}" for name, n in counts.items() if n)
 
 
-def _alternative(own: Result, chosen: str) -> list[str]:
-    cells = [own["kind"] + " (chosen)" * (own["kind"] == chosen), _devices(own), "", "", "", ""]
-    if "hit_rate" in own:
-        moved = size(sum(own["traffic_bytes"].values()))
-        cells[2:] = _hits(own["hit_rate"]), _ms(own["step_seconds"]), moved, own["limiter"]
-    if lack := own["missing"]:
+def _alternative(layout: Result, chosen: str) -> list[str]:
+    name = layout["kind"] + " (chosen)" * (layout["kind"] == chosen)
+    cells = [name, _devices(layout), "", "", "", ""]
+    if "hit_rate" in layout:
+        moved = size(sum(layout["traffic_bytes"].values()))
+        cells[2:] = _hits(layout["hit_rate"]), _ms(layout["step_seconds"]), moved, layout["limiter"]
+    if lack := layout["missing"]:
         cells[-1] = f"{lack['tier']} lacks {size(lack['bytes'])}"
     return cells
 
 
 def _machine(machine: Result) -> list[list[str]]:
-    figures = machine["figures"].items()
-    return [
-        ["figure", "value", "source"],
-        *([n, f"{f['value']:.4g}", f["source"]] for n, f in figures),
-    ]
+    rows = [[name, f"{f['value']:.4g}", f["source"]] for name, f in machine["figures"].items()]
+    return [["figure", "value", "source"], *rows]
 
 
 def _split(header: list[str], rows: list[list[str]]) -> tuple[Blocks, Blocks]:
@@ -52,26 +51,25 @@ def _split(header: list[str], rows: list[list[str]]) -> tuple[Blocks, Blocks]:
     return [[header, *rows[:_SHOWN_TABLES]], rest], [[header, *rows]]
 
 
+def _by_size(result: Result, field: str) -> list[tuple[str, Result]]:
+    return sorted(result["tables"].items(), key=lambda pair: -pair[1][field])
+
+
+def _planned_table(name: str, table: Result) -> list[str]:
+    cells = [name, f"{table['rows']:,}", size(table["bytes"]), f"{table['ids_per_sample']:.3g}"]
+    cells += [f"{table['distinct_per_batch']:,.0f}", f"{table['skew']:.2f}"]
+    drift = "" if table["drift"] is None else f"{table['drift']:.0%}"
+    placement = " ".join(filter(None, (table["placement"], table["dtype"], table["sharding"])))
+    return [*cells, drift, placement, _hits(table["hit_rate"])]
+
+
 def plan(result: Result) -> tuple[Blocks, Blocks]:
     machine, sizes, settings = result["machine"], result["bytes"], result["plan"]
-    rows = [
-        [
-            *(name, f"{t['rows']:,}", size(t["bytes"]), f"{t['ids_per_sample']:.3g}"),
-            *(f"{t['distinct_per_batch']:,.0f}", f"{t['skew']:.2f}"),
-            "" if t["drift"] is None else f"{t['drift']:.0%}",
-            *(
-                " ".join(filter(None, (t["placement"], t["dtype"], t["sharding"]))),
-                _hits(t["hit_rate"]),
-            ),
-        ]
-        for name, t in sorted(result["tables"].items(), key=lambda own: -own[1]["bytes"])
-    ]
     header = ["table", "rows", "size", "ids", "distinct", "skew", "drift", "placement", "hits"]
-    tables, rest = _split(header, rows)
-    budgets = [
-        f"{size(settings[tier])} of {tier.upper()}" for tier in ("gpu", "ram") if settings[tier]
-    ]
-    gains = [f"{_UPGRADES[name]} {own['speedup']:.2f}x" for name, own in result["next"].items()]
+    tables, rest = _split(header, [_planned_table(*pair) for pair in _by_size(result, "bytes")])
+    budgets = [f"{size(settings[n])} of {n.upper()}" for n in ("gpu", "ram") if settings[n]]
+    gains = [f"{_UPGRADES[name]} {gain['speedup']:.2f}x" for name, gain in result["next"].items()]
+    layouts = [_alternative(layout, result["kind"]) for layout in result["alternatives"]]
     unmeasured = ["These are predictions: that machine was never measured."]
     blocks: Blocks = [
         f"{result['workload']}: {result['mode']} in batches of {result['batch_size']:,}, "
@@ -79,10 +77,7 @@ def plan(result: Result) -> tuple[Blocks, Blocks]:
         *(() if machine["measured"] else unmeasured),
         *result["assumptions"],
         *tables,
-        [
-            ["layout", "on", "hits", "ms a step", "traffic", "limiter"],
-            *(_alternative(own, result["kind"]) for own in result["alternatives"]),
-        ],
+        [["layout", "on", "hits", "ms a step", "traffic", "limiter"], *layouts],
         f"Budgets: {' and '.join(budgets)}{' for each rank' * (settings['ranks'] > 1)}. A process "
         f"will take {size(sizes['process'])} of memory, and the store {size(sizes['disk'])} of "
         "disk.",
@@ -98,18 +93,17 @@ def sweep(result: Result) -> tuple[Blocks, Blocks]:
     stages = [name for name in runs[0]["stage_seconds"] if name != "exchange"]
     rows = [
         [
-            f"{own['varied'].replace('_', ' ')} {own.get(own['varied'], '')}",
-            f"{own['samples_per_second']:,.0f}",
-            *(f"{own['stage_seconds'][name] / own['step_seconds']:.0%}" for name in stages),
-            *(_ms(own["step_seconds"]), _ms(own["predicted_step_seconds"]), f"{own['error']:+.0%}"),
+            f"{run['varied'].replace('_', ' ')} {run.get(run['varied'], '')}",
+            f"{run['samples_per_second']:,.0f}",
+            *(f"{run['stage_seconds'][name] / run['step_seconds']:.0%}" for name in stages),
+            *(_ms(run["step_seconds"]), _ms(run["predicted_step_seconds"]), f"{run['error']:+.0%}"),
         ]
-        for own in runs
+        for run in runs
     ]
     axes = list(runs[0])[1 : list(runs[0]).index("samples_per_second")]
+    base = ", ".join(f"{axis.replace('_', ' ')} {runs[0][axis]}" for axis in axes)
     blocks: Blocks = [
-        "Synthetic ids. The base has "
-        + ", ".join(f"{n.replace('_', ' ')} {runs[0][n]}" for n in axes)
-        + ".",
+        f"Synthetic ids. The base has {base}.",
         [["varied", "samples/s", *stages, "ms a step", "predicted", "error"], *rows],
         f"The median error is {result['median_error']:.0%}. The fastest placement is "
         f"{result['fastest_placement']}, and the predicted one "
@@ -119,29 +113,23 @@ def sweep(result: Result) -> tuple[Blocks, Blocks]:
 
 
 def compress(result: Result) -> tuple[Blocks, Blocks]:
-    rows = [
-        [
-            name,
-            f"{t['rows']:,}",
-            t["dtype"],
-            size(t["bytes_before"]),
-            size(t["bytes_after"]),
-            f"{t['row_error']:.2g}",
-        ]
-        for name, t in sorted(result["tables"].items(), key=lambda own: -own[1]["bytes_before"])
-    ]
+    rows = []
+    for name, table in _by_size(result, "bytes_before"):
+        sizes = size(table["bytes_before"]), size(table["bytes_after"])
+        error = f"{table['row_error']:.2g}"
+        rows.append([name, f"{table['rows']:,}", table["dtype"], *sizes, error])
     blocks, rest = _split(["table", "rows", "dtype", "before", "after", "row error"], rows)
     blocks.append(
         f"Precision took the rows from {size(result['bytes_before'])} to "
         f"{size(result['bytes_after'])}. Dropping training state saved another "
         f"{size(result['state_bytes'])}."
     )
-    for name, own in result["errors"].items():
-        line = f"{_NAMES[name]} went from {own['before']:.5f} to {own['after']:.5f}"
+    for name, change in result["errors"].items():
+        line = f"{_NAMES[name]} went from {change['before']:.5f} to {change['after']:.5f}"
         if name in result["budget"] and result["bytes_after"] < result["bytes_before"]:
             line += (
                 f". With {result['confidence']:.0%} confidence over all candidates, the loss is at "
-                f"most {own['bound']:.2g}; the budget is {result['budget'][name]:g}"
+                f"most {change['bound']:.2g}; the budget is {result['budget'][name]:g}"
             )
         blocks.append(line + ".")
     if result["too_small_to_tell"]:

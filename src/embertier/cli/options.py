@@ -23,6 +23,11 @@ def option(panel: str, text: str, default: object = False, **more: Any) -> Any:
     return Option(help=text, show_default=shown, rich_help_panel=panel, **more)
 
 
+def named(flag: str, panel: str, text: str, **more: Any) -> Any:
+    """As `option`, for one whose flag does not follow from its parameter."""
+    return Option(flag, help=text, rich_help_panel=panel, **more)
+
+
 Names = list[str] | None
 StorePath = Annotated[Path, Argument(metavar="STORE", help="The store's folder.")]
 TableName = Annotated[str, Argument(metavar="TABLE", help="The table's name.")]
@@ -40,6 +45,9 @@ PlanFile = Annotated[
 At = Annotated[str | None, Option(metavar="TAG", help="Read this tag's version.")]
 NewStore = Annotated[Path, Option("--store", metavar="DIR", help="The store's folder.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")]
+CheckpointEvery = Annotated[
+    int | None, option("Run", "Steps between checkpoints.", "a minute's", min=1)
+]
 Label = Annotated[str | None, option("Columns", "The column of 0 and 1.")]
 Dense = Annotated[Names, option("Columns", "Columns of numbers, as a,b.")]
 Ids = Annotated[Names, option("Columns", "Columns of ids, as a,b.")]

@@ -20,7 +20,7 @@ class Advance(Protocol):
 
 
 def show(as_json: bool, result: Mapping[str, Any], *lines: str) -> None:
-    print(json.dumps(result) if as_json else printable("\n".join(lines)))
+    print(json.dumps(result, default=str) if as_json else printable("\n".join(lines)))
 
 
 def note(*lines: str) -> None:

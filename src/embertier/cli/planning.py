@@ -7,23 +7,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from embertier.cli import findings, output
-from embertier.cli.options import (
-    At,
-    Dense,
-    Encoding,
-    Format,
-    Gpu,
-    Ids,
-    Ignore,
-    Json,
-    Label,
-    Lists,
-    Ram,
-    StorePath,
-    Threads,
-    option,
-)
+from embertier.cli import findings, options, output
+from embertier.cli.options import named, option
 from embertier.errors import BadValueError
 
 _DATA, _CHOICE, _AXES, _BUDGET = "Workload", "Choice", "Axes", "Budget"
@@ -33,7 +18,7 @@ Folder = Annotated[Path, Option(metavar="DIR", help="A folder on the disk to mea
 
 def _check(report: Path | None, out: Path | None, *inputs: Path | None) -> None:
     """Before the work, so that none is lost."""
-    taken = [own.resolve() for own in inputs if own]
+    taken = [path.resolve() for path in inputs if path]
     for path in filter(None, (report, out)):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise BadValueError(f"cannot write {path}; name a file in a folder that exists")
@@ -46,10 +31,9 @@ def _check(report: Path | None, out: Path | None, *inputs: Path | None) -> None:
 
 def _show(command: str, result: dict[str, Any], report: Path | None, as_json: bool) -> None:
     blocks, details = getattr(findings, command)(result)
-    lines = (
-        own if isinstance(own, str) else "\n".join(["", *output.grid(own[0], own[1:]), ""])
-        for own in blocks
-    )
+    lines = []
+    for block in blocks:
+        lines += [block] if isinstance(block, str) else ["", *output.grid(block[0], block[1:]), ""]
     output.show(as_json, result, "\n".join(lines).replace("\n\n\n", "\n\n").strip())
     if report:
         from embertier.plan.report import page
@@ -68,11 +52,8 @@ def plan(
     ] = None,
     training: Annotated[
         bool | None,
-        Option(
-            "--train/--serve",
-            help="What to plan for.",
-            show_default="serve for keys, else train",
-            rich_help_panel=_DATA,
+        named(
+            "--train/--serve", _DATA, "What to plan for.", show_default="serve for keys, else train"
         ),
     ] = None,
     table: Annotated[str, option(_DATA, "The name of a trace's table.", "item")] = "item",
@@ -94,25 +75,23 @@ def plan(
     choose: Annotated[
         str | None, option(_CHOICE, "gpu, hybrid, host, servers or disk.", "the closest")
     ] = None,
-    label: Label = None,
-    dense: Dense = None,
-    ids: Ids = None,
-    lists: Lists = None,
-    ignore: Ignore = None,
-    file_format: Format = None,
-    encoding: Encoding = None,
+    label: options.Label = None,
+    dense: options.Dense = None,
+    ids: options.Ids = None,
+    lists: options.Lists = None,
+    ignore: options.Ignore = None,
+    file_format: options.Format = None,
+    encoding: options.Encoding = None,
     folder: Folder = Path(),
     out: Annotated[Path | None, Option(metavar="FILE", help="Write the plan, for --plan.")] = None,
     report: Report = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Predict hit rates, memory and speed, and choose where each table lives."""
-    given = dict(locals())
+    given = {n: value for n, value in locals().items() if n not in ("out", "report", "as_json")}
     from embertier.plan import place
 
     _check(report, out, source, machine)
-    for name in ("out", "report", "as_json"):
-        del given[name]
     with output.progress("Profiling", "keys") as advance:
         result = place(**given, _report=lambda done: advance(done, None), _tell=output.note)
     if out:
@@ -132,28 +111,22 @@ def sweep(
     seconds: Annotated[float, Option(help="To time each shape for.")] = 1.0,
     folder: Folder = Path(),
     report: Report = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Measure training speed across model shapes and placements, beside its prediction."""
     given = dict(locals())
     from embertier.plan import sweep, sweeping
 
     _check(report, None)
-    axes = {
-        name: [
-            int(own) if own.isdecimal() else own
-            for own in given[name].lower().replace(",", " ").split()
-        ]
-        for name in sweeping.AXES
-        if given[name]
-    }
+    words = {n: given[n].lower().replace(",", " ").split() for n in sweeping.AXES if given[n]}
+    axes = {n: [int(word) if word.isdecimal() else word for word in words[n]] for n in words}
     with output.progress("Sweeping", "shapes") as advance:
         result = sweep(seconds=seconds, folder=folder, _report=advance, **axes)
     _show("sweep", result, report, as_json)
 
 
 def compress(
-    store: StorePath,
+    store: options.StorePath,
     out: Annotated[Path, Argument(metavar="OUT", help="A new or empty folder.")],
     evaluation: Annotated[
         Path | None,
@@ -163,21 +136,21 @@ def compress(
     max_ne_rise: Annotated[float | None, option(_BUDGET, "In its normalised entropy.")] = None,
     max_recall_drop: Annotated[float | None, option(_BUDGET, "Of retrieval.", 0.01)] = None,
     max_row_error: Annotated[float | None, option(_BUDGET, "Of any row, over its length.")] = None,
-    k: Annotated[int, Option("-k", help="Of recall@k.", rich_help_panel=_BUDGET)] = 10,
+    k: Annotated[int, named("-k", _BUDGET, "Of recall@k.")] = 10,
     table: Annotated[
         str | None, option(_BUDGET, "That queries search.", "the one with an index")
     ] = None,
-    file_format: Format = None,
-    encoding: Encoding = None,
-    at: At = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
+    file_format: options.Format = None,
+    encoding: options.Encoding = None,
+    at: options.At = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
     report: Report = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Copy a store with the smallest dtypes that an error budget allows, and no training state."""
-    given = {name: own for name, own in locals().items() if name not in ("report", "as_json")}
+    given = {name: value for name, value in locals().items() if name not in ("report", "as_json")}
     from embertier.plan import compress
 
     _check(report, None, store, out, evaluation)

@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Option
 
 from embertier.api.store import Store
-from embertier.cli.options import all_or_nothing
+from embertier.cli.options import all_or_nothing, option
 from embertier.errors import BadValueError
 
 PANEL = "Under torchrun"
 Timeout = Annotated[
-    float | None,
-    Option(metavar="SECONDS", help="How long to wait for another rank.", rich_help_panel=PANEL),
+    float | None, option(PANEL, "How long to wait for another rank.", metavar="SECONDS")
 ]
 
 

@@ -10,21 +10,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from embertier.api.store import Store
-from embertier.cli import output
-from embertier.cli.options import (
-    At,
-    Encoding,
-    Format,
-    Gpu,
-    Json,
-    PlanFile,
-    Ram,
-    StorePath,
-    TableName,
-    Threads,
-    hints,
-    reader,
-)
+from embertier.cli import options, output
+from embertier.cli.options import hints, reader
 from embertier.errors import BadValueError
 from embertier.kernels.layout import Array
 from embertier.store.plans import TRACE_BATCH
@@ -32,23 +19,21 @@ from embertier.terminal import one_field
 
 
 def lookup(
-    path: StorePath,
-    table: TableName,
+    path: options.StorePath,
+    table: options.TableName,
     keys: Annotated[list[str], Argument(metavar="KEY...", help="Read as the table's key type.")],
-    at: At = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    at: options.At = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Print the rows of some keys."""
-    if "--" not in sys.argv and (options := [key for key in keys if key.startswith("--")]):
-        raise BadValueError(f"there is no option {options[0]}; put -- before keys that begin so")
+    if "--" not in sys.argv and (flags := [key for key in keys if key.startswith("--")]):
+        raise BadValueError(f"there is no option {flags[0]}; put -- before keys that begin so")
     with reader(path, ram, gpu, threads, at) as store:
-        source = store[table]
-        rows, found = source.find(
-            keys if source.key_type == "str" else list(map(integer_key, keys))
-        )
+        is_text = store[table].key_type == "str"
+        rows, found = store[table].find(keys if is_text else list(map(integer_key, keys)))
     lines = [
         f"{one_field(key)}\t{' '.join(map(str, row)) if known else 'missing'}"
         for key, row, known in zip(keys, rows, found, strict=True)
@@ -85,18 +70,18 @@ def trace_lines(result: dict[str, Any]) -> list[str]:
 
 
 def replay(
-    path: StorePath,
-    table: TableName,
+    path: options.StorePath,
+    table: options.TableName,
     file: Annotated[Path, Argument(metavar="KEYS_FILE", help="A .npy array, or text.")],
     batch_size: Annotated[int, Option(min=1, max=1 << 24, help="Keys a call.")] = TRACE_BATCH,
-    file_format: Format = None,
-    encoding: Encoding = None,
-    plan: PlanFile = None,
-    at: At = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    file_format: options.Format = None,
+    encoding: options.Encoding = None,
+    plan: options.PlanFile = None,
+    at: options.At = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Run a key trace once, from empty caches, and show the hits per tier and the speed."""
     from embertier.formats.traces import read_trace

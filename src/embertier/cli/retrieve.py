@@ -1,6 +1,5 @@
 """`train two-tower` and `recommend`."""
 
-import json
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,24 +9,8 @@ import typer
 from typer import Argument, Option
 
 from embertier.api.keys import as_keys
-from embertier.cli import output, ranks
-from embertier.cli.options import (
-    At,
-    Encoding,
-    Format,
-    Gpu,
-    Json,
-    Names,
-    NewStore,
-    PlanFile,
-    Ram,
-    Resume,
-    StorePath,
-    Threads,
-    hints,
-    option,
-    reader,
-)
+from embertier.cli import options, output, ranks
+from embertier.cli.options import hints, option, reader
 from embertier.cli.reads import integer_key
 from embertier.cli.streams import KafkaConfig, Publish, publishing
 from embertier.cli.train import stopping_cleanly
@@ -40,19 +23,20 @@ if TYPE_CHECKING:
 _COLUMNS, _MODEL, _RUN = "Columns", "Model", "Run"
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")] if text else []
+
+
 def _attributes(
-    path: Path, id_column: str | None, items: Array, told: "Hints", names: str, lists: list[str]
+    path: Path, id_column: str | None, items: Array, reading: "Hints", names: str, lists: list[str]
 ) -> dict[str, Any]:
     from embertier.formats.items import read_items
     from embertier.models.retrieval import key_type
     from embertier.search.attributes import check_types
 
-    header, listed = (
-        [name.strip() for name in given.split(",")] if given else []
-        for given in (names, ",".join(lists))
-    )
-    told = replace(told, format=None)  # which is the log's
-    columns, name = read_items(path, key_type(items), id_column, told, header, listed)
+    header, listed = _names(names), _names(",".join(lists))
+    reading = replace(reading, format=None)  # which is the log's
+    columns, name = read_items(path, key_type(items), id_column, reading, header, listed)
     known, given = (as_keys(keys, "str")[0] for keys in (items, columns["key"]))
     if not header and key_type(items) == "str" and name in items and name not in columns["key"]:
         raise BadValueError(
@@ -72,9 +56,9 @@ def two_tower(
     data: Annotated[
         list[Path], Argument(metavar="DATA...", help="Interaction logs, or folders of them.")
     ],
-    path: NewStore,
+    path: options.NewStore,
     items: Annotated[Path | None, Option(help="Items' attributes: CSV, Parquet or JSON.")] = None,
-    resume: Resume = False,
+    resume: options.Resume = False,
     user: Annotated[str | None, option(_COLUMNS, "The column of users.")] = None,
     item: Annotated[str | None, option(_COLUMNS, "The column of items.")] = None,
     time: Annotated[str | None, option(_COLUMNS, "The column of times.")] = None,
@@ -82,9 +66,9 @@ def two_tower(
     items_columns: Annotated[
         str | None, option(_COLUMNS, "Names for --items with no header, as id,title.")
     ] = None,
-    lists: Annotated[Names, option(_COLUMNS, "Columns of --items that hold lists.")] = None,
-    file_format: Format = None,
-    encoding: Encoding = None,
+    lists: Annotated[options.Names, option(_COLUMNS, "Columns of --items that hold lists.")] = None,
+    file_format: options.Format = None,
+    encoding: options.Encoding = None,
     dim: Annotated[int | None, option(_MODEL, "Values in a row.", 64)] = None,
     history: Annotated[
         int | None, option(_MODEL, "Recent items that make a user.", 20, min=1, max=4096)
@@ -95,17 +79,15 @@ def two_tower(
     ] = None,
     lr: Annotated[float | None, option(_RUN, "Of row-wise Adagrad.", 0.05, min=0)] = None,
     seed: Annotated[int | None, option(_RUN, "Of rows and shuffling.", 0)] = None,
-    checkpoint_every: Annotated[
-        int | None, option(_RUN, "Steps between checkpoints.", "a minute's", min=1)
-    ] = None,
+    checkpoint_every: options.CheckpointEvery = None,
     timeout: ranks.Timeout = None,
     publish: Publish = None,
     kafka_config: KafkaConfig = None,
-    plan: PlanFile = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    plan: options.PlanFile = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Train a retrieval model, build its index, and test it on each user's last item."""
     given = dict(locals())
@@ -117,15 +99,14 @@ def two_tower(
     settings = {f.name: given[f.name] for f in fields(Settings) if given.get(f.name) is not None}
     if not items and (items_columns or lists):
         raise BadValueError("--items-columns and --lists describe the file of --items")
-    told = hints(file_format, encoding)
-    log = read_interactions(files_in(data), Columns(user, item, time), told)
+    reading = hints(file_format, encoding)
+    log = read_interactions(files_in(data), Columns(user, item, time), reading)
     sizes = {"users": len(log.users), "items": len(log.items), "interactions": len(log.taken)}
     output.note(log.description, ", ".join(f"{n:,} {name}" for name, n in sizes.items()))
     attributes = None
     if items:
-        attributes = _attributes(
-            items, items_key, log.items, told, items_columns or "", lists or []
-        )
+        names = items_columns or ""
+        attributes = _attributes(items, items_key, log.items, reading, names, lists or [])
     with (
         ranks.training_store(path, ram, gpu, threads, plan, timeout=timeout) as store,
         publishing(store, publish, kafka_config),
@@ -151,29 +132,24 @@ def result_lines(result: dict[str, Any]) -> list[str]:
 
 
 def _shown(value: Any) -> str:
-    text = (
-        "|".join(map(str, value))
-        if isinstance(value, list)
-        else ""
-        if value is None
-        else str(value)
-    )
+    parts = value if isinstance(value, list) else [] if value is None else [value]
+    text = "|".join(map(str, parts))
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def recommend(
-    path: StorePath,
+    path: options.StorePath,
     user: Annotated[str, Option(metavar="ID", help="As the log has it.")],
     k: Annotated[int, Option("-k", min=1, help="How many items.")] = 10,
     where: Annotated[
         str | None, Option(metavar="FILTER", help="As in \"genres = 'Western'\".")
     ] = None,
     recall: Annotated[float, Option(help="1 is exact.")] = 0.95,
-    at: At = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    at: options.At = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Print the best items that a user has not seen, with their attributes."""
     from embertier.formats import seen
@@ -186,16 +162,9 @@ def recommend(
         hits = index.search(vector, k, recall, where=where, exclude=known)
         columns = hits.to_arrow().drop_columns("query").to_pydict()
     keys, scores = columns.pop("key"), columns.pop("score")
-    if as_json:
-        output.show(
-            False,
-            {},
-            json.dumps({"keys": keys, "scores": scores, "attributes": columns}, default=str),
-        )
-        return
     rows = zip(keys, (f"{score:.4f}" for score in scores), *columns.values(), strict=True)
     header = list(map(_shown, ["key", "score", *columns]))
-    cells = [list(map(_shown, row)) for row in rows]
-    output.show(False, {}, *output.grid(header, cells, align=str.ljust))
-    if not keys:
+    lines = output.grid(header, [list(map(_shown, row)) for row in rows], align=str.ljust)
+    output.show(as_json, {"keys": keys, "scores": scores, "attributes": columns}, *lines)
+    if not keys and not as_json:
         output.note("No unseen item passes the filter." if where else "No item is unseen.")

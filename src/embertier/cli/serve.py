@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from embertier.api.values import check_name
-from embertier.cli import output, ranks
-from embertier.cli.options import (
-    At,
-    Gpu,
-    Json,
-    PlanFile,
-    Ram,
-    Threads,
-    option,
-)
+from embertier.cli import options, output, ranks
+from embertier.cli.options import named, option
 from embertier.cli.streams import HpsKeys, KafkaConfig, Topic
 from embertier.errors import BadValueError
 from embertier.store.options import Options, default_threads, parse_budget
@@ -41,34 +33,33 @@ def _hps_models(
     caches, folder = hps_stores.caches(config, ram, gpu), hps_stores.store_dir_of(config, store_dir)
     return [
         Model(
-            own.name,
-            str(hps_stores.imported(own, folder, options["ram"])),
-            options,
-            [table.name for table in own.tables],
-            own.hit_rate_threshold,
+            model.name,
+            str(hps_stores.imported(model, folder, cache["ram"])),
+            cache,
+            [table.name for table in model.tables],
+            model.hit_rate_threshold,
             config.brokers,
             {"hps_keys": config.key_type},
-            warm_share=hps_stores.warm_share(config, own),
+            warm_share=hps_stores.warm_share(config, model),
         )
-        for own, options in zip(config.models, caches, strict=True)
+        for model, cache in zip(config.models, caches, strict=True)
     ]
 
 
 def _attributes(given: list[str]) -> dict[str, str]:
-    if bad := [own for own in given if "." not in own]:
+    if bad := [text for text in given if "." not in text]:
         raise BadValueError(
             f"--shard-by takes a table and its attribute, as item.year, not {bad[0]!r}"
         )
-    return {table: name for table, _, name in (own.rpartition(".") for own in given)}
+    return {table: name for table, _, name in (text.rpartition(".") for text in given)}
 
 
 def _token(file: Path | None) -> str | None:
     token = file.read_text("utf-8-sig", "replace") if file else os.environ.get("EMBERTIER_TOKEN")
-    if token is not None and not (
-        token.strip() and token.strip().isascii() and token.strip().isprintable()
-    ):
+    token = token and token.strip()
+    if token is not None and not (token and token.isascii() and token.isprintable()):
         raise BadValueError("the token must be one line of ASCII, and not empty")
-    return token and token.strip()
+    return token
 
 
 def serve(
@@ -76,7 +67,7 @@ def serve(
     model: Annotated[
         str | None, Option(help="The model's name.", show_default="the folder's")
     ] = None,
-    at: At = None,
+    at: options.At = None,
     workers: Annotated[int, Option(min=1, max=256, help="Processes, which share the budgets.")] = 1,
     remote: Annotated[
         str | None,
@@ -107,44 +98,37 @@ def serve(
         float, option(_LIMITS, "Seconds that a client may stall.", 15, min=0.1, max=86_400)
     ] = 15,
     skip_misses: Annotated[
-        bool,
-        Option("--skip-misses", help="Give defaults for a few misses.", rich_help_panel=_MISSES),
+        bool, named("--skip-misses", _MISSES, "Give defaults for a few misses.")
     ] = False,
     hit_rate_threshold: Annotated[
         float | None,
         option(_MISSES, "Skip misses from this hit rate on.", "0.9, or HPS's", min=0, max=1),
     ] = None,
     brokers: Annotated[
-        str | None,
-        Option("--kafka", metavar="BROKERS", help="Apply updates.", rich_help_panel=_KAFKA),
+        str | None, named("--kafka", _KAFKA, "Apply updates.", metavar="BROKERS")
     ] = None,
     topic: Topic = None,
     hps_keys: HpsKeys = "int64",
     kafka_config: KafkaConfig = None,
-    skip_lost: Annotated[
-        bool, Option("--skip-lost", help="Go on past lost updates.", rich_help_panel=_KAFKA)
-    ] = False,
+    skip_lost: Annotated[bool, named("--skip-lost", _KAFKA, "Go on past lost updates.")] = False,
     hps_config: Annotated[Path | None, option(_HPS, "Serve this config's models.")] = None,
     store_dir: Annotated[Path | None, option(_HPS, "Where to import them.")] = None,
     shard_by: Annotated[
         list[str] | None, option(ranks.PANEL, "Share out search by TABLE.ATTRIBUTE.", "by hash")
     ] = None,
     timeout: ranks.Timeout = None,
-    plan: PlanFile = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    plan: options.PlanFile = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Serve lookups, search and trained models over HTTP and gRPC, as Triton's clients expect."""
     from embertier.serve import processes
     from embertier.serve.settings import Limits, Model, Settings
 
-    if (
-        bool(path) == bool(hps_config)
-        or (hps_config and (model or at or plan))
-        or (path and store_dir)
-    ):
+    has_stray_flags = (model or at or plan) if hps_config else store_dir
+    if bool(path) == bool(hps_config) or has_stray_flags:
         raise BadValueError(
             "give a STORE, with any --model, --at and --plan; or --hps-config, with any --store-dir"
         )
@@ -157,9 +141,8 @@ def serve(
         memory_bytes = parse_budget(max_memory, "--max-memory")
         request_bytes = min(request_bytes, memory_bytes // 4)  # a larger one could not be decoded
     limits = Limits(request_bytes, max_keys, max_k, max_queue, memory_bytes, client_timeout)
-    ram_bytes, gpu_bytes = (
-        (own and parse_budget(own, name)) or None for own, name in ((ram, "ram"), (gpu, "gpu"))
-    )
+    ram_bytes = parse_budget(ram, "ram") if ram else None
+    gpu_bytes = parse_budget(gpu, "gpu") if gpu else None
     skips, token = skip_misses or hit_rate_threshold is not None, _token(token_file)
     sharing = ranks.given({"shard_by": _attributes(shard_by or []), "timeout": timeout})
     if ranks.is_launched() and (hps_config or skips or workers > 1):
@@ -170,34 +153,29 @@ def serve(
     elif path:
         check_name(name := model or path.resolve().name, "model")
         chosen = Options(ram_bytes, gpu_bytes, None, None, plan, threads)
-        options: dict[str, Any] = {
+        opening: dict[str, Any] = {
             "ram": chosen.ram_bytes // (1 if ram_bytes or chosen.plan.ram else neighbours),
             "gpu": chosen.gpu_bytes or None,
             "at": at,
             "placement": plan and str(plan),
         }
-        models = [
-            Model(name, str(path), options, None, _USUAL_THRESHOLD, None, {"hps_keys": hps_keys})
-        ]
-    for own in models:
-        own.options |= {
-            "threads": threads or max(default_threads() // neighbours, 1),
-            "remote": remote or own.options.get("remote"),
-        }
-        threshold = own.hit_rate_threshold if hit_rate_threshold is None else hit_rate_threshold
-        own.hit_rate_threshold, own.brokers = threshold if skips else None, brokers or own.brokers
-        if not own.brokers and (topic or kafka_config or skip_lost):
+        source = {"hps_keys": hps_keys}
+        models = [Model(name, str(path), opening, None, _USUAL_THRESHOLD, None, source)]
+    for served in models:
+        served.options["threads"] = threads or max(default_threads() // neighbours, 1)
+        served.options["remote"] = remote or served.options.get("remote")
+        threshold = served.hit_rate_threshold if hit_rate_threshold is None else hit_rate_threshold
+        served.hit_rate_threshold = threshold if skips else None
+        served.brokers = brokers or served.brokers
+        if not served.brokers and (topic or kafka_config or skip_lost):
             raise BadValueError("--topic, --kafka-config and --skip-lost go with --kafka")
-        if own.brokers:
+        if served.brokers:
             from embertier.stream import kafka
 
             kafka.check_hps_keys(hps_keys)
-            own.source |= {
-                "hps": own.name,
-                "topic": topic and kafka.check_topic(topic),
-                "skip_lost": skip_lost,
-            }
-            own.source["config"] = kafka.read_settings(kafka_config)
+            served.source["topic"] = topic and kafka.check_topic(topic)
+            served.source["config"] = kafka.read_settings(kafka_config)
+            served.source |= {"hps": served.name, "skip_lost": skip_lost}
     if ranks.is_launched():
         from embertier.serve.ranks import follow
 
@@ -206,7 +184,7 @@ def serve(
             return follow(models[0])
     if grpc_port is None:
         grpc_port = 8001 if port == 8000 else 0
-    files = (str(own) if own else None for own in (tls_cert, tls_key))
+    files = (str(file) if file else None for file in (tls_cert, tls_key))
     settings = Settings(models, host, port, grpc_port, workers, limits, token, *files)
     return processes.serve(settings, lambda chosen: _announce(chosen, as_json))
 
@@ -215,15 +193,9 @@ def _announce(settings: "Settings", as_json: bool) -> None:
     from embertier.serve.worker import address
 
     names = [model.name for model in settings.models]
-    web, rpc = (address(settings.host, own) for own in (settings.port, settings.grpc_port))
-    result = {
-        "models": names,
-        "host": settings.host,
-        "port": settings.port,
-        "grpc_port": settings.grpc_port,
-    }
-    scheme = "https" if settings.certificate else "http"
-    output.show(
-        as_json, result, f"Serving {', '.join(names)} on {scheme}://{web}, and gRPC on {rpc}."
-    )
+    host, port, grpc_port = settings.host, settings.port, settings.grpc_port
+    web = f"{'https' if settings.certificate else 'http'}://{address(host, port)}"
+    line = f"Serving {', '.join(names)} on {web}, and gRPC on {address(host, grpc_port)}."
+    result = {"models": names, "host": host, "port": port, "grpc_port": grpc_port}
+    output.show(as_json, result, line)
     sys.stdout.flush()

@@ -48,7 +48,7 @@ def _train(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
 def _served(path: Path, options: dict[str, Any]) -> Iterator[Ask]:
     command = [sys.executable, "-P", "-m", "embertier", "serve", str(path), "--model=m", "--port=0"]
     command += ["--json", *(f"--{name}={value}" for name, value in options.items() if value)]
-    plain = {name: own for name, own in os.environ.items() if not name.startswith("EMBERTIER_")}
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("EMBERTIER_")}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=plain) as process:
         try:
             if not (ready := process.stdout and process.stdout.readline()):
@@ -66,7 +66,7 @@ def _served(path: Path, options: dict[str, Any]) -> Iterator[Ask]:
                     link.request("POST", f"/v2/models/{model}/infer", body)
                     if "error" in (reply := json.load(link.getresponse())):
                         raise Error(f"the demo's server said: {reply['error']}")
-                outputs = {own["name"]: own["data"] for own in reply["outputs"]}
+                outputs = {tensor["name"]: tensor["data"] for tensor in reply["outputs"]}
                 return outputs | {"version": int(reply["model_version"])}
 
             yield ask

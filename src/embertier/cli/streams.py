@@ -11,13 +11,12 @@ from typer import Option
 
 from embertier.api.store import Store
 from embertier.cli import output, ranks
-from embertier.cli.options import Json, StorePath
+from embertier.cli.options import Json, StorePath, option
 from embertier.errors import BadValueError, Error
 
 _KAFKA = "Kafka"
 KafkaConfig = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="librdkafka's settings, as name=value.", rich_help_panel=_KAFKA),
+    Path | None, option(_KAFKA, "librdkafka's settings, as name=value.", metavar="FILE")
 ]
 Topic = Annotated[
     str | None, Option(show_default="named after the store's id", rich_help_panel=_KAFKA)
@@ -25,9 +24,7 @@ Topic = Annotated[
 HpsKeys = Annotated[
     str, Option(help="Keys in HPS's format: int64 or uint32.", rich_help_panel=_KAFKA)
 ]
-Publish = Annotated[
-    str | None, Option(metavar="BROKERS", help="Publish each checkpoint.", rich_help_panel=_KAFKA)
-]
+Publish = Annotated[str | None, option(_KAFKA, "Publish each checkpoint.", metavar="BROKERS")]
 
 
 def publish(
@@ -59,16 +56,11 @@ def publish(
         path, brokers, topic=topic, since=since, hps=hps, hps_keys=hps_keys, config=config
     ) as publisher:
         sent = publisher.publish()
-        deletes = f"{sent['deletes']:,} deletes" + (
-            ", which HPS's format cannot carry," if hps else ""
-        )
+        caveat = ", which HPS's format cannot carry," if hps else ""
         line = f"Versions {sent['since']} to {sent['version']}: {sent['rows']:,} rows, "
-        line += f"{deletes} and {sent['files']} files"
-        output.show(
-            as_json,
-            {**sent, "topic": publisher.topic},
-            f"{line}, to {publisher.topic}{'*' * bool(hps)}",
-        )
+        line += f"{sent['deletes']:,} deletes{caveat} and {sent['files']} files"
+        line += f", to {publisher.topic}{'*' * bool(hps)}"
+        output.show(as_json, {**sent, "topic": publisher.topic}, line)
         if follow:
             with suppress(KeyboardInterrupt):
                 publisher.follow(threading.Event())

@@ -12,28 +12,8 @@ import numpy as np
 import typer
 from typer import Argument, Option
 
-from embertier.cli import output, ranks
-from embertier.cli.options import (
-    At,
-    Dense,
-    Encoding,
-    Format,
-    Gpu,
-    Ids,
-    Ignore,
-    Json,
-    Label,
-    Lists,
-    NewStore,
-    PlanFile,
-    Ram,
-    Resume,
-    StorePath,
-    Threads,
-    hints,
-    option,
-    reader,
-)
+from embertier.cli import options, output, ranks
+from embertier.cli.options import hints, named, option, reader
 from embertier.cli.streams import KafkaConfig, Publish, publishing
 from embertier.errors import BadValueError
 
@@ -43,6 +23,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="Train a model whose tables live in a store.")
 _MODEL, _IDS, _RUN = "Model", "Ids", "Run"
+_SCORES = {"auc": "AUC", "log_loss": "log loss", "normalised_entropy": "normalised entropy"}
 
 
 def _sizes(text: str | None, flag: str) -> tuple[int, ...] | None:
@@ -70,10 +51,8 @@ def stopping_cleanly(trainer: "Trainer | Run") -> Iterator[None]:
 
 
 def _scores_line(scores: dict[str, Any]) -> str:
-    names = {"auc": "AUC", "log_loss": "log loss", "normalised_entropy": "normalised entropy"}
-    return ", ".join(
-        f"{text} {scores[k]:.4f}" for k, text in names.items() if scores.get(k) is not None
-    )
+    known = (name for name in _SCORES if scores.get(name) is not None)
+    return ", ".join(f"{_SCORES[name]} {scores[name]:.4f}" for name in known)
 
 
 @app.command()
@@ -81,18 +60,18 @@ def dlrm(
     data: Annotated[
         list[Path], Argument(metavar="DATA...", help="Click logs, or folders of them.")
     ],
-    path: NewStore,
+    path: options.NewStore,
     evaluate: Annotated[
         Path | None, Option("--eval", help="A log to score after each epoch.")
     ] = None,
-    resume: Resume = False,
-    label: Label = None,
-    dense: Dense = None,
-    ids: Ids = None,
-    lists: Lists = None,
-    ignore: Ignore = None,
-    file_format: Format = None,
-    encoding: Encoding = None,
+    resume: options.Resume = False,
+    label: options.Label = None,
+    dense: options.Dense = None,
+    ids: options.Ids = None,
+    lists: options.Lists = None,
+    ignore: options.Ignore = None,
+    file_format: options.Format = None,
+    encoding: options.Encoding = None,
     dim: Annotated[int | None, option(_MODEL, "Values in a row.", 16)] = None,
     bottom: Annotated[str | None, option(_MODEL, "The dense MLP's sizes.", "512,256")] = None,
     top: Annotated[str | None, option(_MODEL, "The last MLP's sizes.", "512,256")] = None,
@@ -113,30 +92,23 @@ def dlrm(
     hogwild: Annotated[
         int, option(_RUN, "Trainer threads. With several, runs differ.", 1, min=1, max=256)
     ] = 1,
-    checkpoint_every: Annotated[
-        int | None, option(_RUN, "Steps between checkpoints.", "a minute's", min=1)
-    ] = None,
+    checkpoint_every: options.CheckpointEvery = None,
     sharding: Annotated[str | None, option(ranks.PANEL, "row, table or replicated.", "row")] = None,
     wire: Annotated[
         str | None, option(ranks.PANEL, "float32, bfloat16 or int8.", "float32")
     ] = None,
     servers: Annotated[int, option(ranks.PANEL, "Ranks that only hold tables.", 0, min=0)] = 0,
     asynchronous: Annotated[
-        bool,
-        Option(
-            "--asynchronous",
-            help="Trainers do not wait for each other.",
-            rich_help_panel=ranks.PANEL,
-        ),
+        bool, named("--asynchronous", ranks.PANEL, "Trainers do not wait for each other.")
     ] = False,
     timeout: ranks.Timeout = None,
     publish: Publish = None,
     kafka_config: KafkaConfig = None,
-    plan: PlanFile = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    plan: options.PlanFile = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Train a click model on logs of text, JSON, Parquet or Arrow."""
     given = {**locals(), "bottom": _sizes(bottom, "--bottom"), "top": _sizes(top, "--top")}
@@ -149,9 +121,9 @@ def dlrm(
     request = Request(data, evaluate, resume, roles, settings, epochs, hints(file_format, encoding))
     if hogwild > 1 and ranks.is_launched():
         raise BadValueError("--hogwild is for one process; ranks have --servers and --asynchronous")
-    options = {n: given[n] for n in ("sharding", "wire", "servers", "asynchronous", "timeout")}
+    sharing = {n: given[n] for n in ("sharding", "wire", "servers", "asynchronous", "timeout")}
     with (
-        ranks.training_store(path, ram, gpu, threads, plan, **options) as store,
+        ranks.training_store(path, ram, gpu, threads, plan, **sharing) as store,
         publishing(store, publish, kafka_config),
     ):
         trainer = start(store, request)
@@ -178,15 +150,14 @@ def train(trainer: "Trainer", threads: int = 1, save_every: int | None = None) -
     speed = (position.rows - before) / max(trainer.seconds, 1e-9)
     if not scores and not trainer.stopped:  # it had ended before
         scores = trainer.evaluate()
-    result = dict.fromkeys(("auc", "log_loss", "normalised_entropy")) | scores
+    result = dict.fromkeys(_SCORES) | scores
     result |= {"train_log_loss": position.loss, "rows": position.rows, "epochs": position.epoch}
-    result |= {
-        "rows_per_second": speed,
-        "collision_rate": trainer.model.dlrm.sparse.collision_rate(),
-    }
+    result["rows_per_second"] = speed
+    result["collision_rate"] = trainer.model.dlrm.sparse.collision_rate()
     if store := trainer.team.store:
-        sent = trainer.team.total(list((own := store.traffic()).values()))
-        result |= {"ranks": store.ranks, "sent_bytes": dict(zip(own, map(int, sent), strict=True))}
+        traffic = store.traffic()
+        sent = map(int, trainer.team.total(list(traffic.values())))
+        result |= {"ranks": store.ranks, "sent_bytes": dict(zip(traffic, sent, strict=True))}
     return result
 
 
@@ -205,15 +176,15 @@ def result_lines(result: dict[str, Any]) -> list[str]:
 
 
 def predict(
-    path: StorePath,
+    path: options.StorePath,
     file: Annotated[Path, Argument(metavar="FILE", help="A log, or a folder of them.")],
-    file_format: Format = None,
-    encoding: Encoding = None,
-    at: At = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
+    file_format: options.Format = None,
+    encoding: options.Encoding = None,
+    at: options.At = None,
+    ram: options.Ram = None,
+    gpu: options.Gpu = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Print the probability of a click for each row, in order."""
     from embertier import nn

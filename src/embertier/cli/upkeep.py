@@ -49,15 +49,8 @@ def info(
     with reader(path, ram, gpu, threads, at) as store:
         tables, tags, meta = _describe(store), store.tags, store.meta
         rows = [
-            (
-                name,
-                f"{t['rows']:,}",
-                str(t["dim"]),
-                t["dtype"],
-                t["key_type"],
-                output.size(t["bytes"]),
-            )
-            for name, t in tables.items()
+            (n, f"{t['rows']:,}", str(t["dim"]), t["dtype"], t["key_type"], output.size(t["bytes"]))
+            for n, t in tables.items()
         ]
         output.show(
             as_json,
