@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import resource
 import socket
 import ssl
 import sys
@@ -301,6 +302,48 @@ def test_a_client_that_stops_reading_is_dropped_under_tls_too(store, certificate
             stalled.sendall(http_lookup(20 * MIB))
             assert stalled.recv(12).endswith(b"200")
             until(dropped)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has prlimit")
+def test_stalled_grpc_clients_are_dropped_after_a_lack_of_file_descriptors(server):
+    dropped = metric(server, "dropped_clients_total")
+    with narrow_channel(server) as channel:
+        call = channel.unary_stream(INFER)(grpc_lookup(20 * MIB))
+        assert call.initial_metadata() is not None
+        usual = resource.prlimit(server.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
+        time.sleep(1)
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, usual)
+        until(lambda: metric(server, "dropped_clients_total") > dropped, 20)
+
+
+@pytest.mark.slow
+def test_idle_connections_do_not_use_up_a_low_soft_limit_of_open_files(store):
+    def lower():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, hard))
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with services.server(store.path, preexec_fn=lower) as server, ExitStack() as held:
+        for _ in range(200):
+            held.enter_context(connect(server.http))
+        assert raw(server, "/v2/health/live")[0] == 200
+        assert_answers(server)
+
+
+@pytest.mark.slow
+def test_the_ids_in_a_click_models_lists_count(path, tmp_path):
+    from tests.cli.test_train import SMALL, call
+
+    rows = [f"{row % 2},a|b{row % 7}" for row in range(300)]
+    (log := tmp_path / "log.csv").write_text("\n".join(["label,tags", *rows]))
+    call("train", "dlrm", log, "--store", path, "--lists", "tags", *SMALL)
+    with services.server(path, "--max-memory", "128MiB") as server:
+        client = Client(server)
+        assert client.infer("store.predict", {"tags": ["a|" * 1000, "b" * MIB]})["SCORES"].all()
+        for cell in ("a|" * MIB, "1 " * MIB):
+            with pytest.raises(triton_http.InferenceServerException, match="raise --max-memory"):
+                client.infer("store.predict", {"tags": [cell]})
 
 
 def test_claims_wait_for_room_and_large_ones_leave_some_to_small_ones(monkeypatch):

@@ -161,6 +161,18 @@ def test_a_commit_waits_for_a_search_but_goes_before_the_next(server, store, asi
     assert (first.result()["version"], second.result()["version"]) == (before, after)
 
 
+def test_a_search_that_excludes_many_keys_holds_no_short_one_up(server, store, aside):
+    settle(server, store)
+    tensors = {"QUERIES": np.ones((1, 8), np.float32), "EXCLUDE": np.arange(5, 100_000)}
+    with server.gates.holding("search"):
+        long = aside(Client(server).infer, "m.search", tensors)
+        server.gates.reached("search")
+        server.gates.forget("search")
+        short = aside(search, server)
+        server.gates.reached("search")
+    assert (long.result()["KEYS"].max(), short.result()["COUNTS"].tolist()) == (4, [10])
+
+
 def test_lookups_move_on_while_the_index_catches_up(server, store, aside):
     settle(server, store)
     with server.gates.holding("index"):

@@ -7,14 +7,25 @@ import numpy as np
 import pyarrow as pa
 
 from embertier.formats import clicks
+from embertier.formats.click_schema import Schema
 from embertier.kernels.layout import Array
-from embertier.serve.operation import BATCH_BYTES, Job, Operation, Spec, split
+from embertier.serve.operation import BATCH_BYTES, KEY_BYTES, Job, Operation, Spec, split
 from embertier.serve.refusal import Refusal
 from embertier.serve.tensors import DTYPES, Call, Outputs
 from embertier.serve.turns import Kind
 
 MAX_CLICK_ROWS = 65_536
 _WORK_BYTES, _ACTIVATION_BYTES = 2048, 8192  # for each row
+
+
+def _most_listed_ids(schema: Schema, columns: dict[str, Array]) -> int:
+    """Beyond one for each cell. Any of these marks may cut a list."""
+    total = 0
+    for name in schema.lists:
+        if name in columns and columns[name].dtype == object:
+            marks = {*"|, \t\n\f\r", *schema.gaps.get(name, "")}
+            total += sum(map("".join(columns[name]).count, marks))
+    return total
 
 
 class Predict(Operation):
@@ -40,14 +51,13 @@ class Predict(Operation):
 
     def prepare(self, call: Call) -> Job:
         columns = {name: self.flat(call, name) for name in call.inputs}
-        if (
-            len(sizes := set(map(len, columns.values()))) != 1
-            or not 0 < min(sizes) <= MAX_CLICK_ROWS
-        ):
-            status = 413 if max(sizes) > MAX_CLICK_ROWS else 400
+        rows = max(sizes := set(map(len, columns.values())))
+        if len(sizes) > 1 or not 0 < rows <= MAX_CLICK_ROWS:
+            status = 413 if rows > MAX_CLICK_ROWS else 400
             raise Refusal(f"all inputs need one length, from 1 to {MAX_CLICK_ROWS}", status)
-        rows = sizes.pop()
-        work_bytes, scratch_bytes = _WORK_BYTES * rows, _ACTIVATION_BYTES * rows
+        list_bytes = KEY_BYTES * _most_listed_ids(self._model().schema, columns)
+        work_bytes = _WORK_BYTES * rows + list_bytes
+        scratch_bytes = _ACTIVATION_BYTES * rows + list_bytes
         is_long = work_bytes > BATCH_BYTES
         return Job(call.claim, None, columns, 4 * rows, scratch_bytes, work_bytes, is_long)
 

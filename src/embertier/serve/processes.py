@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import resource
 import signal
 import socket
 import ssl
@@ -22,7 +23,7 @@ from embertier.api.store import Store
 from embertier.errors import BadValueError, Error
 from embertier.serve import worker
 from embertier.serve.board import Board
-from embertier.serve.settings import Model, Settings
+from embertier.serve.settings import MAX_CONNECTIONS, Model, Settings
 from embertier.terminal import LogFormatter
 
 _RESTART_SECONDS = 1.0
@@ -55,6 +56,17 @@ def _bound(host: str, port: int, flag: str, shared: bool = False) -> socket.sock
             f"cannot listen on {worker.address(host, port)}: {error}; see --host and {flag}"
         ) from None
     return bound
+
+
+def _allow_connections() -> None:
+    """The usual soft limit is 1,024 open files, which idle clients alone would use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 3 * MAX_CONNECTIONS  # for both ports, and for the stores
+    if 0 <= soft < wanted:  # no limit is -1 on Linux
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (hard if 0 <= hard < wanted else wanted, hard)
+            )
 
 
 def _opened(model: Model, workers: int) -> Store:
@@ -131,6 +143,7 @@ class _Child:
 def serve(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
     """Until SIGTERM or Ctrl-C. `on_ready` is given the settings with the ports that were chosen."""
     _check(settings)
+    _allow_connections()
     with ExitStack() as held:
         listener = held.enter_context(_bound(settings.host, settings.port, "--port"))
         listener.listen(2048)

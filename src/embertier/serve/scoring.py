@@ -12,7 +12,7 @@ from embertier.api.values import real_number
 from embertier.formats import seen
 from embertier.kernels.layout import Array
 from embertier.serve import json_text
-from embertier.serve.operation import KEY_BYTES, Job, Operation, Spec, joined, split
+from embertier.serve.operation import BATCH_BYTES, KEY_BYTES, Job, Operation, Spec, joined, split
 from embertier.serve.refusal import Refusal
 from embertier.serve.settings import MAX_REPLY_BYTES
 from embertier.serve.tensors import Call, Outputs, Texts, packed
@@ -76,9 +76,9 @@ class _Ranking(Operation):
         reply_bytes = size * k * (_HIT_BYTES + with_ids * _USUAL_ID_BYTES)
         scratch_bytes = self.scratch_bytes(table, queries, sum(map(len, exclude)))
         letters = sum(map(len, {*queries.where, *queries.params}))
-        is_long = size > _SHORT_QUERIES or letters > _SHORT_LETTERS
-        group = table, k, recall, with_ids, asked.dtype, asked.shape[1:]
         work_bytes = reply_bytes + scratch_bytes
+        is_long = size > _SHORT_QUERIES or letters > _SHORT_LETTERS or work_bytes > BATCH_BYTES
+        group = table, k, recall, with_ids, asked.dtype, asked.shape[1:]
         return Job(call.claim, group, queries, reply_bytes, scratch_bytes, work_bytes, is_long)
 
     def scratch_bytes(self, table: str, queries: _Queries, excluded: int) -> int:

@@ -115,7 +115,8 @@ class Transfers:
                         address = unquote(transfer.context.peer()).partition(":")[2]
                         slow[transfer] = _peer(*address.rpartition(":")[::2])
             if slow:
-                await self._drop_stalled(slow)
+                with suppress(OSError):  # no descriptor is free to look with, for now
+                    await self._drop_stalled(slow)
 
     async def _drop_stalled(self, slow: dict[_Transfer, Peer]) -> None:
         moved, stalled = await asyncio.to_thread(_moved_bytes, self._port, {*slow.values()}), set()
