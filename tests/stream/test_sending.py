@@ -13,7 +13,7 @@ import embertier as et
 from benchmarks.services import until
 from tests import processes
 from tests.expected import assert_holds, fill
-from tests.streaming import catch_up, messages_in
+from tests.streaming import catch_up, messages_in, poll_until
 
 # isort: split
 # Without Kafka's client, the import above has skipped this file.
@@ -181,6 +181,21 @@ def test_a_stall_of_about_the_timeout_leaves_no_hole(mocked, kafka, monkeypatch)
     ):
         catch_up(subscriber, source)
         assert (subscriber.stats()["applied"], subscriber.stats()["skipped"]) == (3, 0)
+
+
+@pytest.mark.slow
+def test_following_goes_on_in_a_topic_that_is_made_again_with_fewer_partitions(mocked, kafka):
+    (source, replica), topic = mocked, "hps_et.m.t"
+    kafka.call("topic_create", topic, 4, 1)
+    with Publisher(source, kafka.brokers, hps="m") as publisher:
+        publisher.publish()
+        kafka.call("topic_delete", topic)
+        kafka.call("topic_create", topic, 1, 1)
+        fill(source, "t", range(200))
+        source.commit()
+        with following(publisher), Subscriber(replica, kafka.brokers, hps="m") as subscriber:
+            poll_until(subscriber, lambda: len(replica["t"]) == 200)
+    assert_holds(replica["t"], range(200))
 
 
 def test_a_cursor_that_cannot_be_written_makes_it_send_nothing_twice(mocked, kafka, monkeypatch):

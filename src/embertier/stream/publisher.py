@@ -147,7 +147,7 @@ class Publisher:
             except (StorageError, LockedError) as error:
                 if not stop.is_set():
                     _log.warning("publishing failed, and will be tried again: %s", error)
-                # Only a failure of the store's own disk can come after messages were sent.
+                # Only a failure of the store's own disk can recur after messages were sent.
                 stop.wait(next(waits) if getattr(error, "errno", None) else _RETRY_SECONDS)
 
     def _publish(self, stop: threading.Event | None) -> dict[str, int]:

@@ -101,7 +101,9 @@ class Sender:
             if not errors:
                 return
             error = self._error("did not take a message", errors)
-            if isinstance(error, Refused) or not stop or stop.is_set():
+            # A topic was made again with fewer partitions, so only new messages can fit it.
+            is_stale = any(e.code() == kafka.client.KafkaError._UNKNOWN_PARTITION for e in errors)
+            if isinstance(error, Refused) or is_stale or not stop or stop.is_set():
                 raise error
             _log.warning("publishing failed, and will go on in %g s: %s", pause, error)
             if stop.wait(pause):
