@@ -15,8 +15,7 @@ from pyarrow import feather
 
 import embertier as et
 from embertier.formats.batches import Reading
-from embertier.formats.binaries import BINARY
-from embertier.formats.vectors import about
+from embertier.formats.vectors import BINARY, about
 from tests.expected import rows_for
 
 ROWS = np.array([[0.5, 0, 3], [0, 0, -4.5], [1.5, 8, 0.75]], np.float32)

@@ -249,6 +249,12 @@ def test_string_ids_in_json_stay_as_written(tmp_path, text, keys):
     assert read_items(tmp_path / "a.json", "str", None)[0]["key"].tolist() == keys
 
 
+def test_a_single_row_gets_its_names_from_a_flag(tmp_path):
+    (tmp_path / "a.csv").write_text("tin,Tin Cup\n")
+    found, _ = read_items(tmp_path / "a.csv", "str", None, given_names=["id", "title"])
+    assert pa.table(found).to_pydict() == {"key": ["tin"], "title": ["Tin Cup"]}
+
+
 def test_formatted_numbers_among_items_are_pointed_out(tmp_path):
     (tmp_path / "a.csv").write_text('id,price\n1,9.50\n2,"1,222.78"\n3,4.25\n')
     told = []

@@ -51,6 +51,7 @@ def assert_is(table, keys, rows=ROWS):
         "a.npy",
         "a.NPZ",
         "a.parquet",
+        "a.arrow",
         "a.csv",
         "a.tsv.gz",
         "a.safetensors",
@@ -87,6 +88,7 @@ def test_other_programs_read_the_exports(store, tmp_path):
 
     assert_same_bits(np.load(saved("a.npy")), ROWS)
     assert_same_bits(np.fromfile(saved("a.fvecs"), "f4").reshape(3, 4)[:, 1:], ROWS)
+    assert saved("a.fbin").read_bytes() == np.array([3, 3], "<u4").tobytes() + ROWS.tobytes()
     assert_same_bits(np.fromfile(saved("hps") / "emb_vector", "f4").reshape(3, 3), ROWS)
     assert saved("a.csv").read_text().splitlines()[:2] == ["key,v0,v1,v2", "0,0.5,-1.25,3"]
     assert saved("a.vec").read_text().splitlines()[:2] == ["3 3", "0 0.5 -1.25 3"]
@@ -251,6 +253,7 @@ TEXT = {
         "key,v0,v1,v2,title\n" + BODY.replace("\n", ',"Slim" Pickaxe\n'),
         KEYS,
     ),
+    "a number among the names": ("key,x,y,2024\n" + BODY, KEYS),
     "a footer": (CLEAN + "(3 rows)\n", KEYS),
     "numpy.savetxt": ("".join(f"{a:e} {b:e} {c:e}\n" for a, b, c in ROWS), NUMBERS),
 }

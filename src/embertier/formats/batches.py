@@ -60,10 +60,8 @@ class Export:
         advance: Callable[[int], None],
         escape_formulas: bool = False,
     ) -> None:
-        self.escape_formulas, self.formulas = (
-            escape_formulas,
-            0,
-        )  # keys that a spreadsheet would run
+        self.escape_formulas = escape_formulas
+        self.formulas = 0  # keys that a spreadsheet would run
         self._table, self._advance = table, advance
         self.count, self.dim = len(table), table.dim
         self.strings = table.key_type == "str" and not as_hashes

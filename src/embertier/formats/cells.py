@@ -57,6 +57,14 @@ class Kind(Enum):
     EMPTY, WHOLE, FRACTION, TEXT, LIST, VECTOR, DATE, OTHER = range(8)
 
 
+def numbered(what: str, numbers: Array, after: str = "") -> Place:
+    return lambda i: f"{what} {numbers[i]}{after}"
+
+
+def counted(what: str, before: int, after: str = "") -> Place:
+    return lambda i: f"{what} {before + i + 1}{after}"
+
+
 def matches(text: Any, pattern: str) -> Any:
     return pc.match_substring_regex(text, f"(?is)^({pattern})$")
 
@@ -73,6 +81,10 @@ def first(mask: Any) -> int:
 def may_hold(text: Any, letter: str) -> bool:
     """Far quicker than a search of each cell. A slice has all the text of its array."""
     return letter.encode() in bytes(text.buffers()[2] or b"")
+
+
+def decoded(column: Any) -> Any:
+    return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
 
 
 def as_text(column: Any) -> Any:
@@ -187,10 +199,8 @@ def floats(text: Any, place: Place, decimal_commas: bool = True) -> Array:
 
 def numbers(column: Any, place: Place, decimal_commas: bool) -> Array:
     """Finite float32, or NaN for a missing value."""
+    plain = pc.if_else(pc.equal(column, EMPTY), _NAN, column) if column.type in TEXTS else column
     try:
-        plain = (
-            pc.if_else(pc.equal(column, EMPTY), _NAN, column) if column.type in TEXTS else column
-        )
         values: Array = plain.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
     except pa.ArrowException:
         if column.type not in TEXTS:

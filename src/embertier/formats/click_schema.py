@@ -17,6 +17,7 @@ LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk", "target", "y")
 CRITEO = [*(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
 _CRITEO_DENSE, _CRITEO_LABEL = 13, "label"
 _ID_NAME = re.compile(r"(^|[ _.-])(?i:id)$|[a-z]I[dD]$")
+_FLAGS = {"dense": "dense", "ids": "ids", "lists": "lists", "ignore": "ignored"}  # and their roles
 _DECLARED = {"token": "ids", "token_seq": "lists", "float": "dense", "float_seq": "ignored"}
 _SPARSE = {
     "libffm": r"[-+.,0-9]+([ \t]+[0-9]+:[0-9]+:[-+.0-9e]+)+\s*",
@@ -164,12 +165,7 @@ def infer(log: TableFile, roles: Roles) -> Schema:
 
     at = _label(log, sample, criteo) if roles.label is None else find(roles.label, "--label")[0]
     told = {at: "label"}
-    for flag, role in {
-        "dense": "dense",
-        "ids": "ids",
-        "lists": "lists",
-        "ignore": "ignored",
-    }.items():
+    for flag, role in _FLAGS.items():
         for place in (place for name in getattr(roles, flag) for place in find(name, f"--{flag}")):
             if told.setdefault(place, role) != role:
                 raise BadValueError(f"column {sample.names[place]!r} is {told[place]} and {role}")

@@ -1,7 +1,7 @@
 """Click logs as batches, in flat memory. The batches do not depend on the files' form."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ import pyarrow as pa
 from embertier.errors import BadValueError
 from embertier.formats import cells, ids
 from embertier.formats.click_schema import Schema, locate
-from embertier.formats.tabular import FORMATS, Block, TableFile, check_format
+from embertier.formats.tabular import FORMATS, Block, TableFile, check_format, regrouped
 from embertier.formats.text import NO_HINTS, Hints
 from embertier.kernels.layout import Array
 
@@ -37,10 +37,8 @@ class ClickLog:
     ) -> None:
         check_format(hints.format, FORMATS)
         self._schema, self._with_labels = schema, with_labels
-        logs = [
-            log for log in (TableFile(path, schema.known, hints) for path in paths) if log.has_rows
-        ]
-        self._files = [(log, *locate(schema, log, with_labels)) for log in logs]
+        logs = [TableFile(path, schema.known, hints) for path in paths]
+        self._files = [(log, *locate(schema, log, with_labels)) for log in logs if log.has_rows]
 
     def count(self, most: int) -> int:
         rows = 0
@@ -63,7 +61,7 @@ class ClickLog:
         """
         together = max(SHUFFLE_ROWS // size, 1) if seed else 1
         first, skip = divmod(skip, together)
-        chunks = _regrouped(self._rows(first * together * size), together * size)
+        chunks = regrouped(self._rows(first * together * size), together * size, _joined)
         with ThreadPoolExecutor(1, "embertier-reader") as reader:
             coming = reader.submit(next, chunks, None)
             for number in itertools.count(first):
@@ -88,12 +86,10 @@ class ClickLog:
     def _converted(
         self, log: TableFile, places: dict[str, int], block: Block, negatives: list[float]
     ) -> Any:
-        def where(name: str, i: int) -> str:
+        def given(name: str) -> tuple[Any, cells.Place]:
             column = log.names[places[name]] if log.names else name
-            return f"row {block.rows[i]} of {log.path}, column {column!r}"
-
-        def given(name: str) -> tuple[Any, Any]:
-            return block.columns[places[name]], partial(where, name)
+            place = cells.numbered("row", block.rows, f" of {log.path}, column {column!r}")
+            return block.columns[places[name]], place
 
         for name in self._schema.ids if log.layout and not self._schema.is_criteo else ():
             if name not in self._schema.lists:
@@ -141,17 +137,6 @@ def as_clicks(schema: Schema, blocks: list[Any]) -> Clicks:
         keys.append(column.to_numpy())
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     return Clicks(numbers[:, 0].copy(), numbers[:, 1:].copy(), np.concatenate(keys), offsets)
-
-
-def _regrouped(blocks: Iterable[Any], size: int) -> Iterator[Any]:
-    held: list[Any] = []
-    for block in blocks:
-        while len(block) >= (lacking := size - sum(map(len, held))):
-            yield _joined([*held, block.slice(0, lacking)])
-            held, block = [], block.slice(lacking)
-        held += [block] * bool(len(block))
-    if held:
-        yield _joined(held)
 
 
 def _joined(blocks: list[Any]) -> Any:

@@ -75,9 +75,13 @@ def _text_rows(
     bare = pc.utf8_trim_whitespace(pc.replace_substring_regex(column, _LIST_WRAPPING, ""))
     lists = pc.split_pattern_regex(bare, r"\s*[,;|]\s*|\s+")
     dim = dim or len(lists[0])
-    return cells.floats(parquet.flatten(lists, dim, place), lambda i: place(i // dim)).reshape(
-        -1, dim
-    )
+    values = parquet.flatten(lists, dim, place)
+    return cells.floats(values, lambda i: place(i // dim)).reshape(-1, dim)
+
+
+def _cell_of(names: list[str], before: int, rows: int, i: int) -> str:
+    """Cell i of columns that were joined end to end."""
+    return f"row {before + i % rows + 1}, column {names[i // rows]!r}"
 
 
 def _read_table(file: TableFile, layout: Layout, reading: Reading) -> Iterator[Batch]:
@@ -85,9 +89,7 @@ def _read_table(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
     sample = _sample(layout)
     names = file.names or [f"{columns.UNNAMED}{i}" for i in range(file.width)]
     kinds = [_kind(column, not i) for i, column in enumerate(sample)]
-    stems = {
-        columns.stem(n) for n, kind in zip(names, kinds, strict=True) if kind in columns.NUMERIC
-    }
+    stems = {columns.stem(names[i]) for i, kind in enumerate(kinds) if kind in columns.NUMERIC}
     for i, name in enumerate(file.names or ()):
         # Neither an empty column nor a v1 of text among v0 and v2 may pass in silence.
         is_needed = name[-1:].isdigit() or (name and columns.names_a_key(name, reading.key_column))
@@ -98,23 +100,19 @@ def _read_table(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
         kinds[named] = Kind.VECTOR
     key, values = columns.choose(names, kinds, reading)
     for edge in {values[0], values[-1]} if key is None and reading.key_column is None else ():
-        counts = list(map(ids.exact_integer, sample[edge].to_pylist()))
-        if (
-            len(counts) >= _TELLING_ROWS
-            and None not in counts
-            and {*np.diff(np.array(counts))} == {1}
-        ):
+        counts = np.array(list(map(ids.exact_integer, sample[edge].to_pylist())))
+        if len(counts) >= _TELLING_ROWS and None not in counts and {*np.diff(counts)} == {1}:
             reading.notes.append(f"Column {edge} counts up like an id, but was read as a value.")
     is_list = kinds[values[0]] == Kind.VECTOR
     decimal_commas = file.decimal_commas or len(values) > 1
     to_keys, before, dim = ids.TextKeys(reading.key_type), 0, 0
     for block, lines in file.blocks():
-        place = partial(parquet.place, before, [names[i] for i in values], len(lines))
+        place = partial(_cell_of, [names[i] for i in values], before, len(lines))
         joined = pa.concat_arrays([block[i] for i in values])
         may_be_decimal = decimal_commas or not cells.may_hold(joined, ",")
         rows = _text_rows(joined, place, dim, is_list, may_be_decimal)
         rows = rows if is_list else rows.reshape(-1, len(lines)).T
-        place = partial(parquet.place, before, [names[key or 0]], len(lines))
+        place = partial(_cell_of, [names[key or 0]], before, len(lines))
         yield Batch(None if key is None else to_keys(block[key], place), rows)
         before, dim = before + len(rows), rows.shape[1]
 
@@ -146,10 +144,9 @@ def _read_words(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
         has_words = _has_words(layout, _sample(layout), reading)
         dim = layout.width - has_words
     batch_rows(dim)
-    first = layout.rows[-1][0]  # among words, "1.5" is one too
-    to_keys = ids.TextKeys(
-        reading.key_type, first.lstrip("-").isdecimal() or not ids.exact_integer(first)
-    )
+    word = layout.rows[-1][0]  # among words, "1.5" is one too
+    are_words = word.lstrip("-").isdecimal() or not ids.exact_integer(word)
+    to_keys = ids.TextKeys(reading.key_type, are_words)
     reading.keys_from, seen = "the first field" if has_words else reading.keys_from, 0
     file.hints.tell(
         f"Reading {file.path} as text with {'a word and ' * has_words}{dim} values on each line, "
@@ -157,9 +154,9 @@ def _read_words(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
     )
     for block, line in text.blocks(file.path, file.hints.encoding, layout.start):
         fields, lines, *_ = text.split_at_spaces(block, line, dim + 1 if has_words else 0)
-        place = partial(_line, lines)
+        place = cells.numbered("line", lines)
         values = parquet.flatten(pc.list_slice(fields, int(has_words)), dim, place)
-        rows = cells.floats(values, partial(_line, lines.repeat(dim))).reshape(-1, dim)
+        rows = cells.floats(values, cells.numbered("line", lines.repeat(dim))).reshape(-1, dim)
         words = pc.ascii_trim_whitespace(pc.list_element(fields, 0))
         if reading.total is not None:  # a space is a token too
             words = pc.if_else(pc.equal(words, ""), " ", words)
@@ -171,10 +168,6 @@ def _read_words(file: TableFile, layout: Layout, reading: Reading) -> Iterator[B
         seen += len(rows)
     if reading.total not in (None, seen):
         raise BadValueError(f"its first line announces {reading.total} rows, but it has {seen}")
-
-
-def _line(numbers: Array, i: int) -> str:
-    return f"line {numbers[i]}"
 
 
 def read(path: Path, reading: Reading) -> Iterator[Batch]:
@@ -194,9 +187,9 @@ def write_table(path: Path, table: Export, separator: str) -> None:
         file.write((separator.join(names) + "\n").encode())
         for keys, rows in table.batches():
             if table.strings:
-                is_formula = np.asarray(cells.matches(pa.array(keys), _FORMULA)) & ~np.asarray(
-                    cells.matches(pa.array(keys), NUMBER.pattern)
-                )
+                as_text = pa.array(keys)
+                is_number = cells.matches(as_text, NUMBER.pattern)
+                is_formula = np.asarray(pc.and_not(cells.matches(as_text, _FORMULA), is_number))
                 table.formulas += int(is_formula.sum())
                 keys[is_formula] = "'" * table.escape_formulas + keys[is_formula]
             block = pa.record_batch([keys, *np.ascontiguousarray(rows.T)], names)

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from embertier.errors import BadValueError
 from embertier.formats import cells, columns, ids, text, times
+from embertier.formats.cells import Kind
 from embertier.formats.columns import USUAL
 from embertier.formats.layout import SEPARATORS
 from embertier.formats.tabular import FORMATS, Block, Sheet, TableFile, about, check_format
@@ -139,17 +140,11 @@ def _time_columns(file: TableFile, sample: list[Any], used: Sequence[int]) -> li
     if date is not None and time is not None and times.is_clock(sample[time]):
         return [date, time]
     found = [chosen] if chosen is not None else alike if len(alike) == 1 else []
-    if (
-        found
-        and "date" in columns.plain(file.labels[found[0]])
-        and times.are_days(sample[found[0]])
-    ):
+    is_date = found and "date" in columns.plain(file.labels[found[0]])
+    if is_date and times.are_days(sample[found[0]]):
         found += [i for i in alike if i not in found and not times.are_days(sample[i])][:1]
-    if unused := [
-        file.labels[i]
-        for i in dated
-        if i not in found and (i in alike or cells.kind_of(sample[i]) == cells.Kind.DATE)
-    ]:
+    likely = [i for i in dated if i in possible + sure or cells.kind_of(sample[i]) == Kind.DATE]
+    if unused := [file.labels[i] for i in likely if i not in found]:
         file.hints.tell(f"The times in {columns.listed(unused)} are not used; see --time.")
     return found
 
@@ -159,9 +154,8 @@ def _places(file: TableFile, given: Columns) -> list[int]:
     names, sample, used = file.labels, file.sample(), []
     if file.width == 1:
         raise BadValueError(f"{file.path} has one column; separate its cells by commas or tabs")
-    for i, (role, name) in enumerate(
-        zip(given._fields[: 2 + bool(given.time)], given, strict=False)
-    ):
+    for i, role in enumerate(given._fields[: 2 + bool(given.time)]):
+        name = given[i]
         place = columns.named(names, name, USUAL[role]) if name or file.names else i
         problem = f"no column {name!r}" if name else f"no column of {role}s with a usual name"
         if not (name or file.names) and file.width > 2 and times.are_surely_times(sample[i]):
@@ -195,11 +189,9 @@ def read_interactions(
 ) -> Interactions:
     check_format(hints.format, (*FORMATS, SEQUENCES))
     known = [*chain(*USUAL.values()), *filter(None, given)]
-    files = [
-        file
-        for file in (TableFile(path, known, hints) for path in paths)
-        if file.has_rows or (file.width > 2 and hints.format == SEQUENCES)
-    ]
+    files = [TableFile(path, known, hints) for path in paths]
+    # A single line of words is taken for a header.
+    files = [f for f in files if f.has_rows or (f.width > 2 and hints.format == SEQUENCES)]
     if not files:
         raise BadValueError(f"{paths[0]} has no rows")
     if hints.format == SEQUENCES or (not any(given) and _are_sequences(files)):
@@ -207,10 +199,8 @@ def read_interactions(
         description = "Each line has a user, and then items in order of time."
     else:
         places = _places(files[0], given)
-        names, sheet = (
-            [files[0].labels[i] for i in places],
-            Sheet(_table_blocks(files, given, places)),
-        )
+        names = [files[0].labels[i] for i in places]
+        sheet = Sheet(_table_blocks(files, given, places))
         time = " and ".join(names[2:]) or "none, so the order of the rows counts (see --time)"
         description = f"User: {names[0]}; item: {names[1]}; time: {time}."
     users, owners = _numbered(sheet.columns[0], sheet.place(names[0]))

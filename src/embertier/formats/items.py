@@ -121,11 +121,9 @@ def read_items(
             continue
         if name in result:
             raise BadValueError(f"{path} has a second column {name!r}; rename it")
-        place = sheet.place(name, rows)
+        found = _column(column.take(rows), name, sheet.place(name, rows), file, i in listed)
         try:
-            check_types(
-                {name: (found := _column(column.take(rows), name, place, file, i in listed))}
-            )
+            check_types({name: found})
             result[name] = found
         except BadTypeError:
             hints.tell(f"The column {name!r} is left out: no attribute can be {column.type!s:.60}.")

@@ -76,11 +76,11 @@ class Layout:
     def _is_footer(self, row: Row) -> bool:
         """Below numbers, a total is one too, and so is any sentence that stands alone."""
         firsts = [bool(NUMBER.fullmatch(above[0])) for above in self.rows]
-        below_numbers = firsts[0] and 2 * sum(firsts) >= len(firsts)
+        below_numbers = any(firsts[:1]) and 2 * sum(firsts) >= len(firsts)
         if any(row[1:]):
             return below_numbers and not self.of_numbers and bool(_TOTAL.fullmatch(row[0]))
         sentence = r"|\D.* .*" if below_numbers else ""
-        return bool(re.fullmatch(f"{cells.FOOTER}|{cells.SUMMARY}{sentence}", row[0], re.I))
+        return bool(re.fullmatch(f"(?is){cells.FOOTER}|{cells.SUMMARY}{sentence}", row[0]))
 
 
 def _head(path: Path, encoding: str | None) -> str:
@@ -152,10 +152,8 @@ def _is_title(row: Row, below: list[Row], of_numbers: bool) -> bool:
     if _filled(row) == 1 and _COUNTS.fullmatch(first):  # of users or rows, above a full table
         return len(row) < typical and len({len(r) for r in last if len(r) > 1}) == 1
     if of_numbers:
-        is_full = len(row) in (
-            statistics.mode(map(len, last[::-1])),
-            len(below[0]) - bool(_values(below[0])),
-        )
+        width = statistics.mode(map(len, last[::-1]))
+        is_full = len(row) in (width, len(below[0]) - bool(_values(below[0])))
         is_full &= _filled(row[1:]) >= typical - 2 and 2 * _filled(row) > typical
         is_full &= bool(_values(below[0])) or _filled(row[1:]) >= _filled(below[0][1:])
         numbers = statistics.median_high(len(_values(r)) for r in last)
@@ -217,9 +215,8 @@ def sniff(path: Path, known: Collection[str], hints: Hints, of_numbers: bool) ->
     separator = _separator(head, known, _NAMED.get(hints.format or "", _MARKS), of_numbers)
     if separator == " " and hints.format in _NAMED:
         separator = _NAMED[hints.format][0]
-    if hints.format in ("glove", "vec", "w2v") or (
-        separator == " " and (of_numbers or _is_aligned(head))
-    ):
+    has_runs = separator == " " and (of_numbers or _is_aligned(head))
+    if has_runs or hints.format in ("glove", "vec", "w2v"):
         separator = SPACES
     (rows, lines), first = _rows(head, separator), 0
     while first < min(len(rows) - 1, _MAX_TITLES):

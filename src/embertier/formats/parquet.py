@@ -1,7 +1,7 @@
 """Vectors in typed columns: Parquet, a folder of its parts, Arrow or JSON."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,6 @@ from embertier.kernels.layout import Array
 _SPARK_VECTOR = ["type", "size", "indices", "values"]
 
 
-def parts(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    return sorted(
-        (part for part in path.rglob("*.parquet") if part.name[0] not in "._"), key=in_order
-    )
-
-
 def _kind(kind: Any) -> Kind:
     if isinstance(kind, pa.DictionaryType):
         return _kind(kind.value_type)
@@ -48,24 +40,21 @@ def _kind(kind: Any) -> Kind:
     return Kind.WHOLE if pa.types.is_integer(kind) else Kind.OTHER
 
 
-def place(before: int, names: list[str], period: int, i: int) -> str:
-    """Cell i of columns of `period` rows that were joined end to end."""
-    return f"row {before + i % period + 1}, column {names[i // period]!r}"
+def _check_dims(dims: Array, dim: int, place: cells.Place) -> None:
+    if len(wrong := np.flatnonzero(dims != dim)):
+        raise BadValueError(f"{place(int(wrong[0]))}: expected {dim} values, not {dims[wrong[0]]}")
 
 
 def flatten(lists: Any, dim: int, place: cells.Place) -> Any:
     """The items of lists that must all have `dim` of them."""
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-    if len(wrong := np.flatnonzero(lengths != dim)):
-        raise BadValueError(f"{place(wrong[0])}: expected {dim} values, not {lengths[wrong[0]]}")
+    _check_dims(pc.list_value_length(lists).fill_null(0).to_numpy(), dim, place)
     return lists.flatten()
 
 
 def _values(column: Any, place: cells.Place, per_row: int = 1) -> Array:
     if column.null_count:
-        raise BadValueError(f"{place(pc.index(column.is_null(), True).as_py() // per_row)} is null")
-    if isinstance(column, pa.DictionaryArray):
-        column = column.dictionary_decode()
+        raise BadValueError(f"{place(cells.first(column.is_null()) // per_row)} is null")
+    column = cells.decoded(column)
     if pa.types.is_decimal(column.type) and not column.type.scale:  # as warehouses keep integers
         column = column.cast(pa.int64())
     values: Array = column.to_numpy(zero_copy_only=False)
@@ -77,9 +66,7 @@ def _spark_rows(vectors: Any, dim: int, place: cells.Place) -> Array:
     kinds, sizes, indices, values = vectors.flatten()
     is_dense = _values(kinds, place) == 1
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
-    dims = np.where(is_dense, counts, sizes.fill_null(0))
-    if len(wrong := np.flatnonzero(dims != dim)):
-        raise BadValueError(f"{place(int(wrong[0]))}: expected {dim} values, not {dims[wrong[0]]}")
+    _check_dims(np.where(is_dense, counts, sizes.fill_null(0)), dim, place)
     row_of = np.repeat(np.arange(len(vectors)), counts)
     column_of = np.arange(len(row_of)) - (np.cumsum(counts) - counts)[row_of]
     listed = indices.filter(~is_dense).flatten().to_numpy()
@@ -122,7 +109,10 @@ def _pandas_index(schemas: list[Any], sizes: list[int]) -> tuple[list[str], list
 
 def _described(path: Path) -> tuple[list[Path], list[Any], list[int]]:
     """The parts that have rows, with their schemas and sizes."""
-    found = [(part, *describe(part)) for part in parts(path)]
+    parts = [part for part in path.rglob("*.parquet") if part.name[0] not in "._"]
+    if path.is_dir() and not parts:
+        raise BadValueError("a folder must hold HPS's key and emb_vector, or Parquet files")
+    found = [(part, *describe(part)) for part in sorted(parts, key=in_order) or [path]]
     found = [entry for entry in found if entry[2]] or found
     for part, schema, _ in found:
         if odd := sorted(set(schema.names) ^ set(found[0][1].names)):
@@ -152,11 +142,12 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
             f"keys; save the keys as a column in the files, or pass --key-column {columns.NO_KEY}"
         )
     names, dim = [schema.names[i] for i in values], len(values)
-    for block in blocks(files, names, 1) if kinds[values[0]] == Kind.VECTOR else ():
+    for block in blocks(files[0], names, 1) if kinds[values[0]] == Kind.VECTOR else ():
         dim = _dim(block[0][0].as_py())
         break
     wanted = names if key is None else [*names, schema.names[key]]
-    found = (list(map(b.column, wanted)) for b in blocks(files, wanted, batch_rows(dim)))
+    pieces = (block for file in files for block in blocks(file, wanted, batch_rows(dim)))
+    found = (list(map(block.column, wanted)) for block in pieces)
     for batch in _batches(found, wanted, key is not None):
         keys = np.fromiter(counted, np.int64, len(batch.rows)) if is_spanned else batch.keys
         yield Batch(keys, batch.rows)
@@ -174,29 +165,22 @@ def _batches(found: Iterator[list[Any]], names: list[str], has_keys: bool) -> It
     """From blocks of the columns of values, or of one of lists, and then any keys."""
     before = dim = 0
     for block in found:
-        places = [partial(place, before, [name], len(block[0])) for name in names]
+        places = [cells.counted("row", before, f", column {name!r}") for name in names]
         keys = _values(block.pop(), places.pop()) if has_keys else None
         if not before and _kind(block[0].type) == Kind.VECTOR:
             dim = _dim(block[0][0].as_py())
-        rows = (
-            _rows(block[0], dim, places[0]) if dim else np.stack([*map(_values, block, places)], 1)
-        )
-        yield Batch(keys, rows)
-        before += len(rows)
+        if dim:
+            yield Batch(keys, _rows(block[0], dim, places[0]))
+        else:
+            yield Batch(keys, np.stack([*map(_values, block, places)], 1))
+        before += len(block[0])
 
 
-def _write(table: Export, open_file: Callable[[Any], Any]) -> None:
+def write(path: Path, table: Export, as_arrow: bool = False) -> None:
     key_type = pa.string() if table.strings else pa.int64()
     schema = pa.schema({"key": key_type, "row": pa.list_(pa.float32(), table.dim)})
-    with open_file(schema) as file:
+    create = pa.ipc.new_file if as_arrow else partial(pq.ParquetWriter, use_dictionary=False)
+    with create(str(path), schema) as file:
         for keys, rows in table.batches():
             lists = pa.FixedSizeListArray.from_arrays(rows.ravel(), table.dim)
             file.write_batch(pa.record_batch([keys, lists], schema=schema))
-
-
-def write(path: Path, table: Export) -> None:
-    _write(table, partial(pq.ParquetWriter, path, use_dictionary=False))
-
-
-def write_arrow(path: Path, table: Export) -> None:
-    _write(table, partial(pa.ipc.new_file, str(path)))

@@ -22,25 +22,6 @@ _DTYPES = {
 }
 
 
-def _entries(path: Path) -> Iterator[tuple[str, str, list[int], Array]]:
-    """Each array's name, type, shape and mapped bytes."""
-    data: Array = np.memmap(path, np.uint8, "c")
-    size = int.from_bytes(data[:8].tobytes(), "little")
-    if size > min(len(data) - 8, _MAX_HEADER_BYTES):
-        raise BadValueError("it is cut short or is no safetensors file")
-    for name, entry in json.loads(data[8 : 8 + size].tobytes()).items():
-        if name != "__metadata__":
-            start, stop = (8 + size + offset for offset in entry["data_offsets"])
-            if stop > len(data):
-                raise BadValueError(f"it is cut short, in the array {name!r}")
-            yield name, entry["dtype"], entry["shape"], data[start:stop]
-
-
-def arrays(path: Path) -> dict[str, Array]:
-    """Of a file that `write` made."""
-    return {n: data.view(_DTYPES[kind]).reshape(shape) for n, kind, shape, data in _entries(path)}
-
-
 def _tensor(kind: str, shape: list[int], data: Array) -> Tensor:
     if kind in _DTYPES:
         return Tensor.of(data.view(_DTYPES[kind]).reshape(shape))
@@ -50,9 +31,23 @@ def _tensor(kind: str, shape: list[int], data: Array) -> Tensor:
     return Tensor(bits.shape, "f", lambda a, b: (bits[a:b].astype("u4") << 16).view("f4"), kind)
 
 
+def mapped(path: Path) -> dict[str, Tensor]:
+    data: Array = np.memmap(path, np.uint8, "c")
+    size, found = int.from_bytes(data[:8].tobytes(), "little"), {}
+    if size > min(len(data) - 8, _MAX_HEADER_BYTES):
+        raise BadValueError("it is cut short or is no safetensors file")
+    for name, entry in json.loads(data[8 : 8 + size].tobytes()).items():
+        if name != "__metadata__":
+            start, stop = (8 + size + offset for offset in entry["data_offsets"])
+            if stop > len(data):
+                raise BadValueError(f"it is cut short, in the array {name!r}")
+            found[name] = _tensor(entry["dtype"], entry["shape"], data[start:stop])
+    return found
+
+
 def read(path: Path, reading: Reading) -> Iterator[Batch]:
     try:
-        found = {name: _tensor(kind, shape, data) for name, kind, shape, data in _entries(path)}
+        found = mapped(path)
     except (KeyError, TypeError, AttributeError):
         raise BadValueError("its header is not that of a safetensors file") from None
     return tensors.read(found, reading)

@@ -45,22 +45,17 @@ def _tensor(values: Any) -> Tensor:
 
 def _walk(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
     """Checkpoints nest their state dicts, so a tensor's name is its dotted path."""
+    is_mapping, is_list = isinstance(content, Mapping), isinstance(content, list | tuple)
     if _torch().is_tensor(content):
         yield ".".join(path) or "row", _tensor(content)
-    elif (isinstance(content, list) and _all_are(int, content)) or (
-        isinstance(content, list | tuple) and _all_are(str, content)
-    ):
+    elif is_list and (_all_are(str, content) or (type(content) is list and _all_are(int, content))):
         yield ".".join(path), _ids(content)
-    elif isinstance(content, Mapping) and _are_row_numbers(content.values()):
+    elif is_mapping and _are_row_numbers(content.values()):
         yield ".".join(path), _ids(sorted(content, key=content.__getitem__))
-    elif (
-        isinstance(content, Mapping)
-        and _are_row_numbers(content)
-        and _all_are(str, content.values())
-    ):
+    elif is_mapping and _are_row_numbers(content) and _all_are(str, content.values()):
         yield ".".join(path), _ids([content[row] for row in sorted(content)])
-    elif isinstance(content, Mapping | list | tuple) and len(path) < _MAX_DEPTH:
-        for name, inner in content.items() if isinstance(content, Mapping) else enumerate(content):
+    elif (is_mapping or is_list) and len(path) < _MAX_DEPTH:
+        for name, inner in content.items() if is_mapping else enumerate(content):
             yield from _walk(inner, (*path, str(name)))
 
 
@@ -110,4 +105,5 @@ def write(path: Path, table: Export) -> None:
     """torch.save takes whole tensors, so it is given a mapping of a scratch file."""
     torch, scratch = _torch(), path.with_name("scratch")
     safetensors.write(scratch, table)
-    torch.save({n: torch.from_numpy(a) for n, a in safetensors.arrays(scratch).items()}, path)
+    arrays = safetensors.mapped(scratch).items()
+    torch.save({name: torch.from_numpy(a.take(0, a.shape[0])) for name, a in arrays}, path)

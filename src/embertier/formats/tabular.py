@@ -74,10 +74,8 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
 def kind_of_file(path: Path, hints: Hints) -> str:
     """Parquet, Arrow, JSON, JSON lines or text. The first bytes say more than the name."""
     named = format_of(path, hints)
-    if columnar.is_arrow(path):
-        return "Arrow"
-    if columnar.is_parquet(path) or (named in FORMATS and named not in TEXT_FORMATS):
-        return "Parquet"
+    if (kind := columnar.kind_of(path)) or (named in FORMATS and named not in TEXT_FORMATS):
+        return kind or "Parquet"
     if hints.format in ("csv", "tsv"):
         return "text"
     start = next(text.blocks(path, hints.encoding, ends="\n,;| \t"), ("", 1))[0]
@@ -167,8 +165,8 @@ class TableFile:
 
     def _typed_blocks(self) -> Iterator[Block]:
         done = 0
-        for batch in columnar.blocks([self.path], None, max(_BLOCK_CELLS // self.width, 1)):
-            plain = [getattr(column, "dictionary_decode", lambda c=column: c)() for column in batch]
+        for batch in columnar.blocks(self.path, None, max(_BLOCK_CELLS // self.width, 1)):
+            plain = list(map(cells.decoded, batch.columns))
             yield Block(plain, np.arange(done + 1, (done := done + len(batch)) + 1))
 
     def _json_tables(self) -> Iterator[tuple[Any, Array]]:
@@ -216,6 +214,20 @@ def _joined(blocks: Sequence[Block]) -> list[Any]:
     return joined
 
 
+def regrouped(pieces: Iterable[Any], size: int, join: Callable[[list[Any]], Any]) -> Iterator[Any]:
+    """The rows of all pieces, `size` at a time. Only the last group may be smaller."""
+    held, lacking = list[Any](), size
+    for piece in pieces:
+        while len(piece) >= lacking:
+            yield join([*held, piece[:lacking]])
+            held, piece, lacking = [], piece[lacking:], size
+        if len(piece):
+            held.append(piece)
+            lacking -= len(piece)
+    if held:
+        yield join(held)
+
+
 class Sheet:
     """Whole columns in memory, from the blocks of one file or of several."""
 
@@ -225,7 +237,7 @@ class Sheet:
         self._rows = np.concatenate([block.rows for block in blocks])
         self.columns = _joined(blocks)
 
-    def place(self, column: str, taken: Array | None = None) -> Callable[[int], str]:
+    def place(self, column: str, taken: Array | None = None) -> cells.Place:
         def place(i: int) -> str:
             i = i if taken is None else taken[i]
             path = self._paths[np.searchsorted(self._ends, i, "right")]

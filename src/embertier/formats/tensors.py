@@ -90,28 +90,25 @@ def _keys_name(tensors: Mapping[str, Tensor], matrix: str, reading: Reading) -> 
         return reading.key_column if reading.key_column in flat else None
     size, (owner, *_) = tensors[matrix].shape[0], re.split(r"[_.]", matrix)
     fitting = [n for n in flat if tensors[n].shape == (size,) and tensors[n].kind in "iuUSO"]
-    named = [name for name in fitting if columns.names_a_key(name, reading.key_column)]
+    named = [name for name in flat if columns.names_a_key(name, reading.key_column)]
     alone = sum(len(tensor.shape) == 2 for tensor in tensors.values()) == 1
+    related = [name for name in flat if alone or name.startswith(owner)]
     for candidates in (
         [name for name in flat if name.casefold() in ("key", "keys", "id", "ids")],
-        [name for name in named if alone or name.startswith(owner)],
+        [name for name in related if name in named and name in fitting],
         [name for name in fitting if alone and tensors[name].kind not in "iu"],
     ):
         if len(candidates) == 1:
             return candidates[0]
-    near = [
-        name
-        for name in flat
-        if abs(tensors[name].shape[0] - size) <= min(_SPECIAL_ROWS, size // 2)
-        and (columns.names_a_key(name, reading.key_column) or tensors[name].kind in "USO")
-        and (alone or name.startswith(owner))
-    ]
+    spare = min(_SPECIAL_ROWS, size // 2)
+    like_keys = (name for name in related if name in named or tensors[name].kind in "USO")
+    near = [name for name in like_keys if abs(tensors[name].shape[0] - size) <= spare]
     if doubtful := fitting or near:
         raise BadValueError(
             f"{columns.listed(doubtful)} may hold the keys of {matrix!r}; name an array with "
             f"--key-column, or pass --key-column {columns.NO_KEY} for the row numbers"
         )
-    reading.ignored = [name for name in flat if columns.names_a_key(name, reading.key_column)]
+    reading.ignored = named
     return None
 
 
@@ -120,11 +117,8 @@ def read(tensors: Mapping[str, Tensor], reading: Reading) -> Iterator[Batch]:
     if TEXT in tensors and OFFSETS in tensors:
         tensors["key"] = _strings(tensors.pop(TEXT), tensors.pop(OFFSETS))
     for label, tensor in tensors.items():
-        if (
-            tensor.shape[1:] == (1,)
-            and label != reading.tensor
-            and columns.names_a_key(label, reading.key_column)
-        ):
+        is_column = tensor.shape[1:] == (1,) and label != reading.tensor
+        if is_column and columns.names_a_key(label, reading.key_column):
             tensors[label] = tensor.flat()
     rows = tensors[matrix := _rows_name(tensors, reading)]
     size = reading.total = rows.shape[0]

@@ -61,9 +61,8 @@ def timestamps(text: Any, place: cells.Place) -> Any:
     )
     half = pc.utf8_lower(half.fill_null(""))
     hours = np.where(pc.equal(half, ""), hours, hours % 12 + 12 * np.asarray(pc.equal(half, "pm")))
-    minutes = minutes + np.where(pc.equal(sign.fill_null(""), "-"), 1, -1) * (
-        60 * zone_hours + zone_minutes
-    )
+    to_utc = np.where(pc.equal(sign.fill_null(""), "-"), 1, -1)
+    minutes = minutes + to_utc * (60 * zone_hours + zone_minutes)
     clock = np.rint(1e6 * (3600 * hours + 60 * minutes + seconds)).astype("m8[us]")
     return pc.add(by_day if by_day.null_count <= by_month.null_count else by_month, pa.array(clock))
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,27 +21,19 @@ _TITLES = re.compile(r"([\s\",;|]*+([^\W\d]|#).*\n)*")  # lines that begin with 
 _MANY_KEYS = re.compile(r"([^,;|\t\n]*\n)*?([-+]?[0-9]+[,;|\t ]+){2}[-+]?[0-9]")
 
 
-def _place(before: int, i: int) -> str:
-    return f"key {before + i + 1}"
-
-
 def _key_column(path: Path, key_type: str, hints: Hints) -> tuple[TableFile, int] | None:
     """If the keys are a column under a header, and not all that the file has."""
     if tabular.kind_of_file(path, hints) == "text":
         start = next(text.blocks(path, hints.encoding, ends=_ENDS), ("", 1))[0][:4096]
-        if re.match(r'\s*("?[-+]?[0-9]|$)', start) or (
-            key_type == "int" and _MANY_KEYS.match(start)
-        ):
+        has_many_keys = key_type == "int" and _MANY_KEYS.match(start)
+        if has_many_keys or re.match(r'\s*("?[-+]?[0-9]|$)', start):
             return None
         if start.startswith(",0\n"):
             raise BadValueError("its first column is the index of pandas; save it with index=False")
     file = TableFile(path, KEY_NAMES, hints)
     names = file.names or []
-    if (
-        file.layout
-        and key_type == "int"
-        and (len(names) < 2 or file.separator in (" ", text.SPACES))
-    ):
+    has_columns = len(names) > 1 and file.separator not in (" ", text.SPACES)
+    if file.layout and key_type == "int" and not has_columns:
         return None  # a title at most, and a line may have many keys
     if (named := columns.named(names, None, KEY_NAMES)) is not None:
         return file, named
@@ -62,11 +53,11 @@ def _pieces(path: Path, key_type: str, hints: Hints) -> Iterator[Array]:
             array = np.asarray(npy.mapped(path).flat[before : before + _BLOCK_KEYS])
             if array.dtype.kind not in "iuU":
                 raise BadValueError(f"keys must be integers or strings, not {array.dtype}")
-            yield ids.as_type(array, key_type, partial(_place, before))
+            yield ids.as_type(array, key_type, cells.counted("key", before))
     elif hints.format != KEYS and (column := _key_column(path, key_type, hints)):
         for block, rows in column[0].blocks():
             keys = cells.as_text(block[column[1]]).fill_null("")
-            yield ids.TextKeys(key_type)(keys, partial(_place, before))
+            yield ids.TextKeys(key_type)(keys, cells.counted("key", before))
             before += len(rows)
     elif key_type == "str":  # a string may hold any separator, so each has a line
         hints.tell(f"Reading {path} as text with a key on each line.")
@@ -77,24 +68,14 @@ def _pieces(path: Path, key_type: str, hints: Hints) -> Iterator[Array]:
         for piece, line in text.blocks(path, hints.encoding, ends=_ENDS):
             if grouped := '"' in piece and re.search(f'"{cells.THOUSANDS}"', piece):
                 raise BadValueError(f"the commas in {grouped[0]} may mark thousands or other keys")
-            keys = text.words(piece if before else _TITLES.sub("", piece, count=1), line)[
-                0
-            ].flatten()
-            yield ids.integers(keys, partial(_place, before))
+            piece = piece if before else _TITLES.sub("", piece, count=1)
+            keys = text.words(piece, line).cells.flatten()
+            yield ids.integers(keys, cells.counted("key", before))
             before += len(keys)
 
 
 def read_trace(path: Path, key_type: str, size: int, hints: Hints = NO_HINTS) -> Iterator[Array]:
     """The keys in batches of `size`, of which only the last may be smaller."""
     tabular.check_format(hints.format, FORMATS)
-    rest: list[Array] = []
     with tabular.about(path):
-        for piece in filter(len, _pieces(path, key_type, hints)):
-            rest.append(piece)
-            if sum(map(len, rest)) >= size:
-                keys = np.concatenate(rest)
-                *whole, last = np.split(keys, range(size, len(keys) + 1, size))
-                yield from whole
-                rest = [last] if len(last) else []
-    if rest:
-        yield np.concatenate(rest)
+        yield from tabular.regrouped(_pieces(path, key_type, hints), size, np.concatenate)

@@ -6,18 +6,60 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from embertier.api.store import Store
 from embertier.api.table import Table
 from embertier.errors import BadValueError
-from embertier.formats import delimited, headerless, parquet, text
+from embertier.formats import delimited, headerless, npy, parquet, safetensors, state_dict, word2vec
 from embertier.formats.batches import Batch, Export, Reading, batch_rows
-from embertier.formats.binaries import BINARY, Reader, Writer
 from embertier.formats.ids import NotIntegers, are_text, as_type
 from embertier.formats.tabular import TEXT_FORMATS, about, check_format, format_of
-from embertier.formats.text import NO_HINTS, Hints
+from embertier.formats.text import CODECS, NO_HINTS, Hints
 from embertier.kernels.layout import Array
 
+Reader = Callable[[Path, Reading], Iterator[Batch]]
+Writer = Callable[[Path, Export], None]
+_write_arrow = partial(parquet.write, as_arrow=True)
+_FASTTEXT = (793712314).to_bytes(4, "little")
+
+
+def _read_bin(path: Path, reading: Reading) -> Iterator[Batch]:
+    """Torch, word2vec and big-ann all call their files .bin, but each begins in its own way."""
+    with pa.input_stream(str(path)) as file:
+        head = file.read(32)
+    if word2vec.COUNTS_LINE.match(head):
+        return word2vec.read(path, reading)
+    value_bytes = headerless.big_ann_value_bytes(path)
+    if value_bytes == 4:
+        return headerless.read_big_ann(path, reading, "<f4")
+    if head.startswith(state_dict.MAGICS):
+        return state_dict.read(path, reading)
+    if value_bytes == 1:
+        raise BadValueError("its bytes may have signs or not; pass --format i8bin or u8bin")
+    if head.startswith(_FASTTEXT):
+        raise BadValueError("it is a fastText model; import the .vec file of its vectors")
+    raise BadValueError(
+        "it is cut short, or is none of torch's, word2vec's and big-ann's .bin files; "
+        "say what it is with --format"
+    )
+
+
+BINARY: dict[str, tuple[Reader, Writer | None]] = {
+    "npy": (npy.read_npy, npy.write_npy),
+    "npz": (npy.read_npz, npy.write_npz),
+    **dict.fromkeys(("parquet", "pq"), (parquet.read, parquet.write)),
+    **dict.fromkeys(("arrow", "feather", "ipc"), (parquet.read, _write_arrow)),
+    "safetensors": (safetensors.read, safetensors.write),
+    **dict.fromkeys(("pt", "pth", "ckpt"), (state_dict.read, state_dict.write)),
+    "bin": (_read_bin, state_dict.write),
+    "fvecs": (partial(headerless.read_vecs, dtype="<f4"), headerless.write_fvecs),
+    "bvecs": (partial(headerless.read_vecs, dtype="u1"), None),
+    "fbin": (partial(headerless.read_big_ann, dtype="<f4"), headerless.write_fbin),
+    "f16bin": (partial(headerless.read_big_ann, dtype="<f2"), None),
+    "u8bin": (partial(headerless.read_big_ann, dtype="u1"), None),
+    "i8bin": (partial(headerless.read_big_ann, dtype="i1"), None),
+}
 _FORMATS: dict[str, tuple[Reader, Writer | None]] = {
     **dict.fromkeys((*TEXT_FORMATS, "emb"), (delimited.read, None)),
     "csv": (delimited.read, partial(delimited.write_table, separator=",")),
@@ -34,8 +76,6 @@ def _batches(path: Path, reading: Reading) -> Iterator[Batch]:
     if all((path / part).exists() for part in (headerless.HPS_KEYS, headerless.HPS_ROWS)):
         name, read = "a folder of HPS", headerless.read_hps
     elif path.is_dir():
-        if not parquet.parts(path):
-            raise BadValueError("a folder must hold HPS's key and emb_vector, or Parquet files")
         name, read = "a folder of Parquet files", parquet.read
     elif not path.stat().st_size:
         raise BadValueError("it is empty")
@@ -43,7 +83,7 @@ def _batches(path: Path, reading: Reading) -> Iterator[Batch]:
         raise BadValueError(
             f"its name does not tell its format; give --format one of {', '.join(_FORMATS)}"
         )
-    elif name in BINARY and name != "bin" and path.suffix.lower() in text.CODECS:
+    elif name in BINARY and name != "bin" and path.suffix.lower() in CODECS:
         raise BadValueError(f"unpack it first: the format {name} cannot be read compressed")
     else:
         read = _FORMATS[name][0]

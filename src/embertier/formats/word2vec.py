@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +14,6 @@ from embertier.formats.batches import Batch, Reading, batch_rows
 COUNTS_LINE = re.compile(rb"([0-9]{1,19}) ([0-9]{1,9})\r?\n")
 _BLOCK_BYTES = 1 << 20
 _MAX_WORD_BYTES = 1 << 16
-
-
-def _place(before: int, i: int) -> str:
-    return f"row {before + i + 1}"
 
 
 def _is_text(first_rows: bytes, dim: int) -> bool:
@@ -53,7 +48,7 @@ def read(path: Path, reading: Reading) -> Iterator[Batch]:
             unread = found.pop()[2] if found[-1][2] else b""
             if found:
                 words, values, _ = zip(*found, strict=True)
-                place = partial(_place, seen)
+                place = cells.counted("row", seen)
                 keys = to_keys(pa.array(_decoded(words, reading.hints.encoding, place)), place)
                 yield Batch(keys, np.frombuffer(b"".join(values), "<f4").reshape(-1, dim))
                 seen += len(found)
