@@ -1,9 +1,13 @@
+import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import embertier as et
+from embertier.cli.main import app
 from tests.expected import assert_holds, assert_same_bits, files_in, fill, rows_for
 from tests.processes import command, json_of
 
@@ -58,6 +62,15 @@ def test_a_failed_import_changes_nothing(path, tmp_path):
     assert "row 300000" in command("import", path, "t", tmp_path / "bad.npy", "--ram", "1M").stderr
     assert files_in(path / "data") == before
     assert_holds(et.open(path, readonly=True)["t"], [1, 2])
+
+
+@pytest.mark.parametrize("line", ["import {} t {}", "train dlrm --store {} {}"])
+def test_a_mistyped_file_leaves_a_sharded_store_as_it_is(path, tmp_path, line):
+    shards = next((Path(__file__).parents[1] / "stores").rglob("shard-*-0")).parent
+    before = files_in(shutil.copytree(shards, path))
+    with pytest.raises(ValueError, match=r"absent\.csv"):
+        CliRunner().invoke(app, line.format(path, tmp_path / "absent.csv"), catch_exceptions=False)
+    assert files_in(path) == before
 
 
 @pytest.mark.slow

@@ -40,12 +40,15 @@ def import_(
 ) -> None:
     """Load vectors into a table, new or not, and commit. A failed import changes nothing."""
     from embertier.formats.batches import Reading
+    from embertier.formats.tabular import about
     from embertier.formats.vectors import import_file
 
     check_name(table, "table")
     _check_key_type(key_type)
     reading = Reading(table, key_column, tensor, key_type, hints(file_format, encoding))
     dtype = dtype and as_dtype(dtype)
+    with about(file):
+        file.stat()  # before a writer opens the store, which joins the shards of a sharded one
     with all_or_nothing(path, ram, gpu, threads) as store:
         with output.progress("Importing", "rows") as advance:
             rows = import_file(store, file, reading, dtype, lambda n: advance(n, reading.total))

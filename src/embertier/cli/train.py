@@ -113,6 +113,7 @@ def dlrm(
     """Train a click model on logs of text, JSON, Parquet or Arrow."""
     given = {**locals(), "bottom": _sizes(bottom, "--bottom"), "top": _sizes(top, "--top")}
     from embertier.formats.click_schema import Roles
+    from embertier.formats.tabular import files_in
     from embertier.models.click_model import Settings
     from embertier.models.runs import Request, start
 
@@ -121,6 +122,7 @@ def dlrm(
     request = Request(data, evaluate, resume, roles, settings, epochs, hints(file_format, encoding))
     if hogwild > 1 and ranks.is_launched():
         raise BadValueError("--hogwild is for one process; ranks have --servers and --asynchronous")
+    files_in([*data, *filter(None, [evaluate])])  # before a writer joins a store's shards
     sharing = {n: given[n] for n in ("sharding", "wire", "servers", "asynchronous", "timeout")}
     with (
         ranks.training_store(path, ram, gpu, threads, plan, **sharing) as store,
