@@ -124,7 +124,7 @@ class World:
 def test_random_histories_equal_brute_force(path, monkeypatch, caplog, seed):
     monkeypatch.setattr(build, "_FLAT_ROWS", 300)
     monkeypatch.setattr(loaded, "_LEAST_DRIFT", 100)
-    monkeypatch.setattr(loaded, "_OWN_QUERIES", 4)
+    monkeypatch.setattr(loaded, "_ROW_QUERIES", 4)
     monkeypatch.setattr(watch, "_MAX_KEYS", 1000)
     World(path, seed, ram=["1MiB", "64MiB"][seed // 2 % 2]).live(250)
     assert not caplog.records
