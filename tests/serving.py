@@ -42,12 +42,12 @@ class Client:
             if self.module is triton_grpc
             else result.get_response()
         )
-        arrays = {own["name"]: result.as_numpy(own["name"]) for own in reply["outputs"]}
+        arrays = {form["name"]: result.as_numpy(form["name"]) for form in reply["outputs"]}
         return arrays | {"version": int(reply["model_version"])}
 
     def lookup(self, model, *keys, outputs=(), **options):
         tensors = {
-            "KEYS": np.concatenate([np.asarray(own, np.int64) for own in keys])[None],
+            "KEYS": np.concatenate([np.asarray(part, np.int64) for part in keys])[None],
             "NUMKEYS": np.int32([list(map(len, keys))]),
         }
         return self.infer(model, tensors, outputs, **options)
@@ -70,9 +70,12 @@ def metric(server, name, **labels):
 
     families = text_string_to_metric_families(raw(server, "/metrics")[1].decode())
     samples = [
-        own for family in families for own in family.samples if own.name == f"embertier_{name}"
+        sample
+        for family in families
+        for sample in family.samples
+        if sample.name == f"embertier_{name}"
     ]
-    return sum(own.value for own in samples if labels.items() <= own.labels.items())
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def _sized(text):

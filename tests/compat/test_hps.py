@@ -74,7 +74,7 @@ def config(tmp_path):
 def test_the_published_configs_parse_and_the_invalid_one_gets_its_line(data):
     folder = data("hps-configs")
     configs = {
-        own.stem: read_config(own) for own in folder.glob("*.json") if "invalid" not in own.name
+        file.stem: read_config(file) for file in folder.glob("*.json") if "invalid" not in file.name
     }
     assert len(configs) == 4
     assert [(t.dim, t.default) for t in configs["multi_table_sparse_input"].models[0].tables] == [
@@ -85,7 +85,7 @@ def test_the_published_configs_parse_and_the_invalid_one_gets_its_line(data):
     assert (template.remote, template.store_dir, template.ram_rows) == (None, None, 15_000_000)
     assert {"volatile_db.address", "models[0].dense_file"} <= set(template.unused)
     invalid = folder / "invalid-as-published.json"
-    line = next(i for i, own in enumerate(invalid.read_text().splitlines(), 1) if "= true" in own)
+    line = next(i for i, text in enumerate(invalid.read_text().splitlines(), 1) if "= true" in text)
     with pytest.raises(ValueError, match=f"line {line},"):
         read_config(invalid)
 
@@ -267,11 +267,11 @@ def test_the_documented_model_for_tritons_python_backend(config, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton_python_backend_utils", backend)
     names, (path, model) = {}, config()
     exec(documented("# model.py"), names)
-    own, parameters = names["TritonPythonModel"](), {"hps_config": {"string_value": str(path)}}
-    own.initialize({"model_name": model, "model_config": json.dumps({"parameters": parameters})})
-    good, bad = own.execute(
+    served, parameters = names["TritonPythonModel"](), {"hps_config": {"string_value": str(path)}}
+    served.initialize({"model_name": model, "model_config": json.dumps({"parameters": parameters})})
+    good, bad = served.execute(
         [{"KEYS": np.array([[3, 0]]), "NUMKEYS": np.int32([[1, n]])} for n in (1, 2)]
     )
-    own.finalize()
+    served.finalize()
     assert_same_bits(good["OUTPUT0"], np.append(rows_for([3], 4), rows_for([0], 2)))
     assert "NUMKEYS" in bad

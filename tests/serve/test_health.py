@@ -15,8 +15,7 @@ from tests.serving import Client, grpc, metric, raw
 
 # isort: split
 # Without the server's extra, the import above has skipped this file.
-from embertier.serve import board
-from embertier.serve.board import Board
+from embertier.serve.status import StatusFiles
 
 SERVING, NOT_SERVING, SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
 TOKEN = (("authorization", "Bearer s3cret"),)
@@ -125,10 +124,10 @@ def test_a_replica_that_cannot_read_says_so_and_serves_on(path):
 
 def test_a_process_that_applies_updates_and_falls_silent_is_trouble(tmp_path, monkeypatch):
     with (tmp_path / "0").open("w+") as first, (tmp_path / "1").open("w+") as last:
-        worker, updates = (Board([first.fileno(), last.fileno()], place) for place in (0, 1))
+        worker, updates = (StatusFiles([first.fileno(), last.fileno()], place) for place in (0, 1))
         assert worker.troubles(["m"]) == {"m": ""}
         updates.post(b"metrics\n", {"m": "one\ntwo"})
         assert worker.troubles(["m"]) == {"m": "one\ntwo"}
         assert list(worker.metrics_of_others()) == [b"metrics\n"]
-        monkeypatch.setattr(board, "_SILENCE_SECONDS", -1)
+        monkeypatch.setattr("embertier.serve.status._SILENCE_SECONDS", -1)
         assert "does not answer" in worker.troubles(["m"])["m"]

@@ -48,19 +48,19 @@ def under_load(server, check, clients=4):
     with ThreadPoolExecutor(clients) as pool:
         running = [pool.submit(ask, seed) for seed in range(clients)]
         try:
-            until(lambda: versions or any(own.done() for own in running))
+            until(lambda: versions or any(future.done() for future in running))
             yield versions
         finally:
             done.set()
-            for own in running:
-                own.result()
+            for future in running:
+                future.result()
 
 
 def children_of(server):
     return [
         int(pid)
-        for own in Path(f"/proc/{server.pid}/task").iterdir()
-        for pid in (own / "children").read_text().split()
+        for task in Path(f"/proc/{server.pid}/task").iterdir()
+        for pid in (task / "children").read_text().split()
     ]
 
 
@@ -173,13 +173,17 @@ def test_killing_redis_fails_no_request_and_a_full_queue_is_refused(path, start_
             redis = start_redis(port=redis.port)
             until(lambda: metric(server, "remote_up"))
         clients = [Client(server, "grpc") for _ in range(20)]
-        assert all(own.stock.is_server_live() for own in clients)
+        assert all(client.stock.is_server_live() for client in clients)
         redis.send_signal(signal.SIGSTOP)  # which holds up one batch
         with ThreadPoolExecutor(20) as pool:
             errors = [
-                own.exception() for own in [pool.submit(c.lookup, "store", KEYS) for c in clients]
+                future.exception()
+                for future in [pool.submit(c.lookup, "store", KEYS) for c in clients]
             ]
-        assert {own and own.status() for own in errors} == {None, "StatusCode.RESOURCE_EXHAUSTED"}
+        assert {error and error.status() for error in errors} == {
+            None,
+            "StatusCode.RESOURCE_EXHAUSTED",
+        }
 
 
 @pytest.mark.slow
@@ -228,7 +232,7 @@ def test_click_scores_follow_a_trainer_that_publishes(path, tmp_path, brokers):
     columns = list(
         zip(*csv.reader((tmp_path / "0.tsv").read_text().splitlines(), delimiter="\t"), strict=True)
     )
-    tensors = {f"I{i}": np.float32([own or "nan" for own in columns[i]]) for i in range(1, 14)}
+    tensors = {f"I{i}": np.float32([cell or "nan" for cell in columns[i]]) for i in range(1, 14)}
     tensors |= {f"C{i}": columns[13 + i] for i in range(1, 27)}
     with services.server(tmp_path / "replica", "--kafka", brokers) as server:
 
@@ -251,7 +255,7 @@ def test_recommendations_equal_the_commands(log, path):  # noqa: F811
             "store.recommend", {"USERS": ["u1", "u2"]}, parameters={"k": 5}
         )
     for user, ids in zip(("u1", "u2"), reply["IDS"], strict=True):
-        assert [own.decode() for own in ids] == call("recommend", path, "--user", user, "-k", 5)[
+        assert [text.decode() for text in ids] == call("recommend", path, "--user", user, "-k", 5)[
             "keys"
         ]
 

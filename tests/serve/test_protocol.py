@@ -55,7 +55,7 @@ def test_lookups_have_hps_layout_and_name_their_version(client):
     }
     reply = client.infer("m", tensors, ["FOUND", "OUTPUT0"], model_version="1", request_id="7")
     parts = rows_for(EDGE_KEYS, 8), np.full(8, 0.5), as_stored("int8", rows_for([9], 3))
-    assert_same_bits(reply["OUTPUT0"], np.concatenate([own.reshape(-1) for own in parts]))
+    assert_same_bits(reply["OUTPUT0"], np.concatenate([part.reshape(-1) for part in parts]))
     assert (reply["FOUND"].tolist(), reply["version"]) == (
         [True] * len(EDGE_KEYS) + [False, True],
         1,
@@ -72,7 +72,7 @@ def test_health_and_metadata(client):
     assert all([stock.is_server_live(), stock.is_server_ready(), stock.is_model_ready("m.search")])
     assert not any([stock.is_model_ready("m.predict"), stock.is_model_ready("m", "9")])
     assert stock.get_server_metadata(**form)["name"] == "embertier"
-    assert [own["datatype"] for own in stock.get_model_metadata("m", **form)["inputs"]] == [
+    assert [form["datatype"] for form in stock.get_model_metadata("m", **form)["inputs"]] == [
         "INT64",
         "INT32",
     ]
@@ -107,7 +107,7 @@ def test_pooling_and_search_equal_the_stores(client, store):
     similar = client.infer("m.search", {"KEYS": ["x"]}, ["IDS"], parameters={"table": "w", "k": 3})[
         "IDS"
     ]
-    assert [own.decode() if isinstance(own, bytes) else own for own in similar[0]] == [
+    assert [text.decode() if isinstance(text, bytes) else text for text in similar[0]] == [
         "007",
         "é",
         "",

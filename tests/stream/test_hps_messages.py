@@ -44,7 +44,7 @@ def test_hps_format_both_ways(pair, brokers, keys):
 def test_hps_bytes_are_as_hps_writes_them():
     message = bytes.fromhex("48435452 08000000 0700000000000000 0000803f 00000040")
     assert messages.encode_hps(np.array([7]), np.array([[1, 2]]), "int64") == message
-    assert [own.tolist() for own in messages.decode_hps(message, "int64", 2)] == [[7], [[1, 2]]]
+    assert [part.tolist() for part in messages.decode_hps(message, "int64", 2)] == [[7], [[1, 2]]]
 
 
 def test_retention_of_an_hps_topic_is_noticed_before_any_message_was_read(pair, kafka):

@@ -116,12 +116,12 @@ def test_polling_and_closing_do_not_wait_for_brokers_that_hang(mocked, kafka):
         poll_until(subscriber, lambda: subscriber.stats()["connected"])
         kafka.send_signal(signal.SIGSTOP)
         poll_until(subscriber, lambda: subscriber.trouble)
-        until(lambda: not subscriber._reading._lookout.is_answered)
-    assert subscriber._reading._lookout.is_alive()  # it still waits for its answer
+        until(lambda: not subscriber._reader._watcher.is_answered)
+    assert subscriber._reader._watcher.is_alive()  # it still waits for its answer
     with pytest.raises(et.Error, match="closed"):
         subscriber.poll(0)
     kafka.send_signal(signal.SIGCONT)
-    until(lambda: not subscriber._reading._lookout.is_alive())
+    until(lambda: not subscriber._reader._watcher.is_alive())
 
 
 @pytest.mark.slow

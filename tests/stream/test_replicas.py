@@ -238,10 +238,10 @@ def test_any_message_is_applied_or_refused(pair, brokers):
         def take(message, data):
             header, payload = dict(message[0]), bytes(message[1])
             header["commit"] = subscriber._incoming.progress.commit + 2
-            own = header
+            fields = header
             if header["kind"] == "begin" and data.draw(st.booleans()):
-                header["tables"] = {"t": (own := dict(header["tables"]["t"]))}
-            own[data.draw(st.sampled_from(sorted(own.keys() - {"commit"})))] = data.draw(JSON)
+                header["tables"] = {"t": (fields := dict(header["tables"]["t"]))}
+            fields[data.draw(st.sampled_from(sorted(fields.keys() - {"commit"})))] = data.draw(JSON)
             for value in (
                 messages.encode(header, data.draw(st.just(payload) | st.binary(max_size=80))),
                 data.draw(st.binary(max_size=40)),

@@ -33,6 +33,22 @@ def following(publisher):
             stop.set()
 
 
+def assert_stops(publisher, cure):
+    with following(publisher) as future, pytest.raises(et.StorageError, match=cure):
+        future.result(60)
+
+
+@contextmanager
+def replicating(mocked, kafka, config):
+    """A subscriber, beside a publisher that follows the source from version 1."""
+    with (
+        Publisher(mocked[0], kafka.brokers, topic="t", since=1, config=config) as publisher,
+        following(publisher),
+        Subscriber(mocked[1], kafka.brokers, topic="t") as subscriber,
+    ):
+        yield subscriber
+
+
 @pytest.mark.parametrize(
     ("request_name", "error", "cure"),
     [
@@ -51,8 +67,7 @@ def test_a_lasting_refusal_stops_the_publisher_with_its_cure(
     source.commit()
     kafka.fail(request_name, error)
     with Publisher(source, kafka.brokers, topic="t") as publisher:
-        with following(publisher) as future, pytest.raises(et.StorageError, match=cure):
-            future.result(60)
+        assert_stops(publisher, cure)
         with pytest.raises(et.StorageError, match=cure):
             publisher.publish()
         kafka.heal(request_name)
@@ -72,12 +87,8 @@ def test_a_denied_topic_or_login_stops_the_publisher(mocked, kafka, monkeypatch)
     login |= {"sasl.username": "u", "sasl.password": "s3cret"}
     monkeypatch.setattr("embertier.stream.sending._ASK_SECONDS", 0.5)
     for config, cure in (({}, "grant Write"), (login, "security.protocol")):
-        with (
-            Publisher(mocked[0], kafka.brokers, topic="t", config=config) as publisher,
-            following(publisher) as future,
-            pytest.raises(et.StorageError, match=cure),
-        ):
-            future.result(60)
+        with Publisher(mocked[0], kafka.brokers, topic="t", config=config) as publisher:
+            assert_stops(publisher, cure)
 
 
 @pytest.mark.slow
@@ -112,12 +123,8 @@ def test_a_trainer_hears_of_a_refusal_at_once_and_goes_on(mocked, kafka, capsys)
 def test_what_does_not_fit_is_refused_before_any_row_is_sent(mocked, kafka, config, meta, cure):
     source, _ = mocked
     source.commit({"words": meta})
-    with (
-        Publisher(source, kafka.brokers, topic="t", config=config) as publisher,
-        following(publisher) as future,
-        pytest.raises(et.StorageError, match=cure),
-    ):
-        future.result(60)
+    with Publisher(source, kafka.brokers, topic="t", config=config) as publisher:
+        assert_stops(publisher, cure)
     assert messages_in(kafka.brokers, "t") <= (not meta)
 
 
@@ -128,11 +135,7 @@ def test_after_errors_that_pass_only_unconfirmed_messages_are_sent_again(mocked,
     needed = len(list(outgoing.Outgoing(source._engine, 1).ours("t", set())))
     kafka.fail("Produce", *["NO_ERROR", "NO_ERROR", "UNKNOWN"] * 3)
     config = {"max.in.flight": 1}  # so that the errors meet three producers
-    with (
-        Publisher(source, kafka.brokers, topic="t", since=1, config=config) as publisher,
-        following(publisher),
-        Subscriber(replica, kafka.brokers, topic="t") as subscriber,
-    ):
+    with replicating(mocked, kafka, config) as subscriber:
         catch_up(subscriber, source)
         assert subscriber.stats()["applied"] == needed
     assert_holds(replica["t"], range(80_000), salt=1)
@@ -141,16 +144,12 @@ def test_after_errors_that_pass_only_unconfirmed_messages_are_sent_again(mocked,
 
 @pytest.mark.slow
 def test_following_waits_out_an_outage_and_sends_nothing_twice(mocked, kafka, caplog):
-    source, replica = mocked
+    source, _ = mocked
     config = {"delivery.timeout.ms": 300}
     fill(source, "t", range(100), salt=1)
     source.commit()
     kafka.fail("Produce", "NOT_ENOUGH_REPLICAS")
-    with (
-        Publisher(source, kafka.brokers, topic="t", since=1, config=config) as publisher,
-        following(publisher),
-        Subscriber(replica, kafka.brokers, topic="t") as subscriber,
-    ):
+    with replicating(mocked, kafka, config) as subscriber:
         until(lambda: caplog.text.count("publishing waits") > 1)
         kafka.heal("Produce")
         catch_up(subscriber, source)
@@ -159,7 +158,7 @@ def test_following_waits_out_an_outage_and_sends_nothing_twice(mocked, kafka, ca
 
 @pytest.mark.slow
 def test_a_stall_of_about_the_timeout_leaves_no_hole(mocked, kafka, monkeypatch):
-    (source, replica), ours = mocked, outgoing.Outgoing.ours
+    source, ours = mocked[0], outgoing.Outgoing.ours
 
     def stalled(*arguments):
         """The first message outlives the timeout, and the later ones do not."""
@@ -174,11 +173,7 @@ def test_a_stall_of_about_the_timeout_leaves_no_hole(mocked, kafka, monkeypatch)
     source.commit()
     monkeypatch.setattr(outgoing.Outgoing, "ours", stalled)
     config = {"message.timeout.ms": 500}
-    with (
-        Publisher(source, kafka.brokers, topic="t", since=1, config=config) as publisher,
-        following(publisher),
-        Subscriber(replica, kafka.brokers, topic="t") as subscriber,
-    ):
+    with replicating(mocked, kafka, config) as subscriber:
         catch_up(subscriber, source)
         assert (subscriber.stats()["applied"], subscriber.stats()["skipped"]) == (3, 0)
 
@@ -205,12 +200,8 @@ def test_a_cursor_that_cannot_be_written_makes_it_send_nothing_twice(mocked, kaf
         raise OSError(codes.pop(), "no")
 
     monkeypatch.setattr(Path, "write_text", refuse)
-    with (
-        Publisher(mocked[0], kafka.brokers, topic="t") as publisher,
-        following(publisher) as future,
-        pytest.raises(et.StorageError, match="write its cursor"),
-    ):
-        future.result(60)
+    with Publisher(mocked[0], kafka.brokers, topic="t") as publisher:
+        assert_stops(publisher, "write its cursor")
     assert not codes
     assert messages_in(kafka.brokers, "t") == 3
 

@@ -111,7 +111,7 @@ class _Block:
             raise self.wrong(name, f"has a value that makes no sense there{shown}") from None
 
     def kind(self, *choices: str) -> str:
-        if (kind := self.take("type", lambda own: str(own).lower(), choices[0])) not in choices:
+        if (kind := self.take("type", lambda text: str(text).lower(), choices[0])) not in choices:
             raise self.wrong("type", f"is {kind!r}; expected one of {', '.join(choices)}")
         return kind
 
@@ -132,18 +132,17 @@ def _model(block: _Block, beside: Path) -> ModelConfig:
     name, folders = block.take("model", _text, None), block.take("sparse_files", _each(_text), None)
     usual = [f"sparse_embedding{i}" for i in range(len(folders))]
     names = block.take("embedding_table_names", _each(_text), usual)
-    dims: list[Any] = block.take("embedding_vecsize_per_table", _each(_whole), []) or [None] * len(
-        folders
-    )
+    dims: list[Any] = block.take("embedding_vecsize_per_table", _each(_whole), [])
+    dims = dims or [None] * len(folders)
     defaults = block.take("default_value_for_each_table", _each(_default), [0.0])
     defaults += [0.0] * len(folders)
     if not folders or len(set(names)) != len(folders) or {len(names), len(dims)} != {len(folders)}:
         raise block.wrong("", "needs for each of its sparse_files a name of its own and a vecsize")
-    for own, what in [(name, "model"), *((own, "table") for own in names)]:
-        check_name(own, what)
-    tables = list(
-        map(TableConfig, names, (_folder(own, beside) for own in folders), dims, defaults)
-    )
+    check_name(name, "model")
+    tables = []
+    for table, folder, dim, default in zip(names, folders, dims, defaults, strict=False):
+        check_name(table, "table")
+        tables.append(TableConfig(table, _folder(folder, beside), dim, default))
     share = block.take("gpucacheper", float, 0.2) * block.take("gpucache", _flag, True)
     devices = block.take("deployed_device_list", _each(_whole), [0]) or [0]
     is_given = "hit_rate_threshold" in block
@@ -154,9 +153,8 @@ def _model(block: _Block, beside: Path) -> ModelConfig:
 def _volatile(block: _Block, config: Config) -> None:
     if (kind := block.kind(*_MAPS, *_REDIS, *_NONE)) in _REDIS:
         hosts = re.split(r"[,;\s]+", block.take("address", _text, "127.0.0.1:7000").strip())
-        user, password = (
-            quote(block.take(n, _text, ""), safe="") for n in ("user_name", "password")
-        )
+        user = quote(block.take("user_name", _text, ""), safe="")
+        password = quote(block.take("password", _text, ""), safe="")
         tls, options = block.take("enable_tls", _flag, False), []
         in_url = {
             "tls_ca_certificate": "ssl_ca_certs",
@@ -206,17 +204,15 @@ def _filled(config: Config, fields: Any, beside: Path) -> Config:
     if not models or len({model.name for model in config.models}) < len(models):
         raise top.wrong("models", "must have at least one model, and no name twice")
     volatile, persistent, source = (
-        _Block(top.take(name, lambda own: own, {}), f"{name}.", config.name)
+        _Block(top.take(name, lambda value: value, {}), f"{name}.", config.name)
         for name in ("volatile_db", "persistent_db", "update_source")
     )
     _volatile(volatile, config)
-    if persistent.kind(*_NONE, *_ROCKS) in _ROCKS and (
-        folder := persistent.take("path", _text, "")
-    ):
+    has_folder = persistent.kind(*_NONE, *_ROCKS) in _ROCKS
+    if has_folder and (folder := persistent.take("path", _text, "")):
         config.store_dir = Path(folder) / "embertier"  # beside RocksDB's own files
     if source.kind(*_NONE, *_KAFKA) in _KAFKA:
         config.brokers = source.take("brokers", _text, "127.0.0.1:9092").replace(";", ",")
-    config.unused = [
-        name for block in (top, *models, volatile, persistent, source) for name in block.unused
-    ]
+    blocks = top, *models, volatile, persistent, source
+    config.unused = [name for block in blocks for name in block.unused]
     return config

@@ -5,8 +5,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import embertier
 from embertier.api.store import Store
@@ -33,7 +34,7 @@ def _also_named(**ours: str) -> Callable[[F], F]:
     return decorate
 
 
-class HPS:
+class HPS(AbstractContextManager["HPS"]):
     """The models of a config, imported into `store_dir` unless they are there already.
 
     `ram` and `gpu` are budgets for all of them, in place of the config's. If that has a Kafka
@@ -77,9 +78,6 @@ class HPS:
                 source = {"hps": model.name, "hps_keys": config.key_type, "config": kafka_config}
                 feeder = Feeder(path, config.brokers, source, readers=[store])
                 self._threads.append(feeder.start(self._stop))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

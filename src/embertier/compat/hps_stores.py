@@ -48,9 +48,9 @@ def _mark(table: TableConfig) -> list[Any]:
         raise BadValueError(
             f"table {table.name!r} needs {error.filename}: {error.strerror}"
         ) from None
-    dim, spare = (
-        divmod(2 * rows.st_size, keys.st_size) if keys.st_size else (table.dim, rows.st_size)
-    )
+    dim, spare = table.dim, rows.st_size
+    if keys.st_size:
+        dim, spare = divmod(2 * rows.st_size, keys.st_size)
     if spare or not dim or dim != (table.dim or dim):
         raise BadValueError(
             f"{table.folder} has {keys.st_size} bytes of keys and {rows.st_size} of rows, which is "
@@ -128,21 +128,21 @@ def _has_cuda() -> bool:
 
 def caches(config: Config, ram_bytes: int | None, gpu_bytes: int | None) -> list[dict[str, Any]]:
     """The arguments of `open` for each model. Budgets that are given are shared by size."""
-    tables = [
-        [(own[2] // 8, cost_of(4 * own[0])) for own in map(_mark, m.tables)] for m in config.models
+    marks = [list(map(_mark, model.tables)) for model in config.models]
+    sizes = [
+        sum(size // 8 * cost_of(4 * dim) for dim, _, size, *_ in tables) + MIN_BUDGET_BYTES
+        for tables in marks
     ]
-    sizes = [sum(rows * cost for rows, cost in own) + MIN_BUDGET_BYTES for own in tables]
     on_gpu = gpu_bytes or (any(model.gpu_share > 0 for model in config.models) and _has_cuda())
     options = []
-    for model, own, size in zip(config.models, tables, sizes, strict=True):
+    for model, tables, size in zip(config.models, marks, sizes, strict=True):
         ram = (ram_bytes or default_ram_bytes()) * size // sum(sizes)
         if config.ram_rows and not ram_bytes:
-            ram = min(ram, config.ram_rows * sum(cost for _, cost in own))
-        gpu = (
-            gpu_bytes * size // sum(sizes)
-            if gpu_bytes
-            else int(1.05 * min(model.gpu_share, 1) * size)
-        )
+            ram = min(ram, config.ram_rows * sum(cost_of(4 * dim) for dim, *_ in tables))
+        if gpu_bytes:
+            gpu = gpu_bytes * size // sum(sizes)
+        else:
+            gpu = int(1.05 * min(model.gpu_share, 1) * size)
         options.append({"ram": max(ram, MIN_BUDGET_BYTES), "remote": config.remote})
         if on_gpu and gpu > 0:
             options[-1] |= {"gpu": max(gpu, MIN_BUDGET_BYTES), "device": f"cuda:{model.device}"}

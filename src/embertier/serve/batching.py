@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from asyncio import AbstractEventLoop
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,8 @@ from embertier.serve.tensors import Outputs
 from embertier.serve.turns import Kind
 
 Answer = tuple[Outputs, int]  # and the store's version
-_Entry = tuple[Job, asyncio.Future[Answer | Refusal]]
+Result = Answer | Refusal
+_Entry = tuple[Job, asyncio.Future[Result]]
 _BATCH_JOBS = 256
 # Handing a batch to a thread and back costs more than a lookup that hits.
 _INLINE_BYTES, _INLINE_SECONDS = 2 << 20, 0.002
@@ -25,18 +27,10 @@ class Batcher:
 
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
-        self._short, self._long = _Lane(operation, False), _Lane(operation, True)
+        self.lanes = _Lane(operation, is_long=False), _Lane(operation, is_long=True)
 
-    @property
-    def waiting(self) -> int:
-        return len(self._short.waiting) + len(self._long.waiting)
-
-    @property
-    def batches(self) -> int:
-        return self._short.batches + self._long.batches
-
-    def submit(self, job: Job) -> asyncio.Future[Answer | Refusal]:
-        return (self._long if job.is_long else self._short).submit(job)
+    def submit(self, job: Job) -> asyncio.Future[Result]:
+        return self.lanes[job.is_long].submit(job)
 
 
 class _Lane:
@@ -53,7 +47,7 @@ class _Lane:
         self._thread = ThreadPoolExecutor(1, "embertier-batch")
         self._busy, self._pace_seconds = False, 0.0
 
-    def submit(self, job: Job) -> asyncio.Future[Answer | Refusal]:
+    def submit(self, job: Job) -> asyncio.Future[Result]:
         loop = asyncio.get_running_loop()
         job.claim.retain()
         self.waiting.append((job, future := loop.create_future()))
@@ -62,7 +56,7 @@ class _Lane:
             loop.call_soon(self._start, loop)
         return future
 
-    def _start(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _start(self, loop: AbstractEventLoop) -> None:
         batch, others, size = list[_Entry](), [], 0
         while self.waiting and len(batch) < _BATCH_JOBS:
             job, future = entry = self.waiting.popleft()
@@ -87,12 +81,7 @@ class _Lane:
         done = loop.run_in_executor(self._thread, self._timed, jobs, True)
         return done.add_done_callback(lambda ended: self._end(loop, batch, ended.result()))
 
-    def _end(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        batch: list[_Entry],
-        results: list[Answer | Refusal],
-    ) -> None:
+    def _end(self, loop: AbstractEventLoop, batch: list[_Entry], results: list[Result]) -> None:
         for (job, future), result in zip(batch, results, strict=True):
             if not future.cancelled():
                 future.set_result(result)
@@ -101,14 +90,13 @@ class _Lane:
         if self._busy:
             loop.call_soon(self._start, loop)
 
-    def _timed(self, jobs: list[Job], may_wait: bool) -> list[Answer | Refusal]:
+    def _timed(self, jobs: list[Job], may_wait: bool) -> list[Result]:
         began, results = time.perf_counter(), self._run(jobs, may_wait) if jobs else []
-        self._pace_seconds += (
-            min(time.perf_counter() - began, 10 * _INLINE_SECONDS) - self._pace_seconds
-        ) / 8
+        seconds = min(time.perf_counter() - began, 10 * _INLINE_SECONDS)
+        self._pace_seconds += (seconds - self._pace_seconds) / 8
         return results
 
-    def _run(self, jobs: list[Job], may_wait: bool) -> list[Answer | Refusal]:
+    def _run(self, jobs: list[Job], may_wait: bool) -> list[Result]:
         """One request's fault must not fail the others, so a failed batch is halved."""
         try:
             outputs, version = self._read(jobs, may_wait)

@@ -3,7 +3,8 @@
 import contextlib
 import socket
 import struct
-from collections.abc import Callable, Iterator
+from asyncio import Transport
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ _RESET = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
 class _Flow(FlowControl):
     """Nothing more is read while requests that were read already wait for their turn."""
 
-    def __init__(self, transport: Any, pipeline: Any) -> None:
+    def __init__(self, transport: Transport, pipeline: Sized) -> None:
         super().__init__(transport)
         self._pipeline = pipeline
 
@@ -51,7 +52,7 @@ class Connection(HttpToolsProtocol):
         self._read_bytes = self._answers = self._stalled_checks = self._idle_checks = 0
         self._progress = 0, 0  # the answers and the bytes, when the client last did its part
 
-    def connection_made(self, transport: Any) -> None:
+    def connection_made(self, transport: Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
         self._timer = self.loop.call_later(self._check_seconds, self._check)
@@ -80,14 +81,10 @@ class Connection(HttpToolsProtocol):
             self._count()
 
     def on_headers_complete(self) -> None:
-        if (
-            len(self.headers) > MAX_HEADERS
-            or len(self.pipeline) == MAX_PIPELINE
-            or (
-                self._head_bytes > MAX_HEAD_BYTES  # it counts any body that came in the same read
-                and len(self.url) + sum(len(n) + len(v) for n, v in self.headers) > MAX_HEAD_BYTES
-            )
-        ):
+        is_long = self._head_bytes > MAX_HEAD_BYTES and (  # the count has any body of the same read
+            len(self.url) + sum(len(n) + len(v) for n, v in self.headers) > MAX_HEAD_BYTES
+        )
+        if is_long or len(self.headers) > MAX_HEADERS or len(self.pipeline) == MAX_PIPELINE:
             raise ValueError  # which uvicorn answers with 400
         self._head_bytes, self.scope["connection"] = 0, self  # type: ignore[typeddict-unknown-key]
         super().on_headers_complete()
@@ -147,14 +144,8 @@ class Connection(HttpToolsProtocol):
         self.transport.abort()
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-
 def http_server(
-    application: Any,
+    application: Callable[..., Any],
     limits: Limits,
     memory: Memory,
     on_drop: Callable[[str], None],
@@ -165,4 +156,6 @@ def http_server(
     options |= {"lifespan": "off", "interface": "asgi3", "proxy_headers": False}
     options |= {"log_config": None, "log_level": "error", "access_log": False}
     options |= {"timeout_keep_alive": _IDLE_SECONDS, "ssl_certfile": certificate}
-    return _Server(uvicorn.Config(application, ssl_keyfile=key, **options))
+    server = uvicorn.Server(uvicorn.Config(application, ssl_keyfile=key, **options))
+    server.capture_signals = contextlib.nullcontext  # type: ignore[assignment, method-assign]
+    return server

@@ -3,17 +3,18 @@
 import asyncio
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 from embertier.serve import http_bodies as bodies
-from embertier.serve.chores import on_thread
 from embertier.serve.connections import Connection
 from embertier.serve.http_bodies import Body, Parts
 from embertier.serve.json_text import MOST_GROWTH
 from embertier.serve.memory import Claim
+from embertier.serve.offloading import on_thread
 from embertier.serve.operation import BATCH_BYTES, Job
-from embertier.serve.refusal import Refusal, refusal_for
+from embertier.serve.refusal import Refusal, TooLarge, refusal_for
 from embertier.serve.service import ABOUT, REQUEST_BYTES, Service
 from embertier.serve.tensors import PIECE_BYTES, Call, pieces_of
 
@@ -37,7 +38,7 @@ class Application:
         self._scraper = ThreadPoolExecutor(1, "embertier-metrics")
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        with Claim(self._service.memory) as claim:
+        with closing(Claim(self._service.memory)) as claim:
             try:
                 status, headers, parts = await self._route(scope, receive, claim)
             except Exception as error:
@@ -89,9 +90,8 @@ class Application:
                 return await self._infer(name, version, headers, scope, receive, claim)
             if action != "/ready":
                 claim.take(REQUEST_BYTES)  # as it may have to wait
-                return _json(
-                    await (service.configuration if action else service.describe)(name, version)
-                )
+                describe = service.configuration if action else service.describe
+                return _json(await describe(name, version))
             ready = service.is_ready and bool(await service.find(name, version))
             return _json({"name": name, "ready": ready}, 200 if ready else 503)
         if path == "/metrics":
@@ -115,9 +115,7 @@ class Application:
                 report["troubles"] = {name: why for name, why in troubles.items() if why}
         return _json(report, 200 if state else 503)
 
-    async def _body(
-        self, receive: Any, connection: Connection, claim: Claim, chunked: bool
-    ) -> Body:
+    async def _body(self, receive: Any, connection: Connection, claim: Claim, size: int) -> Body:
         most, body = self._service.limits.request_bytes, bytearray()
         while True:
             connection.is_awaited = True
@@ -127,8 +125,8 @@ class Application:
                 raise Refusal("the body is cut short")
             part, has_more = message.get("body", b""), message.get("more_body")
             if len(body) + len(part) > most:
-                raise Refusal(f"a request may have {most} bytes", 413)
-            if chunked:
+                raise TooLarge(f"a request may have {most} bytes")
+            if not size:  # it comes in chunks
                 await claim.reserve(len(part))
             if not (body or has_more):
                 return part  # type: ignore[no-any-return]
@@ -141,7 +139,7 @@ class Application:
         # zlib joins its blocks at the end, so for a moment it has the whole twice.
         await claim.reserve(2 * (largest := min(bodies.MOST_INFLATION * len(body), most)))
         inflate = partial(bodies.inflated, body, encoding, most)
-        whole = await self._service.chores.do(largest // 32, claim, inflate)
+        whole = await self._service.offloader.run(largest // 32, claim, inflate)
         claim.keep(held + len(whole))
         return whole
 
@@ -151,10 +149,10 @@ class Application:
         service, limits = self._service, self._service.limits
         service.check_room()
         if (size := int(headers.get(b"content-length", 0))) > limits.request_bytes:
-            raise Refusal(f"a request may have {limits.request_bytes} bytes", 413)
+            raise TooLarge(f"a request may have {limits.request_bytes} bytes")
         await claim.reserve(REQUEST_BYTES + size)
         operation = (await service.find(name, version)).operation
-        body = await self._body(receive, scope["connection"], claim, not size)
+        body = await self._body(receive, scope["connection"], claim, size)
         if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
             body = await self._inflated(body, encoding, claim)
         length = bodies.json_length(body, headers.get(_LENGTH, b"0"))
@@ -164,7 +162,7 @@ class Application:
         def decode() -> tuple[dict[str, bool], Job]:
             return bodies.decode(call, body, length), operation.job_for(call)
 
-        binary, job = await service.chores.do(length + (len(body) - length) // 4, claim, decode)
+        binary, job = await service.offloader.run(length + (len(body) - length) // 4, claim, decode)
         if length > _SHORT_JSON_BYTES:
             claim.keep(claim.size_bytes - (MOST_GROWTH - 8) * length)  # only its strings are left
         outputs, now = await service.infer(name, version, call, job)
@@ -174,7 +172,7 @@ class Application:
         as_json = [output for output in outputs if not binary.get(output, usual)]
         cost = len(call.id or "") + (bodies.json_cost(outputs, as_json) if as_json else 0)
         encode = partial(bodies.encode, about, outputs, as_json, claim)
-        text, raws = await service.chores.do(cost, claim, encode)
+        text, raws = await service.offloader.run(cost, claim, encode)
         if len(as_json) == len(outputs):
             return 200, [_JSON], text
         return 200, [_BINARY, (_LENGTH, b"%d" % sum(map(len, text)))], text + raws

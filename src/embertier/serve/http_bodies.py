@@ -10,7 +10,7 @@ import numpy as np
 from embertier.kernels.layout import Array
 from embertier.serve import json_text
 from embertier.serve.memory import Claim
-from embertier.serve.refusal import Refusal
+from embertier.serve.refusal import Refusal, TooLarge
 from embertier.serve.settings import MAX_JSON_BYTES, MAX_JSON_VALUES, MAX_REPLY_BYTES
 from embertier.serve.tensors import DATATYPES, Call, Outputs, Texts, raw_of, strings_in
 
@@ -35,7 +35,7 @@ def inflated(body: Body, encoding: bytes, most: int) -> bytes:
     except zlib.error as error:
         raise Refusal(f"the body cannot be decompressed: {error}") from None
     if len(whole) > most:
-        raise Refusal(f"a request may have {most} bytes, also once it is decompressed", 413)
+        raise TooLarge(f"a request may have {most} bytes, also once it is decompressed")
     if not stream.eof or stream.unused_data:
         raise Refusal("the compressed body is cut short, or has more after its end")
     return whole
@@ -45,7 +45,7 @@ def json_length(body: Body, given: bytes) -> int:
     if not given.isdigit() or len(given) > 18 or (length := int(given) or len(body)) > len(body):
         raise Refusal("Inference-Header-Content-Length must be a length within the body")
     if length > MAX_JSON_BYTES:
-        raise Refusal(f"JSON may have {MAX_JSON_BYTES} bytes; send binary tensors", 413)
+        raise TooLarge(f"JSON may have {MAX_JSON_BYTES} bytes; send binary tensors")
     return length
 
 
@@ -101,10 +101,10 @@ def _listed(values: Array | Texts) -> Iterator[list[Any]]:
 
 
 def json_cost(outputs: Outputs, as_json: list[str]) -> int:
-    """Of encoding these outputs, as a chore."""
+    """Of encoding these outputs, as the offloader counts it."""
     if (count := sum(outputs[name].size for name in as_json)) > MAX_JSON_VALUES:
-        raise Refusal(
-            f"a JSON reply may have {MAX_JSON_VALUES} values, not {count}; ask for binary data", 413
+        raise TooLarge(
+            f"a JSON reply may have {MAX_JSON_VALUES} values, not {count}; ask for binary data"
         )
     return 8 * count + sum(outputs[name].nbytes for name in as_json) // 4
 
@@ -132,10 +132,9 @@ def encode(
             text.append(b"," * bool(number) + dumps(piece)[1:-1])
             claim.take(len(text[-1]))
             if (size_bytes := size_bytes + len(text[-1])) > MAX_REPLY_BYTES:
-                raise Refusal(
+                raise TooLarge(
                     f"a reply may have {MAX_REPLY_BYTES} bytes, and in JSON this has more; "
-                    "ask for binary data",
-                    413,
+                    "ask for binary data"
                 )
         text.append(b"]}")
     return [*text, b"]}"], raws

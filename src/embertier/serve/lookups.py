@@ -4,27 +4,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embertier.api.keys import as_offsets
+from embertier.api.keys import as_keys, as_offsets, plain
 from embertier.api.table import Table
 from embertier.api.values import is_mean
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import Array
-from embertier.serve.operation import (
-    BATCH_BYTES,
-    KEY_BYTES,
-    Job,
-    Operation,
-    Spec,
-    int64_keys,
-    joined,
-    split,
-)
+from embertier.serve.operation import BATCH_BYTES, KEY_BYTES, Job, Operation, Spec, joined, split
 from embertier.serve.refusal import Refusal
 from embertier.serve.served import Served
 from embertier.serve.settings import Limits
-from embertier.serve.tensors import Call, Outputs
+from embertier.serve.tensors import PIECE_VALUES, Call, Outputs
 from embertier.serve.turns import Kind
 from embertier.store import tables
+
+
+def _int64_keys(keys: Array, key_type: str) -> Array:
+    """From INT64 or BYTES."""
+    if keys.dtype.kind != "O":
+        return plain(keys, np.int64)
+    starts = range(0, max(len(keys), 1), PIECE_VALUES)
+    return joined([as_keys(keys[start : start + PIECE_VALUES], key_type)[0] for start in starts])
 
 
 class Lookup(Operation):
@@ -40,9 +39,8 @@ class Lookup(Operation):
     def prepare(self, call: Call) -> Job:
         names, keys, counts = self.served.tables, self.flat(call, "KEYS"), call.inputs["NUMKEYS"]
         if counts.size != len(names):
-            raise Refusal(
-                f"NUMKEYS has {counts.size} entries, for the tables {', '.join(names[:40])}"
-            )
+            listed = ", ".join(names[:40])
+            raise Refusal(f"NUMKEYS has {counts.size} entries, for the tables {listed}")
         sizes = counts.ravel().tolist()
         if min(sizes, default=0) < 0 or sum(sizes) != len(keys):
             raise Refusal(
@@ -54,7 +52,7 @@ class Lookup(Operation):
         for name, size in zip(names, sizes, strict=True):
             if size:
                 table, start, stop = self.store._catalog.table(name), stop, stop + size
-                parts[name] = int64_keys(keys[start:stop], table.key_type)
+                parts[name] = _int64_keys(keys[start:stop], table.key_type)
                 size_bytes += 4 * size * table.rows.dim
                 is_warm &= table.rows.state.dtype in self.served.warm_dtypes
         work_bytes = size_bytes + (scratch_bytes := KEY_BYTES * len(keys))
@@ -121,11 +119,8 @@ class Lookup(Operation):
         return joined(masks)
 
 
-_NOTHING = {
-    "OUTPUT0": np.empty(0, np.float32),
-    "FOUND": np.empty(0, bool),
-    "SKIPPED": np.empty(0, bool),
-}
+_NO_ROWS, _NO_MASK = np.empty(0, np.float32), np.empty(0, bool)
+_NOTHING = {"OUTPUT0": _NO_ROWS, "FOUND": _NO_MASK, "SKIPPED": _NO_MASK}
 
 
 class Pool(Operation):
@@ -141,7 +136,7 @@ class Pool(Operation):
     def prepare(self, call: Call) -> Job:
         table = self.store[self.table_in(call, self.served.tables)]
         mode = call.parameters.get("mode", "sum")
-        keys = int64_keys(self.flat(call, "KEYS"), table.key_type)
+        keys = _int64_keys(self.flat(call, "KEYS"), table.key_type)
         lengths = np.diff(as_offsets(self.flat(call, "OFFSETS"), len(keys)))
         weights = self.flat(call, "WEIGHTS") if "WEIGHTS" in call.inputs else None
         if weights is not None and len(weights) != len(keys):
@@ -154,9 +149,8 @@ class Pool(Operation):
         return Job(call.claim, group, given, size_bytes, scratch_bytes, work_bytes, is_long)
 
     def run(self, jobs: Sequence[Job]) -> list[Outputs]:
-        (table, *_), (mode, *_), keys, lengths, weights = zip(
-            *(job.given for job in jobs), strict=True
-        )
+        table, mode, *_ = jobs[0].given
+        *_, keys, lengths, weights = zip(*(job.given for job in jobs), strict=True)
         offsets = np.append(0, np.cumsum(joined(lengths)))
         given = joined(keys), offsets, mode, None if weights[0] is None else joined(weights)
         if len(jobs) == 1 and jobs[0].is_long and self.served.model.ranks is not None:

@@ -2,9 +2,8 @@
 
 import asyncio
 import threading
-from typing import Self
 
-from embertier.serve.refusal import Refusal
+from embertier.serve.refusal import Refusal, TooLarge
 
 _SMALL_BYTES = 8 << 20
 _WAIT_SECONDS = 5.0  # in a line that only clients hold up
@@ -25,10 +24,9 @@ class Memory:
     def grant(self, claim: "Claim", more_bytes: int) -> bool:
         """Whether there was room. Any thread may ask."""
         if (size := claim.size_bytes + more_bytes) > self._large_bytes:
-            raise Refusal(
+            raise TooLarge(
                 f"this request needs over {self._large_bytes} bytes of memory, which is the most; "
-                "ask for less at a time, or raise --max-memory",
-                413,
+                "ask for less at a time, or raise --max-memory"
             )
         most = self.limit_bytes if size <= self._small_bytes else self._large_bytes
         with self._counting:
@@ -78,12 +76,6 @@ class Claim:
     def __init__(self, memory: Memory) -> None:
         self._memory, self._holders = memory, 1
         self.size_bytes, self.is_abandoned = 0, False
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self.is_abandoned = True

@@ -1,6 +1,7 @@
-"""Prometheus metrics. Each process leaves its own on a board, so any of them can show all."""
+"""Prometheus metrics. Each process leaves its own in a file, so any of them can show all."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 
 from embertier.serve.batching import Batcher
-from embertier.serve.board import Board
 from embertier.serve.memory import Memory
 from embertier.serve.served import Served
+from embertier.serve.status import StatusFiles
 
 if TYPE_CHECKING:
     from embertier.stream.feeding import Feeder
@@ -68,24 +69,21 @@ def _of_feeder(name: str, feeder: "Feeder") -> Iterator[Sample]:
     names = {"rows": "update_rows_total", "lost": "update_gaps_total", "connected": "kafka_up"}
     names |= {"version": "update_source_version", "lag_messages": "update_lag_messages"}
     yield "update_lag_seconds", model, feeder.lag_seconds
-    for own, title in names.items():
-        yield title, model, stats.get(own, 0)
+    for stat, title in names.items():
+        yield title, model, stats.get(stat, 0)
 
 
 class Metrics:
-    def __init__(self, board: Board, worker: str) -> None:
-        self._board, self._worker, self._registry = board, worker, CollectorRegistry()
+    def __init__(self, files: StatusFiles, worker: str) -> None:
+        self._files, self._worker, self._registry = files, worker, CollectorRegistry()
         options: dict[str, Any] = {"namespace": "embertier", "registry": self._registry}
-        text = "From a request's arrival in the queue to its answer"
-        self._seconds = Histogram(
-            "request_seconds", text, ["model", "worker"], buckets=_BUCKETS, **options
-        )
-        self._refused = Counter(
-            "refused_requests", "By HTTP status", ["protocol", "status", "worker"], **options
-        )
+        text, labels = "From a request's arrival in the queue to its answer", ["model", "worker"]
+        seconds = Histogram("request_seconds", text, labels, buckets=_BUCKETS, **options)
+        text, labels = "By HTTP status", ["protocol", "status", "worker"]
+        self._refused = Counter("refused_requests", text, labels, **options)
         text = "Clients that stopped sending or reading, or sent too much ahead"
         self._dropped = Counter("dropped_clients", text, ["protocol", "worker"], **options)
-        self._timers: dict[str, Histogram] = {}
+        self._timer_of = cache(lambda model: seconds.labels(model, worker))
         self._stores: Sequence[Served] = ()
         self._batchers: Mapping[str, Batcher] = {}
         self._memory: Memory | None = None
@@ -100,12 +98,10 @@ class Metrics:
         self.troubles = {served.model.name: "" for served in stores if served.model.brokers}
 
     def read_troubles(self) -> None:
-        self.troubles = self._board.troubles(list(self.troubles))
+        self.troubles = self._files.troubles(list(self.troubles))
 
     def answered(self, model: str, seconds: float) -> None:
-        if model not in self._timers:
-            self._timers[model] = self._seconds.labels(model, self._worker)
-        self._timers[model].observe(seconds)
+        self._timer_of(model).observe(seconds)
 
     def refused(self, protocol: str, status: int) -> None:
         self._refused.labels(protocol, status, self._worker).inc()
@@ -122,8 +118,9 @@ class Metrics:
             yield from _of_store(served)
         for name, batcher in self._batchers.items():
             if batcher.operation.is_offered:
-                yield "queue_depth", {"model": name}, batcher.waiting
-                yield "batches_total", {"model": name}, batcher.batches
+                model = {"model": name}
+                yield "queue_depth", model, sum(len(lane.waiting) for lane in batcher.lanes)
+                yield "batches_total", model, sum(lane.batches for lane in batcher.lanes)
         for name, feeder in self.feeders.items():
             yield from _of_feeder(name, feeder)
 
@@ -138,11 +135,11 @@ class Metrics:
 
     def post(self) -> None:
         troubles = {name: feeder.trouble for name, feeder in self.feeders.items()}
-        self._board.post(generate_latest(self._registry), troubles)
+        self._files.post(generate_latest(self._registry), troubles)
 
     def of_all_processes(self) -> bytes:
         families: dict[str, Metric] = {}
-        for text in (generate_latest(self._registry), *self._board.metrics_of_others()):
+        for text in (generate_latest(self._registry), *self._files.metrics_of_others()):
             for family in text_string_to_metric_families(text.decode()):
                 if families.setdefault(family.name, family) is not family:
                     families[family.name].samples += family.samples

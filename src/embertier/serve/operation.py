@@ -7,13 +7,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from embertier.api.keys import as_keys, plain
 from embertier.kernels.layout import Array
 from embertier.serve.memory import Claim
-from embertier.serve.refusal import Refusal
+from embertier.serve.refusal import Refusal, TooLarge
 from embertier.serve.served import Served
 from embertier.serve.settings import MAX_REPLY_BYTES, Limits
-from embertier.serve.tensors import DATATYPES, PIECE_VALUES, Call, Outputs
+from embertier.serve.tensors import DATATYPES, Call, Outputs
 from embertier.serve.turns import Kind
 
 BATCH_BYTES = 8 << 20  # of work; a larger job is long, and is done alone
@@ -76,10 +75,9 @@ class Operation(ABC):
         for name, values in call.inputs.items():
             if name not in inputs:
                 raise Refusal(f"there is no input {name!r:.60}; there are: {', '.join(inputs)}")
-            if (datatype := DATATYPES[values.dtype]) not in inputs[name].datatypes.split():
-                raise Refusal(
-                    f"{name} must be {inputs[name].datatypes.replace(' ', ' or ')}, not {datatype}"
-                )
+            allowed = inputs[name].datatypes.split()
+            if (datatype := DATATYPES[values.dtype]) not in allowed:
+                raise Refusal(f"{name} must be {' or '.join(allowed)}, not {datatype}")
         for name, spec in inputs.items():
             if not spec.optional and name not in call.inputs:
                 raise Refusal(f"the input {name} is missing")
@@ -90,14 +88,10 @@ class Operation(ABC):
                 raise Refusal(f"there is no parameter {name!r:.60}; there are: {known}{hint}")
         for name in call.outputs:
             if name not in self.outputs:
-                raise Refusal(
-                    f"there is no output {name!r:.60}; there are: {', '.join(self.outputs)}"
-                )
-        if (job := self.prepare(call)).reply_bytes > MAX_REPLY_BYTES:
-            raise Refusal(
-                f"the reply would have {job.reply_bytes} bytes, and the most is {MAX_REPLY_BYTES}",
-                413,
-            )
+                known = ", ".join(self.outputs)
+                raise Refusal(f"there is no output {name!r:.60}; there are: {known}")
+        if (size := (job := self.prepare(call)).reply_bytes) > MAX_REPLY_BYTES:
+            raise TooLarge(f"the reply would have {size} bytes, and the most is {MAX_REPLY_BYTES}")
         return job
 
     @abstractmethod
@@ -108,9 +102,7 @@ class Operation(ABC):
 
     def flat(self, call: Call, name: str) -> Array:
         if (values := call.inputs[name]).size > self.limits.keys:
-            raise Refusal(
-                f"{name} has {values.size} values, and the most is {self.limits.keys}", 413
-            )
+            raise TooLarge(f"{name} has {values.size} values, and the most is {self.limits.keys}")
         return values.reshape(-1)
 
     def table_in(self, call: Call, choices: list[str]) -> str:
@@ -118,14 +110,6 @@ class Operation(ABC):
         if name not in choices:
             raise Refusal(f"give the parameter 'table', one of: {', '.join(choices[:40])}")
         return str(name)
-
-
-def int64_keys(keys: Array, key_type: str) -> Array:
-    """From INT64 or BYTES."""
-    if keys.dtype.kind != "O":
-        return plain(keys, np.int64)
-    starts = range(0, max(len(keys), 1), PIECE_VALUES)
-    return joined([as_keys(keys[start : start + PIECE_VALUES], key_type)[0] for start in starts])
 
 
 def joined(parts: Sequence[Array]) -> Array:

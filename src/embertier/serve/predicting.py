@@ -1,7 +1,7 @@
 """Click scores from a trained model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,9 @@ from embertier.serve.operation import BATCH_BYTES, KEY_BYTES, Job, Operation, Sp
 from embertier.serve.refusal import Refusal
 from embertier.serve.tensors import DTYPES, Call, Outputs
 from embertier.serve.turns import Kind
+
+if TYPE_CHECKING:
+    from embertier.models.click_model import ClickModel
 
 MAX_CLICK_ROWS = 65_536
 _WORK_BYTES, _ACTIVATION_BYTES = 2048, 8192  # for each row
@@ -42,9 +45,9 @@ class Predict(Operation):
     def inputs(self) -> dict[str, Spec]:  # type: ignore[override]
         schema, others = self._model().schema, " ".join(DTYPES)
         usual = dict.fromkeys(schema.dense, "FP32") | dict.fromkeys(schema.ids, "BYTES")
-        return {name: Spec(f"{own} {others}") for name, own in usual.items()}
+        return {name: Spec(f"{first} {others}") for name, first in usual.items()}
 
-    def _model(self) -> Any:
+    def _model(self) -> "ClickModel":
         if not (model := self.served.trained.click_model):
             raise Refusal("the store has no click model now", 404)
         return model
@@ -71,7 +74,7 @@ class Predict(Operation):
         return split({"SCORES": scores}, list(map(len, blocks)))
 
     @staticmethod
-    def _converted(schema: Any, columns: dict[str, Array]) -> Any:
+    def _converted(schema: Schema, columns: dict[str, Array]) -> Any:
         def given(name: str) -> tuple[Any, Any]:
             if name not in columns:
                 raise Refusal(f"the input {name} is missing")
@@ -79,9 +82,8 @@ class Predict(Operation):
             values = values.astype(np.float32) if values.dtype == np.float16 else values
             return pa.array(values), lambda i: f"value {i} of {name}"
 
+        labels = np.zeros(max(map(len, columns.values())), np.float32)
         try:
-            return clicks.converted(
-                schema, np.zeros(len(next(iter(columns.values()))), np.float32), given, False
-            )
+            return clicks.converted(schema, labels, given, False)
         except (pa.ArrowException, UnicodeError) as error:
             raise Refusal(f"an input cannot be read: {error}") from None

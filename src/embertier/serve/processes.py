@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import uvloop
@@ -22,8 +22,8 @@ import embertier
 from embertier.api.store import Store
 from embertier.errors import BadValueError, Error
 from embertier.serve import worker
-from embertier.serve.board import Board
 from embertier.serve.settings import MAX_CONNECTIONS, Model, Settings
+from embertier.serve.status import StatusFiles
 from embertier.terminal import LogFormatter
 
 _RESTART_SECONDS = 1.0
@@ -39,9 +39,8 @@ class _Indenting(LogFormatter):
 
 
 def log_to_stderr() -> None:
-    (handler := logging.StreamHandler()).setFormatter(
-        _Indenting("%(asctime)s %(levelname)s %(message)s")
-    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Indenting("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
 
 
@@ -52,9 +51,8 @@ def _bound(host: str, port: int, flag: str, shared: bool = False) -> socket.sock
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind((host, port))
     except (OSError, UnicodeError) as error:
-        raise BadValueError(
-            f"cannot listen on {worker.address(host, port)}: {error}; see --host and {flag}"
-        ) from None
+        where = worker.address(host, port)
+        raise BadValueError(f"cannot listen on {where}: {error}; see --host and {flag}") from None
     return bound
 
 
@@ -64,9 +62,8 @@ def _allow_connections() -> None:
     wanted = 3 * MAX_CONNECTIONS  # for both ports, and for the stores
     if 0 <= soft < wanted:  # no limit is -1 on Linux
         with suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (hard if 0 <= hard < wanted else wanted, hard)
-            )
+            soft = hard if 0 <= hard < wanted else wanted
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def _opened(model: Model, workers: int) -> Store:
@@ -90,10 +87,9 @@ def _check(settings: Settings) -> None:
     if bool(settings.certificate) != bool(settings.key):
         raise BadValueError("TLS needs both --tls-cert and --tls-key")
     if settings.certificate:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
-                settings.certificate, settings.key, ""
-            )
+            context.load_cert_chain(settings.certificate, settings.key, "")
         except OSError as error:
             raise BadValueError(
                 f"--tls-cert and --tls-key must be a PEM pair with no password: {error}"
@@ -107,8 +103,8 @@ class _Child:
         self._orders, self._files = json.dumps(orders).encode() + b"\n", files
         self._stop, self._turn = threading.Event(), threading.Lock()
         self._start()
-        self._keeper = threading.Thread(target=self._keep, name="embertier-keeper", daemon=True)
-        self._keeper.start()
+        self._thread = threading.Thread(target=self._supervise, name="embertier-child", daemon=True)
+        self._thread.start()
 
     def _start(self) -> None:
         command = [sys.executable, "-P", "-m", "embertier.serve"]
@@ -117,15 +113,13 @@ class _Child:
         with suppress(BrokenPipeError):
             self._process.stdin.write(self._orders)
 
-    def _keep(self) -> None:
+    def _supervise(self) -> None:
         while True:
-            with self._process:  # which closes its input, and so must wait first
-                status = self._process.wait()
+            with self._process as process:  # which closes its input, and so must wait first
+                status = process.wait()
             if self._stop.wait(_RESTART_SECONDS):
                 return
-            _log.error(
-                "process %d ended with status %d, and is started again", self._process.pid, status
-            )
+            _log.error("process %d ended with status %d, and is started again", process.pid, status)
             with self._turn:
                 if not self._stop.is_set():
                     self._start()
@@ -136,7 +130,7 @@ class _Child:
             self._process.terminate()
 
     def wait(self) -> None:
-        self._keeper.join(worker.DRAIN_SECONDS + 5)
+        self._thread.join(worker.DRAIN_SECONDS + 5)
         self._process.kill()
 
 
@@ -149,14 +143,12 @@ def serve(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
         listener.listen(2048)
         # Workers share gRPC's port, which would let them join another server's unnoticed.
         with _bound(settings.host, settings.grpc_port, "--grpc-port") as probe:
-            ports = listener.getsockname()[1], probe.getsockname()[1]
-        held.enter_context(_bound(settings.host, ports[1], "--grpc-port", shared=True))
-        settings = replace(
-            settings, host=listener.getsockname()[0], port=ports[0], grpc_port=ports[1]
-        )
+            (host, port, *_), grpc_port = listener.getsockname(), probe.getsockname()[1]
+        held.enter_context(_bound(settings.host, grpc_port, "--grpc-port", shared=True))
+        settings = replace(settings, host=host, port=port, grpc_port=grpc_port)
         count = settings.workers + any(model.brokers for model in settings.models)
         files = [held.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(count)]
-        orders = {"settings": settings.encoded(), "files": files, "listener": listener.fileno()}
+        orders = {"settings": asdict(settings), "files": files, "listener": listener.fileno()}
         children = []
         for number in range(1, count):
             children.append(_Child({**orders, "number": number}, [*files, listener.fileno()]))
@@ -167,15 +159,16 @@ def serve(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
                 child.stop()
 
         held.callback(stop)
-        board, announce = Board(files, 0), partial(on_ready, settings)
-        uvloop.run(worker.work(settings, _opened, listener, board, 0, announce, stop))
+        status_files, announce = StatusFiles(files, 0), partial(on_ready, settings)
+        uvloop.run(worker.work(settings, _opened, listener, status_files, 0, announce, stop))
 
 
 def run_child() -> None:
     log_to_stderr()
     orders = json.loads(sys.stdin.readline())
-    settings, number = Settings.decoded(orders["settings"]), orders["number"]
-    board, listener = Board(orders["files"], number), socket.socket(fileno=orders["listener"])
+    settings, number = Settings.from_dict(orders["settings"]), orders["number"]
+    status_files = StatusFiles(orders["files"], number)
+    listener = socket.socket(fileno=orders["listener"])
 
     def end_with_parent() -> None:
         os.read(0, 1)
@@ -187,8 +180,8 @@ def run_child() -> None:
             listener.close()
             from embertier.serve.updates import feed  # which needs Kafka's extra
 
-            feed(settings, board)
+            feed(settings, status_files)
         else:
-            uvloop.run(worker.work(settings, _opened, listener, board, number))
+            uvloop.run(worker.work(settings, _opened, listener, status_files, number))
     except (Error, OSError) as error:
         sys.exit(f"error: {error}")

@@ -38,7 +38,7 @@ TYPES = "INVALID BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP3
 
 
 def _classes() -> dict[str, Any]:
-    file = descriptor_pb2.FileDescriptorProto(name="own", syntax="proto3")
+    file = descriptor_pb2.FileDescriptorProto(name="embertier", syntax="proto3")
     kinds = descriptor_pb2.FieldDescriptorProto
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
@@ -55,10 +55,7 @@ def _classes() -> dict[str, Any]:
         if "?" in fields:
             message.oneof_decl.add(name="choice")
     (pool := descriptor_pool.DescriptorPool()).Add(file)
-    return {
-        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
-        for name in _MESSAGES
-    }
+    return {n: message_factory.GetMessageClass(pool.FindMessageTypeByName(n)) for n in _MESSAGES}
 
 
 CLASSES = _classes()

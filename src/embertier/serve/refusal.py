@@ -17,6 +17,11 @@ class Refusal(Error):
         self.status = status
 
 
+class TooLarge(Refusal):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 413)
+
+
 def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         message, status = str(error), error.status

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from embertier.serve import rpc_messages as messages
 from embertier.serve.memory import Claim
 from embertier.serve.operation import Job
 from embertier.serve.protos import CLASSES, TYPES
-from embertier.serve.refusal import Refusal, refusal_for
+from embertier.serve.refusal import Refusal, TooLarge, refusal_for
 from embertier.serve.service import ABOUT, REQUEST_BYTES, Service
 from embertier.serve.tensors import Call
 from embertier.serve.transfers import Transfers
@@ -29,9 +30,8 @@ _Answer = Callable[[Any, Claim], Awaitable[bytes]]
 
 
 def _authorization(context: Any) -> bytes:
-    return str(dict(context.invocation_metadata()).get("authorization", "")).encode(
-        errors="replace"
-    )
+    header = dict(context.invocation_metadata()).get("authorization", "")
+    return str(header).encode(errors="replace")
 
 
 class Methods:
@@ -43,12 +43,12 @@ class Methods:
 
     def handlers(self) -> list[Any]:
         inference = {
-            "ServerLive": self._plain("Empty", partial(self._is, "live"), "Truth", guarded=False),
-            "ServerReady": self._plain("Empty", partial(self._is, "ready"), "Truth", guarded=False),
-            "ModelReady": self._plain("Named", self._model_ready, "Truth"),
-            "ServerMetadata": self._plain("Empty", self._about, "Server"),
-            "ModelMetadata": self._plain("Named", self._metadata, "Metadata"),
-            "ModelConfig": self._plain("Named", self._config, "ConfigReply"),
+            "ServerLive": self._probe("live"),
+            "ServerReady": self._probe("ready"),
+            "ModelReady": self._guarded("Named", self._model_ready, "Truth"),
+            "ServerMetadata": self._guarded("Empty", self._about, "Server"),
+            "ModelMetadata": self._guarded("Named", self._metadata, "Metadata"),
+            "ModelConfig": self._guarded("Named", self._config, "ConfigReply"),
             "ModelInfer": self._method(self._infer),
         }
         health = {
@@ -78,10 +78,8 @@ class Methods:
         try:
             return await work
         except DecodeError as error:
-            error.__traceback__, refusal = (
-                None,
-                Refusal("the request is not the protocol's message"),
-            )
+            error.__traceback__ = None
+            refusal = Refusal("the request is not the protocol's message")
         except Exception as error:
             refusal = refusal_for(error)
         self._service.metrics.refused("grpc", refusal.status)
@@ -97,33 +95,30 @@ class Methods:
 
     async def _small(self, kind: str, context: Any, claim: Claim) -> Any:
         if len(data := await self._received(context, claim)) > _MAX_OTHER_BYTES:
-            raise Refusal(f"this message may have {_MAX_OTHER_BYTES} bytes", 413)
+            raise TooLarge(f"this message may have {_MAX_OTHER_BYTES} bytes")
         return CLASSES[kind].FromString(data)
 
-    def _plain(
-        self, takes: str, answer: Callable[[Any], Awaitable[Any]], gives: str, guarded: bool = True
-    ) -> Any:
+    def _probe(self, name: str) -> Any:
         async def handle(context: Any, claim: Claim) -> Any:
-            if guarded:
-                self._service.authorise(_authorization(context))
+            await self._small("Empty", context, claim)
+            return CLASSES["Truth"](value=self._service.is_well(name)).SerializeToString()
+
+        return self._method(handle)
+
+    def _guarded(self, takes: str, answer: Callable[[Any], Awaitable[Any]], gives: str) -> Any:
+        async def handle(context: Any, claim: Claim) -> Any:
+            self._service.authorise(_authorization(context))
             request = await self._small(takes, context, claim)
-            if guarded:
-                claim.take(REQUEST_BYTES)  # as it may have to wait
+            claim.take(REQUEST_BYTES)  # as it may have to wait
             return CLASSES[gives](**await answer(request)).SerializeToString()
 
         return self._method(handle)
 
-    async def _is(self, probe: str, _: Any) -> dict[str, Any]:
-        return {"value": self._service.is_well(probe)}
-
     async def _model_ready(self, request: Any) -> dict[str, Any]:
-        try:
-            return {
-                "value": self._service.is_ready
-                and bool(await self._service.find(request.name, request.version))
-            }
-        except Refusal:
-            return {"value": False}
+        with suppress(Refusal):
+            if self._service.is_ready and await self._service.find(request.name, request.version):
+                return {"value": True}
+        return {"value": False}
 
     async def _about(self, _: Any) -> dict[str, Any]:
         return ABOUT
@@ -138,7 +133,7 @@ class Methods:
         return {"config": config}
 
     async def _infer(self, context: Any, claim: Claim) -> bytes:
-        service, chores = self._service, self._service.chores
+        service, offloader = self._service, self._service.offloader
         service.authorise(_authorization(context))
         service.check_room()
         data = await self._received(context, claim)
@@ -146,22 +141,19 @@ class Methods:
         fields, raws = messages.without_raw(data)
         length = sum(map(len, fields))
         await claim.reserve(2 * len(data) + messages.MOST_GROWTH * length)  # and converted copies
-        request = await chores.do(length // 4, claim, partial(messages.parse, fields))
-        name, named, call = (
-            request.model_name,
-            request.model_version,
-            Call(claim, service.limits.keys),
-        )
+        request = await offloader.run(length // 4, claim, partial(messages.parse, fields))
+        name, named = request.model_name, request.model_version
+        call = Call(claim, service.limits.keys)
         operation = (await service.find(name, named)).operation
 
         def decode() -> Job:
             messages.decode(call, request, raws)
             return operation.job_for(call)
 
-        job = await chores.do(length + (len(data) - length) // 4, claim, decode)
+        job = await offloader.run(length + (len(data) - length) // 4, claim, decode)
         outputs, version = await service.infer(name, named, call, job)
         encode = partial(messages.encode, name, version, call, outputs)
-        return await chores.do(job.reply_bytes // 64, claim, encode)
+        return await offloader.run(job.reply_bytes // 64, claim, encode)
 
     def _status(self, name: str, context: Any) -> int:
         """Of a probe, or for a client with the token, of a model."""
@@ -179,7 +171,7 @@ class Methods:
         return CLASSES["Health"](status=status).SerializeToString()
 
     async def _watch(self, _: Any, context: Any) -> None:
-        with Claim(self._service.memory) as claim:
+        with closing(Claim(self._service.memory)) as claim:
             await self._or_abort(context, self._tell_changes(context, claim))
 
     async def _tell_changes(self, context: Any, claim: Claim) -> None:

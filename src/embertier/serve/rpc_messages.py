@@ -1,6 +1,5 @@
 """The messages of inference over gRPC. Raw tensors bypass protobuf, which would copy them."""
 
-import io
 import re
 from typing import Any
 
@@ -8,15 +7,7 @@ from google.protobuf.message import DecodeError
 
 from embertier.serve.protos import CLASSES, REPLY_RAW, REQUEST_RAW
 from embertier.serve.refusal import Refusal
-from embertier.serve.tensors import (
-    DATATYPES,
-    MAX_TENSORS,
-    PIECE_BYTES,
-    Call,
-    Outputs,
-    pieces_of,
-    raw_of,
-)
+from embertier.serve.tensors import DATATYPES, MAX_TENSORS, Call, Outputs, concatenated, raw_of
 
 MOST_GROWTH = 20  # bytes of a parsed message for one of its own, as for many empty strings
 _WHOLE_BYTES = 32 << 10
@@ -99,9 +90,4 @@ def encode(name: str, version: int, call: Call, outputs: Outputs) -> bytes:
     parts = [head.SerializeToString()]
     for values in outputs.values():
         parts += [bytes([REPLY_RAW << 3 | _SIZED]) + _varint(values.nbytes), *raw_of(values)]
-    if sum(map(len, parts)) <= PIECE_BYTES:
-        return b"".join(parts)
-    message = io.BytesIO()
-    for piece in pieces_of(parts):
-        message.write(piece)
-    return message.getvalue()
+    return concatenated(parts)

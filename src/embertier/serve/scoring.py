@@ -13,7 +13,7 @@ from embertier.formats import seen
 from embertier.kernels.layout import Array
 from embertier.serve import json_text
 from embertier.serve.operation import BATCH_BYTES, KEY_BYTES, Job, Operation, Spec, joined, split
-from embertier.serve.refusal import Refusal
+from embertier.serve.refusal import Refusal, TooLarge
 from embertier.serve.settings import MAX_REPLY_BYTES
 from embertier.serve.tensors import Call, Outputs, Texts, packed
 from embertier.serve.turns import Kind
@@ -65,13 +65,9 @@ class _Ranking(Operation):
     def job(self, call: Call, table: str, asked: Array, exclude: list[Any]) -> Job:
         k, size = whole_number(call.parameters.get("k", 10), "k", 1, 2**62), len(asked)
         if k > self.limits.k or size > MAX_QUERIES:
-            raise Refusal(
-                f"a request may have {MAX_QUERIES} queries, and k up to {self.limits.k}", 413
-            )
+            raise TooLarge(f"a request may have {MAX_QUERIES} queries, and k up to {self.limits.k}")
         recall = real_number(call.parameters.get("recall", 0.95), "recall", 0, 1)
-        with_ids = "IDS" in call.outputs or (
-            not call.outputs and self.store[table].key_type == "str"
-        )
+        with_ids = "IDS" in call.outputs if call.outputs else self.store[table].key_type == "str"
         queries = _Queries(asked, _each(call, "WHERE", size), _each(call, "PARAMS", size), exclude)
         reply_bytes = size * k * (_HIT_BYTES + with_ids * _USUAL_ID_BYTES)
         scratch_bytes = self.scratch_bytes(table, queries, sum(map(len, exclude)))
@@ -97,13 +93,10 @@ class _Ranking(Operation):
         filters = {text: text or None for text in where}
         values = {text: _params(text) for text in set(params)}
         index = self.store.index(table)
-        rank, found = index.search if asked.ndim == 2 else index.similar, []
+        find, found = index.search if asked.ndim == 2 else index.similar, []
         for part in self._slices(len(asked)):
-            given = {
-                "where": _shared(where[part], filters),
-                "params": _shared(params[part], values),
-            }
-            hits = rank(asked[part], k, recall, exclude=exclude[part], **given)
+            text, given = _shared(where[part], filters), _shared(params[part], values)
+            hits = find(asked[part], k, recall, where=text, params=given, exclude=exclude[part])
             found.append((hits.keys, hits.scores, hits.counts))
         keys, scores, counts = map(joined, zip(*found, strict=True))
         sizes = [len(job.given.asked) for job in jobs]
@@ -138,10 +131,9 @@ def _texts(job: Job, valid: Array, ids: Iterator[str]) -> Texts:
         cells[places] = np.array(list(islice(ids, int(places.sum()))), object)
         texts.pieces.append(packed(cells))
         if (size_bytes := size_bytes + len(texts.pieces[-1])) > MAX_REPLY_BYTES:
-            raise Refusal(
+            raise TooLarge(
                 f"with its IDS the reply would have over {MAX_REPLY_BYTES} bytes, which is the "
-                "most; ask for fewer hits, or only for KEYS",
-                413,
+                "most; ask for fewer hits, or only for KEYS"
             )
         job.grow(reply_bytes=size_bytes)
     return texts
@@ -162,29 +154,21 @@ class Search(_Ranking):
         return bool(self.served.indexed)
 
     def prepare(self, call: Call) -> Job:
-        if ("QUERIES" in call.inputs) == ("KEYS" in call.inputs):
+        if ("QUERIES" in call.inputs) == (is_similar := "KEYS" in call.inputs):
             raise Refusal("give either QUERIES, or KEYS to find similar rows")
-        asked = (
-            self.flat(call, "KEYS")
-            if "KEYS" in call.inputs
-            else np.atleast_2d(call.inputs["QUERIES"])
-        )
+        asked = self.flat(call, "KEYS") if is_similar else np.atleast_2d(call.inputs["QUERIES"])
         if asked.ndim > 2 or len(asked) > MAX_QUERIES:
-            raise Refusal(
-                f"give up to {MAX_QUERIES} queries, as [queries, dim]",
-                400 if asked.ndim > 2 else 413,
-            )
+            status = 400 if asked.ndim > 2 else 413
+            raise Refusal(f"give up to {MAX_QUERIES} queries, as [queries, dim]", status)
         keys = self.flat(call, "EXCLUDE") if "EXCLUDE" in call.inputs else np.empty(0, np.int64)
         exclude = [keys] * len(asked)
         if "EXCLUDE_OFFSETS" in call.inputs:
-            if (
-                len(offsets := as_offsets(self.flat(call, "EXCLUDE_OFFSETS"), len(keys)))
-                != len(asked) + 1
-            ):
+            offsets = as_offsets(self.flat(call, "EXCLUDE_OFFSETS"), len(keys))
+            if len(offsets) != len(asked) + 1:
                 raise Refusal("EXCLUDE_OFFSETS needs one entry more than there are queries")
             exclude = np.split(keys, offsets[1:-1])[: len(asked)]
         elif len(keys) * len(asked) > self.limits.keys:
-            raise Refusal(f"all queries together may exclude {self.limits.keys} keys", 413)
+            raise TooLarge(f"all queries together may exclude {self.limits.keys} keys")
         return self.job(call, self.table_in(call, self.served.indexed), asked, exclude)
 
 

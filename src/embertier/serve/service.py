@@ -3,16 +3,16 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import embertier
-from embertier.serve.batching import Answer, Batcher
-from embertier.serve.chores import Chores
+from embertier.serve.batching import Answer, Batcher, Result
 from embertier.serve.lookups import Lookup, Pool
 from embertier.serve.memory import Memory
 from embertier.serve.metrics import Metrics
-from embertier.serve.operation import Job, Spec
+from embertier.serve.offloading import Offloader
+from embertier.serve.operation import Job, Operation, Spec
 from embertier.serve.predicting import Predict
 from embertier.serve.refusal import Refusal
 from embertier.serve.scoring import Recommend, Search
@@ -26,19 +26,18 @@ ABOUT = {
     "version": embertier.__version__,
     "extensions": ["binary_tensor_data", "parameters"],
 }
-_OPERATIONS: dict[str, Any] = {
-    "": Lookup,
-    ".pool": Pool,
-    ".search": Search,
-    ".recommend": Recommend,
-    ".predict": Predict,
-}
+_OPERATIONS: dict[str, type[Operation]] = {"": Lookup, ".pool": Pool, ".search": Search}
+_OPERATIONS |= {".recommend": Recommend, ".predict": Predict}
 
 
 def _check_version(name: str, named: str, current: int) -> None:
     """Version 1, which Triton's clients often name, stands for the current one."""
     if named not in ("", "1", str(current)):
         raise Refusal(f"{name} is at version {current}; name none, to get the current one", 404)
+
+
+def _forms(specs: Mapping[str, Spec]) -> list[dict[str, Any]]:
+    return [{"name": n, "datatype": spec.usual, "shape": spec.shape} for n, spec in specs.items()]
 
 
 class Service:
@@ -56,18 +55,17 @@ class Service:
         for suffix, kind in reversed(_OPERATIONS.items()):  # a model's own name wins
             for served in stores:
                 self.batchers[served.model.name + suffix] = Batcher(kind(served, self.limits))
-        self.memory, self.chores = Memory(self.limits.memory_bytes, self.limits.queue), Chores()
+        self.memory, self.offloader = (
+            Memory(self.limits.memory_bytes, self.limits.queue),
+            Offloader(),
+        )
         self.queued, self._stores = 0, stores
         metrics.watch(stores, self.batchers, self.memory)
 
     @property
     def is_ready(self) -> bool:
-        return (
-            self.warm.is_set()
-            and not self.draining
-            and self._others_ready()
-            and all(own.is_whole for own in self._stores)
-        )
+        is_serving = self.warm.is_set() and not self.draining and self._others_ready()
+        return is_serving and all(served.is_whole for served in self._stores)
 
     def is_well(self, probe: str) -> bool:
         """As "live", "ready" or "updates" asks. Old rows are served on if no updates arrive."""
@@ -86,27 +84,21 @@ class Service:
             raise Refusal("this server needs the header 'Authorization: Bearer <token>'", 401)
 
     def offered(self) -> list[str]:
-        return sorted(name for name, own in self.batchers.items() if own.operation.is_offered)
+        return sorted(n for n, batcher in self.batchers.items() if batcher.operation.is_offered)
 
     async def find(self, name: str, version: str) -> Batcher:
         if not self.warm.is_set():
             await self.warm.wait()
         if not (batcher := self.batchers.get(name)) or not batcher.operation.is_offered:
-            raise Refusal(
-                f"there is no model {name!r:.60}; there are: {', '.join(self.offered())}", 404
-            )
+            known = ", ".join(self.offered())
+            raise Refusal(f"there is no model {name!r:.60}; there are: {known}", 404)
         _check_version(name, version, batcher.operation.store.version)
         return batcher
 
     async def describe(self, name: str, version: str) -> dict[str, Any]:
         operation = (await self.find(name, version)).operation
         about = {"name": name, "versions": [str(operation.store.version)], "platform": "embertier"}
-        return about | {
-            side: [
-                {"name": n, "datatype": own.usual, "shape": own.shape} for n, own in specs.items()
-            ]
-            for side, specs in (("inputs", operation.inputs), ("outputs", operation.outputs))
-        }
+        return about | {"inputs": _forms(operation.inputs), "outputs": _forms(operation.outputs)}
 
     async def configuration(self, name: str, version: str) -> dict[str, Any]:
         """In the form of Triton's own."""
@@ -117,12 +109,9 @@ class Service:
 
         operation = (await self.find(name, version)).operation
         about = {"name": name, "platform": "embertier", "backend": "embertier", "max_batch_size": 0}
-        inputs = [{**form(n, own), "optional": own.optional} for n, own in operation.inputs.items()]
-        return {
-            **about,
-            "input": inputs,
-            "output": [form(*own) for own in operation.outputs.items()],
-        }
+        inputs = [form(n, s) | {"optional": s.optional} for n, s in operation.inputs.items()]
+        outputs = [form(n, spec) for n, spec in operation.outputs.items()]
+        return about | {"input": inputs, "output": outputs}
 
     def check_room(self) -> None:
         if (waiting := self.queued + len(self.memory.waiting)) >= self.limits.queue:
@@ -149,7 +138,7 @@ class Service:
         return {n: outputs[n] for n in call.outputs} if call.outputs else outputs, version
 
 
-async def _unless_silent(batcher: Batcher, job: Job) -> Answer | Refusal:
+async def _unless_silent(batcher: Batcher, job: Job) -> Result:
     """A request does not wait for a silent rank for as long as the exchange does."""
     if not (served := batcher.operation.served).is_whole:
         raise Refusal(NO_RANK, 503)

@@ -1,8 +1,7 @@
 """All that a server is told. Its other processes get this through a pipe, as it has secrets."""
 
-import json
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 MAX_JSON_BYTES = 8 << 20  # parsed, it is up to 48 times as large
 MAX_REPLY_BYTES, MAX_JSON_VALUES = 256 << 20, 1 << 20
@@ -45,14 +44,7 @@ class Settings:
     certificate: str | None = None
     key: str | None = None
 
-    def encoded(self) -> str:
-        return json.dumps(asdict(self))
-
     @classmethod
-    def decoded(cls, text: str) -> "Settings":
-        fields = json.loads(text)
-        own = {
-            "models": [Model(**model) for model in fields["models"]],
-            "limits": Limits(**fields["limits"]),
-        }
-        return cls(**fields | own)
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        models = [Model(**model) for model in fields.pop("models")]
+        return cls(models, limits=Limits(**fields.pop("limits")), **fields)

@@ -1,5 +1,6 @@
 """Tensors as both protocols carry them. BYTES come in as arrays of Python strings."""
 
+import io
 import math
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,20 +12,14 @@ import numpy as np
 
 from embertier.kernels.layout import Array
 from embertier.serve.memory import Claim
-from embertier.serve.refusal import Refusal
+from embertier.serve.refusal import Refusal, TooLarge
 
 _NAMES = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8", "BYTES": "O"}
 _NAMES |= {f"{u.upper()}INT{8 * n}": f"<{u or 'i'}{n}" for u in ("", "u") for n in (1, 2, 4, 8)}
 DTYPES = {name: np.dtype(code) for name, code in _NAMES.items()}
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-_VALUE_TYPES: dict[str, set[type]] = {
-    "b": {bool},
-    "i": {int},
-    "u": {int},
-    "f": {int, float},
-    "O": {str},
-}
-_MAX_RANK, _MAX_SIZE, MAX_TENSORS = 8, 2**31, 4096
+_VALUE_TYPES = {"b": (bool,), "i": (int,), "u": (int,), "f": (int, float), "O": (str,)}
+_MAX_AXES, _MAX_SIZE, MAX_TENSORS = 8, 2**31, 4096
 _SIZE_TYPES = {int}
 PIECE_VALUES, PIECE_BYTES = 16_384, 1 << 20  # for one call that holds the GIL
 _STRING_BYTES = 96  # of a Python string and its place in an array, without its letters
@@ -84,7 +79,7 @@ class Call:
             )
         if (
             not isinstance(shape, list)
-            or len(shape) > _MAX_RANK
+            or len(shape) > _MAX_AXES
             or not _SIZE_TYPES.issuperset(map(type, shape))
             or min(shape, default=0) < 0
             or math.prod(filter(None, shape)) > _MAX_SIZE
@@ -92,9 +87,7 @@ class Call:
             raise Refusal(f"{name!r:.60} has no shape that can be: {reprlib.repr(shape)}")
         dtype, size = DTYPES[datatype], math.prod(shape)
         if datatype == "BYTES" and size > self.most_strings:
-            raise Refusal(
-                f"{name!r:.60} has {size} strings, and the most is {self.most_strings}", 413
-            )
+            raise TooLarge(f"{name!r:.60} has {size} strings, and the most is {self.most_strings}")
         try:
             convert = self._raw if isinstance(content, memoryview) else self._listed
             self.inputs[name] = convert(content, dtype, size).reshape(shape)
@@ -126,7 +119,7 @@ class Call:
             piece = given[start : start + PIECE_VALUES]
             if isinstance(piece[0], bytes):
                 piece = list(map(bytes.decode, piece))
-            if set(map(type, piece)) - _VALUE_TYPES[dtype.kind]:
+            if set(map(type, piece)).difference(_VALUE_TYPES[dtype.kind]):
                 raise TypeError
             with np.errstate(over="raise"):
                 values[start : start + PIECE_VALUES] = np.array(piece, dtype)
@@ -158,3 +151,13 @@ def pieces_of(parts: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
     for part in parts:
         for start in range(0, len(part), PIECE_BYTES):
             yield memoryview(part)[start : start + PIECE_BYTES]
+
+
+def concatenated(parts: Sequence[bytes | memoryview]) -> bytes:
+    """Other threads run between its pieces."""
+    if sum(map(len, parts)) <= PIECE_BYTES:
+        return b"".join(parts)
+    whole = io.BytesIO()
+    for piece in pieces_of(parts):
+        whole.write(piece)
+    return whole.getvalue()

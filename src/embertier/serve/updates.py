@@ -6,9 +6,9 @@ import signal
 import threading
 from pathlib import Path
 
-from embertier.serve.board import Board
 from embertier.serve.metrics import Metrics
 from embertier.serve.settings import Model, Settings
+from embertier.serve.status import StatusFiles
 from embertier.serve.worker import POST_SECONDS, STOPS, feeder_bytes
 from embertier.stream.feeding import Feeder
 
@@ -18,10 +18,10 @@ def feeder_of(model: Model) -> Feeder:
     return Feeder(Path(model.path), model.brokers, model.source, (), feeder_bytes(model))
 
 
-def feed(settings: Settings, board: Board) -> None:
+def feed(settings: Settings, status_files: StatusFiles) -> None:
     with contextlib.suppress(AttributeError, OSError):  # its fair share, but never a request's turn
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    stop, metrics, asked = threading.Event(), Metrics(board, "updates"), list[int]()
+    stop, metrics, asked = threading.Event(), Metrics(status_files, "updates"), list[int]()
     for stop_signal in STOPS:
         signal.signal(stop_signal, lambda number, _: asked.append(number))
     for model in settings.models:

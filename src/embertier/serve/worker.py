@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ import grpc
 
 from embertier.api.store import Store
 from embertier.errors import BadValueError
-from embertier.serve.board import Board
 from embertier.serve.connections import http_server
 from embertier.serve.http import Application
 from embertier.serve.metrics import Metrics
@@ -23,6 +22,7 @@ from embertier.serve.rpc import Methods
 from embertier.serve.served import Served
 from embertier.serve.service import Service
 from embertier.serve.settings import MAX_CONNECTIONS, Model, Settings
+from embertier.serve.status import StatusFiles
 from embertier.serve.transfers import Transfers
 from embertier.store.options import MIN_BUDGET_BYTES
 
@@ -85,7 +85,7 @@ async def work(
     settings: Settings,
     open_store: Callable[[Model, int], Store],
     listener: socket.socket,
-    board: Board,
+    status_files: StatusFiles,
     number: int,
     on_ready: Callable[[], None] = lambda: None,
     on_stop: Callable[[], None] = lambda: None,
@@ -96,8 +96,8 @@ async def work(
         loop.add_signal_handler(stop_signal, stopping.set)
     sys.setswitchinterval(_SWITCH_SECONDS)
     stores = [Served(model, open_store(model, settings.workers)) for model in settings.models]
-    metrics = Metrics(board, str(number))
-    service = Service(settings, stores, metrics, board.all_posted)
+    metrics = Metrics(status_files, str(number))
+    service = Service(settings, stores, metrics, status_files.all_posted)
     tls = settings.certificate, settings.key
     web = http_server(Application(service), settings.limits, service.memory, metrics.dropped, *tls)
     transfers = Transfers(settings.limits, settings.grpc_port, metrics.dropped)
@@ -146,7 +146,7 @@ async def work(
                 served.store.close()  # which ends the other ranks
 
 
-async def _until(stopped: "asyncio.Future[Any]", work: Any) -> bool:
+async def _until(stopped: asyncio.Future[Any], work: Awaitable[None]) -> bool:
     """Whether the work ended first."""
     task = asyncio.ensure_future(work)
     await asyncio.wait([task, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -155,7 +155,7 @@ async def _until(stopped: "asyncio.Future[Any]", work: Any) -> bool:
     return not stopped.done()
 
 
-def _in_background(work: Callable[[], None]) -> "asyncio.Future[None]":
+def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
     """On a thread that does not keep the process alive."""
     done: Future[None] = Future()
     done.set_running_or_notify_cancel()

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +55,8 @@ class Feeder:
         return float(self.stats.get("lag_seconds", 0)) + time.monotonic() - self._heard_at
 
     def start(self, stop: threading.Event) -> threading.Thread:
-        thread = threading.Thread(
-            target=self._run, args=(stop,), name="embertier-feeder", daemon=True
-        )
-        thread.start()
+        run = partial(self._run, stop)
+        (thread := threading.Thread(target=run, name="embertier-feeder", daemon=True)).start()
         return thread
 
     def _run(self, stop: threading.Event) -> None:
@@ -78,12 +77,8 @@ class Feeder:
                 pause, self._failed_at = _RETRY_SECONDS, time.monotonic()
             except Exception as error:
                 if not self.alarm:
-                    _log.error(
-                        "updates to %s have stopped: %s",
-                        self._path,
-                        error,
-                        exc_info=not isinstance(error, Error),
-                    )
+                    trace = None if isinstance(error, Error) else error
+                    _log.error("updates to %s have stopped: %s", self._path, error, exc_info=trace)
                 self.alarm = str(error) or repr(error)
             stop.wait(pause)
 

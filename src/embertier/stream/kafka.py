@@ -17,7 +17,7 @@ except ImportError as error:
 
 __all__ = ["client"]
 HPS_KEYS = ("int64", "uint32")
-_QUIET_SECONDS, _COMPLAINT_SECONDS = 10.0, 60.0
+_QUIET_SECONDS, _FRESH_SECONDS = 10.0, 60.0
 _CONSUMER = {
     "fetch.wait.max.ms": 50,
     "queued.max.messages.kbytes": 32 << 10,
@@ -25,9 +25,6 @@ _CONSUMER = {
 }
 
 _LOGIN = "check the security.protocol, sasl.* and ssl.* settings, as in --kafka-config"
-_TOO_LARGE = (
-    "the topic's max.message.bytes, and the setting message.max.bytes, must be 1 MB or more"
-)
 _TOO_OLD = "the brokers and the topic's message format must be those of Kafka 0.11 or later"
 # The errors that no new try can get past, by their names in librdkafka.
 _CURES = {
@@ -35,7 +32,8 @@ _CURES = {
     "CLUSTER_AUTHORIZATION_FAILED": "grant Write on the topic, and IdempotentWrite on the cluster",
     "INVALID_RECORD": "a compacted topic refuses messages without keys, so set "
     "cleanup.policy=delete on the topic, and turn off any validation of schemas there",
-    "MSG_SIZE_TOO_LARGE": _TOO_LARGE,
+    "MSG_SIZE_TOO_LARGE": "the topic's max.message.bytes, and the setting message.max.bytes, "
+    "must be 1 MB or more",
     "RECORD_LIST_TOO_LARGE": "the topic's segment.bytes must be more than 1 MB",
     "INVALID_TIMESTAMP": "set this host's clock, or the topic's message.timestamp.type",
     "TOPIC_EXCEPTION": "choose another name for the topic",
@@ -52,7 +50,7 @@ _CURES = {
 _CUT_SHORT = re.compile("disconnect|transport|timed out|reset by peer|acquire .* token", re.I)
 
 
-class _Seldom(logging.Filter):
+class _RateLimit(logging.Filter):
     """librdkafka reports each failed try to connect, many times a second."""
 
     due = 0.0
@@ -68,7 +66,7 @@ class _Seldom(logging.Filter):
 
 
 _log = logging.getLogger("embertier.kafka")
-_log.addFilter(_Seldom())
+_log.addFilter(_RateLimit())
 
 
 def cure_for(error: Any) -> str:
@@ -85,7 +83,7 @@ def explained(error: Any) -> str:
     return "; ".join(filter(None, [error.str(), cure_for(error)]))
 
 
-class Complaints:
+class ErrorCallback:
     """A client's `error_cb`. Only there does it say why it has no broker to ask."""
 
     def __init__(self, given: Mapping[str, Any] | None) -> None:
@@ -95,7 +93,7 @@ class Complaints:
     def __call__(self, error: Any) -> None:
         is_summary = error.code() == client.KafkaError._ALL_BROKERS_DOWN
         if not (is_summary and self.latest):
-            self._error, self._fresh_until = error, time.monotonic() + _COMPLAINT_SECONDS
+            self._error, self._fresh_until = error, time.monotonic() + _FRESH_SECONDS
         if self._users_callback:
             self._users_callback(error)
 
@@ -126,10 +124,8 @@ def check_hps_keys(key_type: object) -> None:
 
 def read_settings(path: Path | None) -> dict[str, str]:
     """From lines of name=value, as Kafka's own tools take them."""
-    settings = {}
-    for number, line in enumerate(
-        path.read_text("utf-8-sig", "replace").splitlines() if path else (), 1
-    ):
+    settings, text = {}, path.read_text("utf-8-sig", "replace") if path else ""
+    for number, line in enumerate(text.splitlines(), 1):
         name, equals, value = map(str.strip, line.partition("="))
         if name and name[0] not in "#!":
             if not equals or not re.fullmatch(r"[\w.]+", name):  # or it might show a secret
@@ -142,7 +138,7 @@ def connect(
     kind: Callable[..., Any],
     brokers: object,
     given: Mapping[str, Any] | None,
-    complaints: Complaints | None = None,
+    error_cb: ErrorCallback | None = None,
     **fixed: Any,
 ) -> Any:
     """A producer or a consumer. `fixed` has settings, with _ for dots, that overrule `given`."""
@@ -152,20 +148,20 @@ def connect(
         )
     settings = {"reconnect.backoff.max.ms": 1000, "log.connection.close": False, **(given or {})}
     settings |= {name.replace("_", "."): value for name, value in fixed.items()}
-    settings |= {"error_cb": complaints} if complaints else {}
+    settings |= {"error_cb": error_cb} if error_cb else {}
     try:
         return kind(settings | {"bootstrap.servers": brokers}, logger=_log)
     except client.KafkaException as error:
         raise BadValueError(f"Kafka's settings are refused: {error.args[0].str()}") from None
 
 
-def consumer(brokers: str, config: Mapping[str, Any] | None, complaints: Complaints) -> Any:
+def consumer(brokers: str, config: Mapping[str, Any] | None, error_cb: ErrorCallback) -> Any:
     """librdkafka wants a group, but it is never joined, and needs no rights."""
     return connect(
         client.Consumer,
         brokers,
         {**_CONSUMER, "group.id": f"embertier-{random_name()}", **(config or {})},
-        complaints,
+        error_cb,
         enable_auto_commit=False,
         enable_auto_offset_store=False,
         enable_partition_eof=True,

@@ -8,7 +8,7 @@ import os
 import threading
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -75,7 +75,7 @@ def _cursor_errors(path: Path) -> Iterator[None]:
         raise Refused(error.errno, f"{error.strerror}; {cure}", error.filename) from None
 
 
-class Publisher:
+class Publisher(AbstractContextManager["Publisher"]):
     """Sends what was committed since its last publish. It only reads the store.
 
     The first publish sends all, or what came after the version `since`. With `hps`, a model's
@@ -100,22 +100,17 @@ class Publisher:
         kafka.check_hps_keys(hps_keys)
         if topic and hps:
             raise BadValueError("HPS's topics are named after the model, so give no topic")
-        self._store = embertier.open(
-            store.path if isinstance(store, Store) else store, ram="1MiB", readonly=True
-        )
+        path = store.path if isinstance(store, Store) else store
+        self._store = embertier.open(path, ram="1MiB", readonly=True)
         self._brokers, self._hps, self._hps_keys = brokers, hps, hps_keys
         self.topic = kafka.check_topic(
             hps_topic(hps, "") if hps else topic or kafka.own_topic(self._store._catalog.store_id)
         )
-        self._since = (
-            None if since is None else whole_number(since, "since", 0, self._store.version)
-        )
+        newest = self._store.version
+        self._since = None if since is None else whole_number(since, "since", 0, newest)
         self._sender = Sender(brokers, config)
         self._cursor: Path | None = None
         self._published = -1
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

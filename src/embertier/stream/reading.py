@@ -21,13 +21,14 @@ from typing import Any
 
 from embertier.errors import StateError
 from embertier.stream import kafka
-from embertier.stream.lookout import Lookout
+from embertier.stream.watching import TopicWatcher
 
 _BATCH, _MARKED_BYTES = 64, 4096
 _NO_MESSAGE = -1  # the mark of an offset that was the partition's first
 _PROBE_SECONDS, _SILENCE_SECONDS, _LONGEST_TICK_SECONDS = 1.0, 4.0, 0.5
 _FIRST_LOOK_SECONDS, _LEADERS_SECONDS, _CLOSE_SECONDS = 2.0, 0.2, 0.5
 _Code = kafka.client.KafkaError
+_OnStart = Callable[[str, int | None, int], None]
 
 _log = logging.getLogger("embertier")
 
@@ -40,7 +41,7 @@ class _From(Enum):
 
 @dataclass
 class _Partition:
-    """Its times are by the clock of `Reading`."""
+    """Its times are by the clock of `TopicReader`."""
 
     topic: str
     number: int
@@ -62,7 +63,7 @@ def _mark_of(message: Any) -> int:
     return zlib.crc32((message.value() or b"")[:_MARKED_BYTES], message.timestamp()[1] % 2**32)
 
 
-class Reading:
+class TopicReader:
     """Of `topic` it reads the first partition, and of the other `topics` all of them.
 
     `offsets` and `marks`, by topic/partition, move once the caller comes for the next message.
@@ -76,7 +77,7 @@ class Reading:
         topics: frozenset[str],
         saved: Mapping[str, Any],
     ) -> None:
-        self._brokers, self._topic, self._complaints = brokers, topic, kafka.Complaints(config)
+        self._brokers, self._topic, self._error_cb = brokers, topic, kafka.ErrorCallback(config)
         self.offsets: dict[str, int] = dict(saved.get("offsets", {}))
         self.marks = {name: m for name, m in saved.get("marks", {}).items() if name in self.offsets}
         self.trouble = ""
@@ -84,30 +85,29 @@ class Reading:
         # The clock stands while the caller is away or behind, which is no silence of Kafka's.
         self._clock, self._ticked_at, self._listed_at = 0.0, 0.0, 0.0
         self._has_waited = False
-        self._consumer = kafka.consumer(brokers, config, self._complaints)
+        self._consumer = kafka.consumer(brokers, config, self._error_cb)
         quiet = {**(config or {}), "statistics.interval.ms": 0}
-        self._lookout = Lookout(
-            kafka.consumer(brokers, quiet, kafka.Complaints(None)), topic, topics
-        )
-        self._lookout.start()
-        weakref.finalize(self, self._lookout.stop.set)
+        second_consumer = kafka.consumer(brokers, quiet, kafka.ErrorCallback(None))
+        self._watcher = TopicWatcher(second_consumer, topic, topics)
+        self._watcher.start()
+        weakref.finalize(self, self._watcher.stop.set)
 
     def close(self) -> None:
         """It does not wait for a broker that hangs, since Kafka keeps nothing for a replica."""
         self._partitions.clear()
-        self._lookout.stop.set()
+        self._watcher.stop.set()
         closing = threading.Thread(target=self._consumer.close, daemon=True)
         closing.start()
-        for thread in (closing, self._lookout):
+        for thread in (closing, self._watcher):
             thread.join(_CLOSE_SECONDS)
 
     def check_open(self) -> None:
-        if self._lookout.stop.is_set():
+        if self._watcher.stop.is_set():
             raise StateError("the subscriber is closed")
 
     @property
     def has_answered(self) -> bool:
-        return self._lookout.has_looked.is_set()
+        return self._watcher.has_looked.is_set()
 
     @property
     def is_starting(self) -> bool:
@@ -124,20 +124,15 @@ class Reading:
             total += max(high - max(self.offsets.get(partition.name, low), 0), 0)
         return total
 
-    def read(
-        self,
-        topics: frozenset[str],
-        seconds: float,
-        on_start: Callable[[str, int | None, int], None],
-    ) -> Iterator[Any]:
+    def read(self, topics: frozenset[str], seconds: float, on_start: _OnStart) -> Iterator[Any]:
         """The messages that are at hand, or that come within `seconds`.
 
         Where it goes on at a partition's start and not at its offset, `on_start` is first given
         the topic, the offset that is gone (if one is) and that start.
         """
-        self._lookout.wanted = topics
+        self._watcher.wanted = topics
         if not self._ticked_at:
-            self._lookout.has_looked.wait(_FIRST_LOOK_SECONDS)
+            self._watcher.has_looked.wait(_FIRST_LOOK_SECONDS)
             self._ticked_at = time.monotonic()
         self._assign(topics)
         first = self._consumer.poll(seconds)  # an empty message is false
@@ -158,7 +153,7 @@ class Reading:
         return _From.MARK if self.offsets[name] and name in self.marks else _From.OFFSET
 
     def _assign(self, topics: frozenset[str]) -> None:
-        counts = {t: n for t, n in self._lookout.partitions.items() if t in topics}
+        counts = {t: n for t, n in self._watcher.partitions.items() if t in topics}
         listed = {(t, i) for t, n in counts.items() for i in range(1 if t == self._topic else n)}
         old = [p for p in self._partitions.items() if p[0] not in listed or self._is_due(p[1])]
         if old:
@@ -186,9 +181,7 @@ class Reading:
     def _is_due(self, partition: _Partition) -> bool:
         return partition.assign_at <= self._clock
 
-    def _is_news(
-        self, partition: _Partition, event: Any, on_start: Callable[[str, int | None, int], None]
-    ) -> bool:
+    def _is_news(self, partition: _Partition, event: Any, on_start: _OnStart) -> bool:
         if partition.assign_at == -math.inf:
             return False
         error = event.error()
@@ -224,9 +217,7 @@ class Reading:
             partition.restart(_From.START)
         return False
 
-    def _note_start(
-        self, partition: _Partition, event: Any, on_start: Callable[[str, int | None, int], None]
-    ) -> None:
+    def _note_start(self, partition: _Partition, event: Any, on_start: _OnStart) -> None:
         name, start = partition.name, event.offset()
         if start < self.offsets.get(name, 0):
             self._forget(name)
@@ -252,7 +243,7 @@ class Reading:
         now = time.monotonic()
         self._clock += min(now - self._ticked_at, _LONGEST_TICK_SECONDS)
         self._ticked_at = now
-        if self._lookout.is_answered:
+        if self._watcher.is_answered:
             self._listed_at = self._clock
         for partition in self._partitions.values():
             # Another cluster may answer next. A long fetch is not cut short twice.
@@ -263,9 +254,9 @@ class Reading:
             _log.warning("updates cannot be read: %s", trouble)
         elif self.trouble and not trouble:
             _log.warning("updates are read from Kafka again")
-            self._complaints.forget()
+            self._error_cb.forget()
         elif not (trouble or self._partitions or self._has_waited) and self.has_answered:
-            if not self._lookout.partitions:
+            if not self._watcher.partitions:
                 _log.warning("Kafka has no topic %s yet; updates wait for it", self._topic)
             self._has_waited = True
         self.trouble = trouble
@@ -274,8 +265,8 @@ class Reading:
         return self._clock > asked_at + _SILENCE_SECONDS
 
     def _find_trouble(self, topics: frozenset[str]) -> str:
-        lookout, partitions = self._lookout, self._partitions.values()
-        complaint = self._complaints.latest
+        watcher, partitions = self._watcher, self._partitions.values()
+        complaint = self._error_cb.latest
         cause = f": {kafka.explained(complaint)}" if complaint else ""
         if fault := next((partition.fault for partition in partitions if partition.fault), ""):
             return fault
@@ -283,9 +274,9 @@ class Reading:
             return f"Kafka at {self._brokers} does not answer for {min(silent)}{cause}"
         if not partitions and self._is_silent(self._listed_at):
             return f"Kafka at {self._brokers} does not answer{cause}"
-        if refusal := lookout.refusal:
+        if refusal := watcher.refusal:
             return refusal
         read = {name.rpartition("/")[0] for name, offset in self.offsets.items() if offset}
-        if self.has_answered and (gone := (read & topics) - lookout.partitions.keys()):
+        if self.has_answered and (gone := (read & topics) - watcher.partitions.keys()):
             return f"Kafka no longer shows the topic {min(gone)}; create it, or grant Read on it"
         return ""

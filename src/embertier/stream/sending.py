@@ -50,13 +50,13 @@ class Sender:
         self._timeout_seconds = timeout_ms / 1000 or float("inf")
         self.message_bytes = _whole_setting(settings, "message.max.bytes", 1_000_000)
         self._queue_bytes = _whole_setting(settings, "queue.buffering.max.kbytes", 0) << 10
-        self._brokers, self._complaints = brokers, kafka.Complaints(config)
+        self._brokers, self._error_cb = brokers, kafka.ErrorCallback(config)
         self._connect = partial(
             kafka.connect,
             kafka.client.Producer,
             brokers,
             settings,
-            self._complaints,
+            self._error_cb,
             enable_idempotence=True,
             enable_gapless_guarantee=True,
             message_timeout_ms=0,
@@ -153,10 +153,10 @@ class Sender:
         elif not self._failures:  # or it is sent again, after the one that failed
             del self._unconfirmed[number]
             self._heard_at = time.monotonic()
-            self._complaints.forget()
+            self._error_cb.forget()
 
     def _check_silence(self, stop: threading.Event | None) -> None:
-        seconds, complaint = time.monotonic() - self._heard_at, self._complaints.latest
+        seconds, complaint = time.monotonic() - self._heard_at, self._error_cb.latest
         is_stopping = stop and stop.is_set()
         if seconds < (_STOPPING_SECONDS if is_stopping else self._timeout_seconds):
             return
@@ -179,13 +179,13 @@ class Sender:
         return []
 
     def _error(self, what: str, errors: list[Any]) -> StorageError:
-        complaints = list(filter(None, [self._complaints.latest]))
+        reported = list(filter(None, [self._error_cb.latest]))
         start = f"Kafka at {self._brokers} {what}"
-        if lasting := next(filter(kafka.cure_for, errors + complaints), None):
-            self._complaints.forget()
+        if lasting := next(filter(kafka.cure_for, errors + reported), None):
+            self._error_cb.forget()
             return Refused(f"{start}: {kafka.explained(lasting)}")
         cause = next((error for error in errors if error.fatal()), errors[0])
-        return StorageError(": ".join([start, *(error.str() for error in [cause, *complaints])]))
+        return StorageError(": ".join([start, *(error.str() for error in [cause, *reported])]))
 
 
 def _kafka_error_in(error: BaseException) -> Any:

@@ -6,8 +6,9 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any
 
 from embertier.api.store import Store
 from embertier.api.values import real_number
@@ -23,7 +24,7 @@ from embertier.formats.names import SUBSCRIBER, hps_topic
 from embertier.stream import kafka, messages
 from embertier.stream.incoming import Foreign, Gap, Hole, Incoming, Progress
 from embertier.stream.messages import Malformed
-from embertier.stream.reading import Reading
+from embertier.stream.reading import TopicReader
 
 FORMAT = 1  # of the state
 _WAIT_SECONDS, _BATCH_SECONDS, _LOG_SECONDS = 0.1, 0.2, 10.0
@@ -52,7 +53,7 @@ def _first_progress(store: Store) -> Progress:
     )
 
 
-class Subscriber:
+class Subscriber(AbstractContextManager["Subscriber"]):
     """Applies a source's publishes to a snapshot of it, and commits them with their offsets.
 
     With `hps`, a model's name, it also reads that model's topics in HPS's format, with keys of
@@ -94,37 +95,31 @@ class Subscriber:
         self._may_have_missed = False  # whether what came before the next message is unknown
         self._hole = ""  # in a publish, until it is sent again
         self._tables = self._tables_by_topic()
-        self._reading = Reading(brokers, config, self.topic, frozenset(self._tables), state)
+        self._reader = TopicReader(brokers, config, self.topic, frozenset(self._tables), state)
         self._safe = self._saved = self._state()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
-        self._reading.close()
+        self._reader.close()
 
     @property
     def trouble(self) -> str:
         """Why the last poll could bring no updates, or "" if it could."""
-        return str(self._alarm or self._reading.trouble or self._hole)
+        return str(self._alarm or self._reader.trouble or self._hole)
 
     def stats(self) -> dict[str, Any]:
         """Messages `applied`, `skipped` as held, `malformed` and `foreign`; `rows`; gaps (`lost`);
         the source's `version`; `lag_seconds` and `lag_messages`; whether it is `connected`,
         which it is not while there is `trouble`."""
-        counts = {
-            n: self._counts[n] for n in ("applied", "skipped", "malformed", "foreign", "lost")
-        }
         return {
-            **counts,
+            **{n: self._counts[n] for n in ("applied", "skipped", "malformed", "foreign", "lost")},
             "rows": self._incoming.rows,
             "version": self._incoming.progress.version,
             "lag_seconds": self._lag,
-            "lag_messages": self._reading.behind(),
-            "connected": self._reading.has_answered and not self.trouble,
+            "lag_messages": self._reader.behind(),
+            "connected": self._reader.has_answered and not self.trouble,
         }
 
     def poll(self, timeout: float = 1.0) -> int:
@@ -134,7 +129,7 @@ class Subscriber:
         """
         if self._alarm:
             raise self._alarm
-        self._reading.check_open()
+        self._reader.check_open()
         seconds = real_number(timeout, "timeout", 0, 1e9)
         try:
             try:
@@ -145,14 +140,11 @@ class Subscriber:
                     f"updates were lost: {gap}. Start from a new snapshot of the source, or accept "
                     "the loss with --skip-lost or skip_lost=True"
                 ) from None
-            if count or not self._reading.is_starting:  # one commit for all of their offsets
+            if count or not self._reader.is_starting:  # one commit for all of their offsets
                 self._commit()
         except BaseException as error:
-            self._alarm = (
-                error
-                if isinstance(error, Error)
-                else StateError("a poll was cut short; make a new subscriber")
-            )
+            cut_short = StateError("a poll was cut short; make a new subscriber")
+            self._alarm = error if isinstance(error, Error) else cut_short
             self._store.rollback()
             raise
         self._lag = max(time.time() - sent_at / 1000, 0) if sent_at > 0 else 0.0
@@ -164,7 +156,7 @@ class Subscriber:
         while True:
             before, self._tables = count, self._tables_by_topic()
             wait = 0 if count else min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS)
-            for message in self._reading.read(frozenset(self._tables), wait, self._note_start):
+            for message in self._reader.read(frozenset(self._tables), wait, self._note_start):
                 if not count:
                     sent_at, deadline = message.timestamp()[1], time.monotonic() + _BATCH_SECONDS
                 self._note_safe()
@@ -175,7 +167,7 @@ class Subscriber:
                 return count, sent_at
 
     def _state(self) -> dict[str, Any]:
-        places = {"offsets": dict(self._reading.offsets), "marks": dict(self._reading.marks)}
+        places = {"offsets": dict(self._reader.offsets), "marks": dict(self._reader.marks)}
         return {**places, "progress": copy.copy(self._incoming.progress)}
 
     def _note_safe(self) -> None:
@@ -219,9 +211,8 @@ class Subscriber:
         except Malformed as problem:
             self._counts["foreign" if isinstance(problem, Foreign) else "malformed"] += 1
             self._may_have_missed |= not (table or isinstance(problem, Foreign))
-            self._complain(
-                "the message at offset %d of %s is refused: %s", message.offset(), topic, problem
-            )
+            place = f"offset {message.offset()} of {topic}"
+            self._complain(f"the message at {place} is refused: {problem}")
         else:
             self._counts["applied" if applied else "skipped"] += 1
             self._may_have_missed &= bool(table)
@@ -251,7 +242,7 @@ class Subscriber:
                 # What never reached Kafka has not moved the publisher's cursor either.
                 if isinstance(gap, Hole) and not self._may_have_missed:
                     self._hole = f"a publish broke off, and updates wait for the next: {gap}"
-                    self._complain("%s", self._hole)
+                    self._complain(self._hole)
                     return False
                 self._lose(gap)
                 self._after_loss = True
@@ -268,7 +259,7 @@ class Subscriber:
             raise gap
         _log.error("updates were lost, and are skipped as asked: %s", gap)
 
-    def _complain(self, text: str, *values: object) -> None:
+    def _complain(self, text: str) -> None:
         if time.monotonic() > self._log_at:
-            _log.warning(text, *values)
+            _log.warning("%s", text)
             self._log_at = time.monotonic() + _LOG_SECONDS

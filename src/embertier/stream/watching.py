@@ -10,7 +10,7 @@ _WAIT_SECONDS = 10.0
 _LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.25, 5.0
 
 
-class Lookout(threading.Thread):
+class TopicWatcher(threading.Thread):
     """It has a consumer to itself, since a consumer takes one call at a time, and closes it.
 
     Another thread may read and set its attributes, each of which is replaced whole.

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 _SILENCE_SECONDS = 10.0
 
 
-class Board:
+class StatusFiles:
     """A nameless file for each process, which all of them have open.
 
     A post is a line of JSON with its time and its troubles by model, and then its metrics.

@@ -1,7 +1,7 @@
 """Decoding and encoding, which leave the event loop unless they are small.
 
-A thread helps only if it lets go of the GIL, which no single call into C does. So all chores work
-on their data in pieces.
+A thread helps only if it lets go of the GIL, which no single call into C does. So all of this
+works on its data in pieces.
 """
 
 import asyncio
@@ -18,14 +18,14 @@ T = TypeVar("T")
 _INLINE_COST, _LIGHT_COST = 32 << 10, 1 << 20
 
 
-class Chores:
-    """A chore's cost is the number of bytes of JSON that would take as long to parse."""
+class Offloader:
+    """The cost of some work is the number of bytes of JSON that would take as long to parse."""
 
     def __init__(self) -> None:
-        self._light = ThreadPoolExecutor(1, "embertier-chore")
-        self._heavy = ThreadPoolExecutor(1, "embertier-chore")
+        self._light = ThreadPoolExecutor(1, "embertier-offload")
+        self._heavy = ThreadPoolExecutor(1, "embertier-offload")
 
-    async def do(self, cost: int, claim: Claim, work: Callable[[], T]) -> T:
+    async def run(self, cost: int, claim: Claim, work: Callable[[], T]) -> T:
         if cost <= _INLINE_COST:
             return work()
         if cost <= _LIGHT_COST:
