@@ -80,6 +80,7 @@ def place(
     if training and {dtype, min_dtype} & {"int8", "int4"}:
         raise BadValueError("int8 and int4 rows cannot be trained; plan for serving, with --serve")
     if is_trace and not dim:
+        next(profiling.trace_batches(path, key_type, 1, hints), None)  # it may be unreadable
         raise BadValueError(f"{path} is no click log; if it is a key trace, give --dim")
     if rows and not is_trace:
         raise BadValueError("--rows is for a key trace, which has one table")
