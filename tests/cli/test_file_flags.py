@@ -28,6 +28,12 @@ def test_import_and_replay_take_a_format_and_an_encoding(path, tmp_path):
         run("import", path, "t", vectors, "--encoding", "zip")
 
 
+def test_plan_names_the_encoding_before_it_asks_for_a_dim(tmp_path):
+    (log := tmp_path / "a.csv").write_text("label,ad\n1,7\n", "utf-16")
+    with pytest.raises(et.Error, match=r"line 1 is not UTF-8 .* --encoding"):
+        run("plan", log, "--machine", "h100")
+
+
 def test_an_export_warns_of_formulas_and_can_escape_them(path, tmp_path):
     keys, file = ["=1+1", "@a", "-5", "b"], tmp_path / "a.csv"
     with et.open(path) as store:
@@ -64,5 +70,7 @@ def test_items_with_no_header_get_their_names_from_a_flag(path, tmp_path):
     line = "train", "two-tower", log, "--store", path, "--items", items, "--encoding", "latin-1"
     with pytest.raises(et.Error, match="no header; name its columns with --items-columns"):
         run(*line)
+    with pytest.raises(et.Error, match="give --items-columns all 2 columns"):
+        run(*line, "--items-columns", "id")
     run(*line, "--items-columns", "id,title", "--format", "sequences", "--dim", 4)
     assert run("recommend", path, "--user", "ann")[0]["attributes"] == {"title": ["Café Nord"]}

@@ -51,6 +51,24 @@ def test_a_log_gives_these_values(tmp_path):
     assert np.diff(np.frombuffer(offsets, "i8")).tolist() == [1, 1, 1, 1, 2, 1, 1, 2, 1, 1, 1, 1]
 
 
+def test_json_keeps_large_ids_and_may_have_numbers_as_strings(tmp_path):
+    rows = [(i % 2, 2**63 + i, f"{i}.5") for i in range(4)]
+    lines = "".join(f'{{"label": {y}, "ad": {ad}, "x": "{x}"}}\n' for y, ad, x in rows)
+    twin = "label,ad,x\n" + "".join(f"{y},{ad},{x}\n" for y, ad, x in rows)
+    assert read(saved(tmp_path, lines, "log.jsonl")) == read(saved(tmp_path, twin))
+
+
+def test_labels_that_are_bytes_and_no_text_are_named(tmp_path):
+    pq.write_table(pa.table({"label": [b"1", b"\xff"], "ad": [1, 2]}), tmp_path / "a.pq")
+    with pytest.raises(et.Error, match="the label is b'"):
+        read(tmp_path / "a.pq")
+
+
+def test_sparse_vectors_are_no_lists_of_ids(tmp_path):
+    log = saved(tmp_path, 'label,ad,e\n1,7,"(3,[2],[9.0])"\n')
+    assert infer(TableFile(log, LABEL_NAMES), Roles()).ignored == ["e"]
+
+
 def quoted(text):
     return "".join(",".join(f'"{c}"' for c in line.split(",")) + "\n" for line in text.splitlines())
 

@@ -226,6 +226,8 @@ def test_items_that_are_unclear_are_refused(tmp_path, name, text, message):
         ("id,g\n1,War|Noir\n2,(none)\n", {}, {"g": [["War", "Noir"], ["(none)"]]}),
         ("id,g\n1,[{'id': 4}]\n2,[]\n", {}, {"g": ["[{'id': 4}]", "[]"]}),
         ('id,g\n1,"a, b c"\n2,d\n', {"lists": ["g"]}, {"g": [["a", "b c"], ["d"]]}),
+        (f'{{"id": 1, "h": {2**63 + 1}}}\n{{"id": 2, "h": 5}}', {}, {"h": [str(2**63 + 1), "5"]}),
+        ('{"id": 1, "n": "33.0"}\n{"id": 2, "n": "2.5"}', {}, {"n": ["33.0", "2.5"]}),
         ("1\tTin\n2\tOak\n", {}, {"column1": ["Tin", "Oak"]}),
         ("Tin\t1\nOak\t2\n", {"given_names": ["name", "id"]}, {"name": ["Tin", "Oak"]}),
         ('{"id": 1, "more": {"a": 1}}\n{"id": 2, "n": 5}\n{"id": "x"}\n', {}, {"n": [None, 5]}),
@@ -247,6 +249,19 @@ def test_the_cells_of_items(tmp_path, text, options, columns):
 def test_string_ids_in_json_stay_as_written(tmp_path, text, keys):
     (tmp_path / "a.json").write_text(text)
     assert read_items(tmp_path / "a.json", "str", None)[0]["key"].tolist() == keys
+
+
+def test_a_line_of_json_may_be_longer_than_one_of_text(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"id": 1, "title": "x" * (3 << 20)}))
+    assert read_items(tmp_path / "a.jsonl", "int", None)[0]["title"].to_pylist() == [
+        "x" * (3 << 20)
+    ]
+
+
+def test_times_that_are_bytes_and_no_text_are_named(tmp_path):
+    pq.write_table(pa.table({"user": [1], "item": [2], "time": [b"\xff"]}), tmp_path / "a.pq")
+    with pytest.raises(et.Error, match=r"row 1 .* 'time': the time is b'"):
+        read_interactions([tmp_path / "a.pq"], Columns())
 
 
 def test_a_single_row_gets_its_names_from_a_flag(tmp_path):

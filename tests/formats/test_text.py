@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 import embertier as et
-from embertier.formats import text
+from embertier.formats import json_rows, text
 from embertier.formats.click_schema import Roles, infer
 from embertier.formats.clicks import ClickLog
 from embertier.formats.interactions import Columns, read_interactions
@@ -97,7 +97,8 @@ def test_an_encoding_is_never_guessed(tmp_path, encoding):
     ],
     ids=["words", "table", "JSON", "quote", "zeros"],
 )
-def test_the_limits_hold_on_every_line(tmp_path, row, tail, message):
+def test_the_limits_hold_on_every_line(tmp_path, monkeypatch, row, tail, message):
+    monkeypatch.setattr(json_rows, "_MAX_LINE", 1 << 20)
     content = "".join(map(row.format, range(300))).encode() + tail
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(content, 1))
     with pytest.raises(et.Error, match=message):

@@ -49,6 +49,7 @@ def test_a_trace_comes_in_whole_batches(tmp_path, content, key_type, keys):
     ("content", "message"),
     [
         ("time,item\n1,2\n", "name the keys"),
+        ("1::3::5\n", "table cut at ::"),
         (",0\n0,5\n", "index=False"),
         ('"1,001"\n', "thousands"),
     ],

@@ -163,6 +163,12 @@ def test_binary_files_as_programs_write_them(store, tmp_path, name):
     assert_is(load(store, tmp_path / name), keys)
 
 
+def by_column(index):
+    return {
+        name: dict(zip(index, ROWS[:, i].tolist(), strict=True)) for i, name in enumerate("xyz")
+    }
+
+
 BODY = "7,0.5,-1.25,3\n-1,2,0.125,-4.5\n9223372036854775807,1.5,8,0.75\n"
 CLEAN, BARE = "key,v0,v1,v2\n" + BODY, "0.5,-1.25,3\n2,0.125,-4.5\n1.5,8,0.75\n"
 SPACED = BODY.replace(",", " ")
@@ -232,6 +238,30 @@ TEXT = {
         KEYS,
     ),
     "a JSON object": (json.dumps(dict(zip("abc", ROWS.tolist(), strict=True))), list("abc")),
+    "pandas' JSON": (json.dumps({"item_id": dict(enumerate(KEYS))} | by_column(NUMBERS)), KEYS),
+    "pandas' JSON with lists": (
+        json.dumps({"item_id": dict(enumerate(KEYS)), "e": dict(enumerate(ROWS.tolist()))}),
+        KEYS,
+    ),
+    "unsigned keys in JSON": (
+        "".join(
+            f'{{"id": {key % 2**64}, "e": {row}}}\n'
+            for key, row in zip(KEYS, ROWS.tolist(), strict=True)
+        ),
+        KEYS,
+    ),
+    "Spark's JSON": (
+        '{"e": {"type": 1, "values": [0.5, -1.25, 3]}}\n'
+        '{"e": {"type": 0, "size": 3, "indices": [0, 1, 2], "values": [2, 0.125, -4.5]}}\n'
+        '{"e": {"type": 1, "values": [1.5, 8, 0.75]}}\n',
+        NUMBERS,
+    ),
+    "psql": (" id | x | y | z\n----+---+---+---\n" + BODY.replace(",", " | ") + "(3 rows)\n", KEYS),
+    "a title as wide as the header": ("Vectors of our items\nkey 0 1 2\n" + SPACED, KEYS),
+    **{
+        f"a first word of {word}": (word + SPACED[1:], [word, "-1", str(KEYS[2])])
+        for word in ("{}", '{"a')
+    },
     "aligned values": ("".join(f"{a:8.3f} {b:8.3f} {c:8.3f}\n" for a, b, c in ROWS), NUMBERS),
     **{
         f"the mark {mark} in every word": (
@@ -272,6 +302,42 @@ def test_flags_settle_what_a_file_leaves_open(store, tmp_path):
         load(store, tmp_path / "a.data", hints=Hints("xls"))
     table = load(store, tmp_path / "a.data", hints=Hints("tsv", "utf-16"), tensor="column1")
     assert_is(table, ["a", "b"], [[1, 2], [3, 4]])
+
+
+def test_a_flag_says_which_names_of_a_json_object_are_keys(store, tmp_path):
+    (file := tmp_path / "a.json").write_text(json.dumps(by_column([10, 20, 30])))
+    with pytest.raises(et.Error, match=r"--key-column outer.* --key-column inner"):
+        load(store, file)
+    assert_is(load(store, file, key_column="inner"), [10, 20, 30])
+    assert_is(load(store, file, "u", key_column="outer"), list("xyz"), ROWS.T)
+
+
+@pytest.mark.parametrize("write", [parquet(id=KEYS, e=ROWS.tolist()), None])
+def test_first_bytes_tell_a_format_that_the_name_does_not(store, tmp_path, write):
+    (write or text(TEXT["JSON lines"][0]))(tmp_path / "part-0000")
+    assert_is(load(store, tmp_path / "part-0000"), KEYS)
+
+
+def test_a_format_with_another_separator_is_refused(store, tmp_path):
+    (tmp_path / "a.csv").write_text("id;x;y\n1;0,5;1,25\n")
+    with pytest.raises(et.Error, match="cut at semicolons; pass --format txt"):
+        load(store, tmp_path / "a.csv", hints=Hints("tsv"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "note"),
+    [
+        ("a.csv", b"0,1,2\n0.5,1,2.0\n2.0,3,4.5\n", "if it is a header"),
+        ("a.txt", b"a 0.5\nb 1.5 2.5 3.5\nc 1.5 2.5 4.5\n", "may be a short row"),
+        ("a.bin", b"1 3\na " + ROWS[0].tobytes(), "as binary word2vec"),
+        ("a.bin", b"\3\0\0\0" * 2 + ROWS.tobytes(), "big-ann's rows, taking the values for float"),
+    ],
+)
+def test_a_reading_that_is_not_the_only_one_is_told(store, tmp_path, name, content, note):
+    (tmp_path / name).write_bytes(content)
+    told = []
+    load(store, tmp_path / name, hints=Hints(tell=told.append))
+    assert note in told[0]
 
 
 def test_a_total_among_string_keys_is_pointed_out(store, tmp_path):
@@ -350,6 +416,12 @@ BAD = {
     "ledger.csv": (text("id,x\na,0.5-\nb,1.5-\n"), "'0.5-' is no number"),
     "names.jsonl": (text("".join(f'{{"w{i}": [0.5]}}\n' for i in range(5000))), "5,000 different"),
     "ragged.jsonl": (text('{"e": [1, 2]}\n{"e": [1]}\n'), "row 2, .* expected 2 values"),
+    "columns.json": (text('{"item_id": [10, 20], "x": [0.5, 1.5]}'), "lie under item_id, x"),
+    "sparse.csv": (text('id,e\n1,"(4,[0,3],[0.5,0.25])"\n'), "row 1, .* sparse vector"),
+    "some-sparse.csv": (text('id,e\n1,"[1.0,2.0,3.0]"\n2,"(3,[2],[9.0])"\n'), "row 2, .* sparse"),
+    "short-first.csv": (text("a,0.5\nb,1.5,2.5,3.5\nc,1.5,2.5,4.5\n"), "short first row"),
+    "binary.w2v": (text(b"1 3\na " + ROWS[0].tobytes()), "--format bin"),
+    "neighbours.bin": (text(np.int32([2, 2, 0, 1, 2, 3]).tobytes()), "int32"),
     "no-ids.csv": (text("id,x\n,0.5\n,1.5\n"), "row 1, .* empty"),
     "sku.csv": (text(",sku,e0,e1\n0,101,0.1,0.2\n1,205,0.3,0.4\n"), "'sku' holds whole numbers"),
     "title.csv": (text("title,e0,e1\nUp,0.1,0.2\nUp,0.3,0.4\n"), "repeat in the column 'title'"),

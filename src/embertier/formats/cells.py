@@ -26,10 +26,12 @@ _NUMBER = r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)
 NUMBER, WHOLE = re.compile(_NUMBER, re.I), re.compile(r"[-+]?[0-9]+")
 _MORE_NUMBERS = r"[\s,;|)\]}]([-+.,;|\s0-9e()\]}]|np\.float|nan|inf)*"
 NUMBER_LIST = rf"[\[({{\s]*(np\.float[0-9]+\()?{_NUMBER}({_MORE_NUMBERS})?"
+SPARSE = r"\([0-9]+, ?\[[0-9, ]*\], ?\[.*\]\)"  # Spark's size, indices and values
 ROUND_NUMBER = r"[1-9]e\+[0-9]+"  # as R writes 100000
 THOUSANDS = r"-?[1-9][0-9]{0,2}(,[0-9]{3})+"
 SUMMARY = r"((grand )?total|sum|mean|average)\b.*"
-COMMENT = r"\([0-9]+ rows?\)|```|# .*"  # alone in its row, it is no data wherever it stands
+RULE = r"-+(\+-+)+"  # under psql's header
+COMMENT = rf"\([0-9]+ rows?\)|```|# .*|{RULE}"  # alone in its row, it is no data wherever it stands
 FOOTER = (
     rf"{COMMENT}|\(?[0-9,]+ (rows?|records?)\b.*|(rows|records|count):.*"
     r"|(end of|generated|exported|source:) .*"
@@ -88,9 +90,9 @@ def decoded(column: Any) -> Any:
 
 
 def as_text(column: Any) -> Any:
-    if pa.types.is_nested(column.type):
-        column = pa.array([None if cell is None else str(cell) for cell in column.to_pylist()])
-    return column.cast(pa.large_string())
+    with suppress(pa.ArrowException):  # it is nested, or has bytes that are no UTF-8
+        return column.cast(pa.large_string())
+    return pa.array([c if c is None else str(c) for c in column.to_pylist()], pa.large_string())
 
 
 def present(column: Any) -> Any:
@@ -129,6 +131,8 @@ def kind_of(column: Any) -> Kind:
         return Kind.TEXT
     if share(text, r"""(\[\s*)?\{\s*['"][^'"]*['"]\s*:.*|\[\s*\[.*""") > 0.1:
         return Kind.TEXT  # objects, or lists in lists
+    if share(text, SPARSE):
+        return Kind.OTHER
     if share(text, r"\[.*[0-9]\.[0-9].*\]") > 0.5:
         return Kind.VECTOR
     is_wrapped = share(text, r"\[.*\]") > 0.5 or (has_commas and share(text, r"[{(].*[})]") > 0.5)

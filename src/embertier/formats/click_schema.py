@@ -236,6 +236,7 @@ def locate(schema: Schema, log: TableFile, with_label: bool) -> tuple[dict[str, 
     names: Any = log.labels
     if schema.header or schema.is_criteo:  # else the model may have been trained on such a file
         _check_not_sparse(log)
+    log.tell()
     features = [*schema.dense, *schema.ids]
     if schema.is_criteo:
         former = dict(zip(schema.header, schema.columns, strict=False))

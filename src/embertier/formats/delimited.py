@@ -38,7 +38,7 @@ def _kind(column: Any, is_first: bool) -> Kind:
     whole, numbers = (cells.share(filled, pattern.pattern) for pattern in (WHOLE, NUMBER))
     if numbers < 1:
         values = numbers + cells.share(filled, _NEGATIVE)
-        if cells.share(filled, f"{cells.NUMBER_LIST}|{_NEGATIVE}") - values >= 0.5:
+        if cells.share(filled, f"{cells.NUMBER_LIST}|{_NEGATIVE}|{cells.SPARSE}") - values >= 0.5:
             return Kind.VECTOR
         if values < 0.5 or (is_first and whole == values):
             return Kind.TEXT
@@ -72,6 +72,8 @@ def _text_rows(
         return cells.floats(column, place)
     if (i := cells.first(pc.match_substring(column, "..."))) >= 0:  # as NumPy prints a long array
         raise BadValueError(f"{place(i)}: the list was cut short when it was saved")
+    if (i := cells.first(cells.matches(column, cells.SPARSE))) >= 0:
+        raise BadValueError(f"{place(i)} is a sparse vector of Spark's; save it as Parquet or JSON")
     bare = pc.utf8_trim_whitespace(pc.replace_substring_regex(column, _LIST_WRAPPING, ""))
     lists = pc.split_pattern_regex(bare, r"\s*[,;|]\s*|\s+")
     dim = dim or len(lists[0])

@@ -95,6 +95,7 @@ def _rows(head: str, separator: str) -> tuple[list[Row], list[int]]:
     rows, lines, *_ = text.split(head, 1, separator, is_last=False)
     found = [list(map(str.strip, row)) for row in rows.to_numpy(zero_copy_only=False)]
     kept = [i for i, row in enumerate(found) if any(row) or len(row) == 1]
+    kept = [i for i in kept if not re.fullmatch(cells.RULE, found[i][0])]
     return [found[i] for i in kept], lines[kept].tolist()
 
 
@@ -117,6 +118,8 @@ def _separator(head: str, known: Collection[str], marks: list[str], of_numbers: 
     last = lines[1:][-_LAST_ROWS:] or lines
     if all(re.fullmatch(r"\[[^]]*\]", line) for line in last):
         return "\t"
+    if any(re.fullmatch(cells.RULE, line) for line in lines[:_MAX_TITLES]):
+        return "|"
     is_one_column = columns.plain(lines[0]) in known and not _values(lines[:1])
     unquoted = re.sub(r'"[^"\n]*"', "", head)
     choices = [m for m in (*marks, " ") if m in unquoted and not (is_one_column and m in "| ")]
@@ -152,20 +155,26 @@ def _is_title(row: Row, below: list[Row], of_numbers: bool) -> bool:
     if _filled(row) == 1 and _COUNTS.fullmatch(first):  # of users or rows, above a full table
         return len(row) < typical and len({len(r) for r in last if len(r) > 1}) == 1
     if of_numbers:
+        key, *names = below[0]
+        is_above_header = len(names) > 1 and _counts_up(names) and columns.names_a_key(key)
         width = statistics.mode(map(len, last[::-1]))
         is_full = len(row) in (width, len(below[0]) - bool(_values(below[0])))
         is_full &= _filled(row[1:]) >= typical - 2 and 2 * _filled(row) > typical
         is_full &= bool(_values(below[0])) or _filled(row[1:]) >= _filled(below[0][1:])
         numbers = statistics.median_high(len(_values(r)) for r in last)
-        return not is_full and 2 * len(_values(row)) < numbers
+        return (is_above_header or not is_full) and 2 * len(_values(row)) < numbers
     heads_data = _filled(row) > 1 and bool(_values(below[0])) and not _values(row)
     return 2 * _filled(row) <= typical and not _VALUE.fullmatch(first) and not heads_data
+
+
+def _counts_up(numbers: Row) -> bool:
+    return numbers in ([str(i + first) for i in range(len(numbers))] for first in (0, 1))
 
 
 def _numbers_its_columns(row: Row, below: list[Row], known: Collection[str]) -> bool:
     """Whether a row above vectors is a header such as "key,0,1,2", which pandas writes."""
     numbers, words = _values(row), [cell for cell in row if not _VALUE.fullmatch(cell)]
-    if numbers not in ([str(i + first) for i in range(len(numbers))] for first in (0, 1)):
+    if not _counts_up(numbers):
         return False
     words = words[:-1] if words and not row[-1] else words  # a separator ends each line
     if words and all(columns.names_a_key(word) or columns.plain(word) in known for word in words):
@@ -205,8 +214,19 @@ def _has_row_names(names: Row, rows: list[Row], line: str, of_numbers: bool) -> 
     if not all(len(row) == len(names) + 1 for row in rows) or not any(row[-1] for row in rows):
         return False
     firsts = [row[0] for row in rows]
-    counting = [list(map(str, range(first, first + len(rows)))) for first in (0, 1)]
-    return of_numbers or firsts in counting or (line[:1] == '"' and len(set(firsts)) == len(rows))
+    return of_numbers or _counts_up(firsts) or (line[:1] == '"' and len(set(firsts)) == len(rows))
+
+
+def _doubt(title: Row, row: Row, separator: str) -> str:
+    """What may be wrong where vectors begin: `row` is the first, and `title` is right above it."""
+    if _values(title) and not _COUNTS.fullmatch(" ".join(title).strip()):
+        is_fraction = NUMBER.fullmatch(title[-1]) and not WHOLE.fullmatch(title[-1])
+        if is_fraction and separator != SPACES:
+            raise BadValueError(f"{title!r:.60} is a short first row or a title; mend or remove it")
+        return f"{title!r:.60} is left out as a title, though it may be a short row"
+    if _counts_up(numbers := _values(row)) and len(numbers) > 1:
+        return f"{row!r:.60} is read as a row; if it is a header, remove it"
+    return ""
 
 
 def sniff(path: Path, known: Collection[str], hints: Hints, of_numbers: bool) -> Layout:
@@ -215,6 +235,10 @@ def sniff(path: Path, known: Collection[str], hints: Hints, of_numbers: bool) ->
     separator = _separator(head, known, _NAMED.get(hints.format or "", _MARKS), of_numbers)
     if separator == " " and hints.format in _NAMED:
         separator = _NAMED[hints.format][0]
+    if of_numbers and hints.format in _NAMED and separator not in head:
+        other = _separator(head, known, _MARKS, of_numbers)
+        if other in _MARKS and other in head:
+            raise BadValueError(f"it is cut at {SEPARATORS[other]}; pass --format txt instead")
     has_runs = separator == " " and (of_numbers or _is_aligned(head))
     if has_runs or hints.format in ("glove", "vec", "w2v"):
         separator = SPACES
@@ -233,6 +257,9 @@ def sniff(path: Path, known: Collection[str], hints: Hints, of_numbers: bool) ->
     start = lines[first] if rows[first:] else head.count("\n") + 1
     if names and _has_row_names(names, rows[first:], head.split("\n")[start - 1], of_numbers):
         names = ["", *names]
+    title = rows[first - 1] if first and not names else []
+    if of_numbers and rows[first:] and (doubt := _doubt(title, rows[first], separator)):
+        hints.tell(f"In {path}, {doubt}.")
     sizes = [len(row) for row in reversed(rows[first:])] or [0]
     width = len(names) if names else statistics.mode(sizes) if of_numbers else max(sizes)
     return Layout(separator, names, top, start, rows[first:], width, head, of_numbers)

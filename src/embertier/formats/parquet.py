@@ -19,7 +19,12 @@ from embertier.formats.columnar import blocks, describe, in_order
 from embertier.formats.tabular import TableFile
 from embertier.kernels.layout import Array
 
-_SPARK_VECTOR = ["type", "size", "indices", "values"]
+_SPARK_VECTOR = {
+    "type": pa.int64(),
+    "size": pa.int64(),
+    "indices": pa.list_(pa.int64()),
+    "values": pa.list_(pa.float64()),
+}
 
 
 def _kind(kind: Any) -> Kind:
@@ -27,7 +32,9 @@ def _kind(kind: Any) -> Kind:
         return _kind(kind.value_type)
     if isinstance(kind, pa.FixedShapeTensorType) and len(kind.shape) == 1:
         return _kind(kind.storage_type)
-    if pa.types.is_struct(kind) and [field.name for field in kind] == _SPARK_VECTOR:
+    if pa.types.is_struct(kind) and {"type", "values"} <= {f.name for f in kind} <= {
+        *_SPARK_VECTOR
+    }:
         return Kind.VECTOR
     if isinstance(kind, LISTS):
         return Kind.VECTOR if _kind(kind.value_type) in columns.NUMERIC else Kind.OTHER
@@ -63,7 +70,10 @@ def _values(column: Any, place: cells.Place, per_row: int = 1) -> Array:
 
 def _spark_rows(vectors: Any, dim: int, place: cells.Place) -> Array:
     """Spark ML keeps each vector dense (type 1) or sparse, whichever is smaller."""
-    kinds, sizes, indices, values = vectors.flatten()
+    fields = dict(zip((field.name for field in vectors.type), vectors.flatten(), strict=True))
+    kinds, sizes, indices, values = (  # in JSON, fields that are null are left out
+        fields.get(name, pa.nulls(len(vectors))).cast(kind) for name, kind in _SPARK_VECTOR.items()
+    )
     is_dense = _values(kinds, place) == 1
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
     _check_dims(np.where(is_dense, counts, sizes.fill_null(0)), dim, place)
@@ -80,7 +90,7 @@ def _spark_rows(vectors: Any, dim: int, place: cells.Place) -> Array:
 
 def _dim(cell: Any) -> int:
     if isinstance(cell, dict):
-        return len(cell["values"] or ()) if cell["type"] == 1 else cell["size"] or 0
+        return len(cell["values"] or ()) if cell["type"] == 1 else cell.get("size") or 0
     return len(cell or ())
 
 

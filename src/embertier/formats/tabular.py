@@ -38,7 +38,7 @@ def about(path: Path) -> Iterator[None]:
         is_named = re.search(rf"(^| ){re.escape(str(path))}[ :,]", cause)
         if isinstance(error, Error) and (is_named or not isinstance(error, ValueError)):
             raise  # the store's trouble, or the file is named already
-        cure = "; see --encoding" * isinstance(error, UnicodeDecodeError)
+        cure = f"; {text.ENCODING_CURE}" * isinstance(error, UnicodeError)
         raise BadValueError(f"{path}: {cause}{cure}") from error
 
 
@@ -96,7 +96,7 @@ class TableFile:
     def __init__(
         self, path: Path, known: Collection[str], hints: Hints = NO_HINTS, of_numbers: bool = False
     ) -> None:
-        self.path, self.hints = path, hints
+        self.path, self.hints, self._of_numbers = path, hints, of_numbers
         self.layout, self._document, self._known = None, None, set(map(columns.plain, known))
         with about(path):
             self._kind = kind_of_file(path, hints)
@@ -108,7 +108,7 @@ class TableFile:
                 names, self.has_rows = schema.names, count > 0
             else:
                 if self._kind == "JSON":
-                    self._document = json_rows.document(path, hints.encoding, self._known)
+                    self._document = json_rows.document(path, hints, self._known, of_numbers)
                 first = next(self._json_tables(), (pa.table({}), ()))[0]
                 names, self.has_rows = first.column_names, len(first) > 0
         typed = [columns.untyped(name) for name in names or ()]
@@ -126,9 +126,10 @@ class TableFile:
     def rename(self, names: Sequence[str]) -> None:
         """A first line that has none of these names, nor a usual one, is a row and no header."""
         if len(names) != self.width:
-            raise BadValueError(f"{self.path} has {self.width} columns, not {len(names)}")
+            self.tell()
+            raise BadValueError(f"give --items-columns all {self.width} columns of {self.path}")
         if not self.layout:
-            raise BadValueError(f"{self.path} names its own columns")
+            raise BadValueError(f"{self.path} names its columns; leave out --items-columns")
         header = {*map(columns.plain, self.names or ())}
         if not header & {*self._known, *map(columns.plain, names)}:
             self.layout.start, self.layout.names, self.has_rows = self.layout.top, None, True
@@ -172,7 +173,7 @@ class TableFile:
     def _json_tables(self) -> Iterator[tuple[Any, Array]]:
         if self._document:
             return iter([self._document])
-        return json_rows.lines(self.path, self.hints.encoding)
+        return json_rows.lines(self.path, self.hints, self._of_numbers)
 
     def _json_blocks(self) -> Iterator[Block]:
         for table, rows in self._json_tables():

@@ -21,6 +21,11 @@ MAX_LINE = 1 << 20  # in characters
 MAX_COLUMNS = 4200  # a key and a few more beside the widest row
 SPACES = "spaces"  # as a separator, any run of white space; there, a quote is only a letter
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".lz4": "lz4", ".zst": "zstd"}
+ENCODING_CURE = (
+    "save it as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16; that flag "
+    "covers every text file of the command, also any --items"
+)
+COUNTS_LINE = r"([0-9]{1,19}) ([0-9]{1,9})\r?\n"  # word2vec's "rows dim"
 _BLOCK = MAX_LINE
 _UNDECODED = re.compile(r"[\ud800-\udfff]|^\0", re.M)
 _EXPORTED = re.compile(r"key[,\t]v0[^\r]*")
@@ -68,14 +73,13 @@ def _check_decoded(text: str, line: int, encoding: str | None) -> None:
     """A NUL may pad a cell, but no line of text begins with one."""
     if ("\0" in text or not text.isascii()) and (bad := _UNDECODED.search(text)):
         line += text.count("\n", 0, bad.start())
-        raise BadValueError(
-            f"line {line} is not {encoding or 'UTF-8'} text; save it as UTF-8, or name its "
-            "encoding with --encoding, such as cp1252 or utf-16"
-        )
+        binary = "if it is binary word2vec, pass --format bin; otherwise "
+        cure = binary * bool(re.match(COUNTS_LINE, text)) + ENCODING_CURE
+        raise BadValueError(f"line {line} is not {encoding or 'UTF-8'} text; {cure}")
 
 
 def blocks(
-    path: Path, encoding: str | None, start: int = 1, ends: str = "\n"
+    path: Path, encoding: str | None, start: int = 1, ends: str = "\n", longest: int = MAX_LINE
 ) -> Iterator[tuple[str, int]]:
     """Pieces of text that stop at one of `ends`, from line `start` on, and their first lines."""
     with _open(path, encoding, "") as file:  # a key in an export keeps any carriage return
@@ -85,8 +89,8 @@ def blocks(
         while (more := file.read(_BLOCK)) or rest:
             text = rest + more
             text += "\n" * (len(more) < _BLOCK and not text.endswith("\n"))
-            if len(text) > MAX_LINE and all(text.find(end, 0, MAX_LINE) < 0 for end in ends):
-                raise BadValueError(f"line {line} is longer than 1 MiB")
+            if len(text) > longest and all(text.find(end, 0, longest) < 0 for end in ends):
+                raise BadValueError(f"line {line} is longer than {longest >> 20} MiB")
             cut = max(map(text.rfind, ends)) + 1
             text, rest = text[:cut], text[cut:]
             _check_decoded(text, line, encoding)

@@ -110,5 +110,5 @@ def _rising(column: Any, place: cells.Place) -> Array:
 def sort_keys(columns: list[Any], places: list[cells.Place]) -> list[Array]:
     """For np.lexsort, from a column of times, or of dates and then of clock or finer times."""
     if len(columns) == 2 and is_clock(columns[1][:100]):
-        columns = [pc.binary_join_element_wise(*(c.cast(pa.string()) for c in columns), " ")]
+        columns = [pc.binary_join_element_wise(*map(cells.present, columns), " ")]
     return list(map(_rising, columns, places))[::-1]

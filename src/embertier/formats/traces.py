@@ -25,6 +25,8 @@ def _key_column(path: Path, key_type: str, hints: Hints) -> tuple[TableFile, int
     """If the keys are a column under a header, and not all that the file has."""
     if tabular.kind_of_file(path, hints) == "text":
         start = next(text.blocks(path, hints.encoding, ends=_ENDS), ("", 1))[0][:4096]
+        if key_type == "int" and re.match("[0-9]+::", start):
+            raise BadValueError("it is a table cut at ::, with no header to name a key or a label")
         has_many_keys = key_type == "int" and _MANY_KEYS.match(start)
         if has_many_keys or re.match(r'\s*("?[-+]?[0-9]|$)', start):
             return None
@@ -40,6 +42,7 @@ def _key_column(path: Path, key_type: str, hints: Hints) -> tuple[TableFile, int
     if file.layout and key_type == "str":
         return None
     if len(filled := [i for i, name in enumerate(names) if name]) != 1:
+        file.tell()
         raise BadValueError(f'it has the columns {", ".join(names[:20])}; name the keys\' "key"')
     return file, filled[0]
 
@@ -56,7 +59,7 @@ def _pieces(path: Path, key_type: str, hints: Hints) -> Iterator[Array]:
             yield ids.as_type(array, key_type, cells.counted("key", before))
     elif hints.format != KEYS and (column := _key_column(path, key_type, hints)):
         for block, rows in column[0].blocks():
-            keys = cells.as_text(block[column[1]]).fill_null("")
+            keys = block[column[1]].cast("large_string").fill_null("")
             yield ids.TextKeys(key_type)(keys, cells.counted("key", before))
             before += len(rows)
     elif key_type == "str":  # a string may hold any separator, so each has a line

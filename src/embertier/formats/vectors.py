@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from embertier.errors import BadValueError
 from embertier.formats import delimited, headerless, npy, parquet, safetensors, state_dict, word2vec
 from embertier.formats.batches import Batch, Export, Reading, batch_rows
 from embertier.formats.ids import NotIntegers, are_text, as_type
-from embertier.formats.tabular import TEXT_FORMATS, about, check_format, format_of
+from embertier.formats.tabular import TEXT_FORMATS, about, check_format, format_of, kind_of_file
 from embertier.formats.text import CODECS, NO_HINTS, Hints
 from embertier.kernels.layout import Array
 
@@ -29,11 +30,16 @@ def _read_bin(path: Path, reading: Reading) -> Iterator[Batch]:
     with pa.input_stream(str(path)) as file:
         head = file.read(32)
     if word2vec.COUNTS_LINE.match(head):
+        reading.hints.tell(f"Reading {path} as binary word2vec.")
         return word2vec.read(path, reading)
     value_bytes = headerless.big_ann_value_bytes(path)
     if value_bytes == 4:
+        if 0 < np.frombuffer(head[8:], "<u4").max() < 1 << 23:  # as floats, all below 1e-38
+            raise BadValueError("its values seem to be int32; if they are not, pass --format fbin")
+        reading.hints.tell(f"Reading {path} as big-ann's rows, taking the values for float32.")
         return headerless.read_big_ann(path, reading, "<f4")
     if head.startswith(state_dict.MAGICS):
+        reading.hints.tell(f"Reading {path} as a file of torch.")
         return state_dict.read(path, reading)
     if value_bytes == 1:
         raise BadValueError("its bytes may have signs or not; pass --format i8bin or u8bin")
@@ -72,6 +78,10 @@ _FORMATS: dict[str, tuple[Reader, Writer | None]] = {
 def _batches(path: Path, reading: Reading) -> Iterator[Batch]:
     check_format(reading.hints.format, _FORMATS)
     name = format_of(path, reading.hints)
+    with suppress(ValueError, OSError):  # its reader will say what is wrong
+        may_differ = name not in BINARY and path.is_file()
+        if may_differ and (kind := kind_of_file(path, reading.hints)) != "text":
+            name = "json" if "JSON" in kind else kind.lower()
     read: Reader
     if all((path / part).exists() for part in (headerless.HPS_KEYS, headerless.HPS_ROWS)):
         name, read = "a folder of HPS", headerless.read_hps
@@ -87,7 +97,7 @@ def _batches(path: Path, reading: Reading) -> Iterator[Batch]:
         raise BadValueError(f"unpack it first: the format {name} cannot be read compressed")
     else:
         read = _FORMATS[name][0]
-    if read is not delimited.read:
+    if read not in (delimited.read, _read_bin):
         reading.hints.tell(f"Reading {path} as {name}.")
     return read(path, reading)
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from embertier.errors import BadValueError
-from embertier.formats import cells, ids
+from embertier.formats import cells, ids, text
 from embertier.formats.batches import Batch, Reading, batch_rows
 
-COUNTS_LINE = re.compile(rb"([0-9]{1,19}) ([0-9]{1,9})\r?\n")
+COUNTS_LINE = re.compile(text.COUNTS_LINE.encode())
 _BLOCK_BYTES = 1 << 20
 _MAX_WORD_BYTES = 1 << 16
 
