@@ -1,3 +1,6 @@
+"""The contract of both backends."""
+
+import gc
 import json
 import os
 import pickle
@@ -9,6 +12,8 @@ import pytest
 import embertier as et
 from tests import processes
 from tests.expected import assert_holds, assert_same_bits, files_in, fill, rows_for
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 def test_only_a_commit_or_a_clean_exit_commits(path):
@@ -28,13 +33,15 @@ def test_only_a_commit_or_a_clean_exit_commits(path):
     assert_holds(et.open(path, readonly=True)["t"], [1, 3])
 
 
-def test_writes_that_are_dropped_in_silence_get_a_warning(path, caplog):
+def test_writes_that_are_dropped_in_silence_get_a_warning(path, caplog, backend):
     fill(et.open(path), "t", [1])
+    if backend == "sharded":  # whose parts refer to each other
+        gc.collect()
     with pytest.raises(SystemExit), et.open(path) as store:
         sys.exit(len(fill(store, "t", [1])))
-    assert [record.args[1] for record in caplog.records] == [
-        "was never closed",
-        "was left by sys.exit()",
+    assert [record.getMessage() for record in caplog.records] == [
+        f"{path} {why}, so its uncommitted writes are dropped"
+        for why in ("was never closed", "was left by sys.exit()")
     ]
 
 

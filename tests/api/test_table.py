@@ -1,3 +1,5 @@
+"""The contract of both backends."""
+
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +9,8 @@ import torch
 
 import embertier as et
 from tests.expected import EDGE_KEYS, assert_holds, assert_same_bits, fill, rows_for
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 @pytest.fixture

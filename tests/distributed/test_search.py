@@ -65,7 +65,7 @@ def read(rank, _size, path, shard_by):
     with distributed.open(path, readonly=True, shard_by=shard_by) as store:
         index, writer = store.index("t"), None if rank else et.open(path)
         assert store.refresh() == 1
-        before = store._local.index("t").stats()["rows"]
+        before = et.Store(store._backend._local).index("t").stats()["rows"]
         if writer:
             writer["t"].upsert(KEYS[:1000], ROWS[:1000])
             writer.index("t").set_attributes({"key": KEYS, "year": YEARS})
@@ -73,9 +73,9 @@ def read(rank, _size, path, shard_by):
         while store.refresh() != 2:
             pass
         check(index, rank)
-        hits = store._local.stats()["t"]["hits"]
+        hits = et.Store(store._backend._local).stats()["t"]["hits"]
         index.search(np.ones(6), 500, 1, where="year > 2015")
-        return before, store._local.stats()["t"]["hits"] != hits
+        return before, et.Store(store._backend._local).stats()["t"]["hits"] != hits
 
 
 @pytest.mark.parametrize("shard_by", [None, {"t": "year"}])
@@ -116,7 +116,7 @@ def test_decimals_and_shared_parameters_reach_the_right_shards(path):
 
 def lopsided(_rank, _size, path):
     with distributed.open(path) as store:
-        rows = np.float32(store._layout.by_hash(KEYS) * 10_000 + KEYS)[:, None]
+        rows = np.float32(store._backend.layout.by_hash(KEYS) * 10_000 + KEYS)[:, None]
         store.create_table("t", 1).upsert(KEYS, rows)
         assert_exact(store.create_index("t").search([[1]], 500, 1), [[1]], KEYS, rows)
 

@@ -140,16 +140,16 @@ def test_a_commit_that_one_shard_has_published_is_finished_on_the_others(path, t
 
 def fail_on_one(rank, _size, path):
     with distributed.open(path) as store:
-        table, prepare = fill(store, "t", KEYS), Folder.prepare
+        table, sync_files = fill(store, "t", KEYS), Folder.sync_files
 
         def full(*_):
             raise et.StorageError("the disk is full")
 
-        Folder.prepare = full if rank else prepare
+        Folder.sync_files = full if rank else sync_files
         with pytest.raises(et.StorageError, match="full"):
             store.commit()
         assert (store.version, len(table)) == (0, len(KEYS))
-        Folder.prepare = prepare
+        Folder.sync_files = sync_files
 
 
 def fail_to_rename(rank, _size, path):
@@ -228,10 +228,10 @@ def wait_for(file):
 def outlive(rank, _size, path):
     """Rank 1 waits for rank 0, which finds rank 2 gone and keeps the store open."""
     store = distributed.open(path / "store", servers=2, timeout=30)
-    store._ranks.gather(0)
+    store._backend.ranks.gather(0)
     if rank == 2:
         time.sleep(0.5)
-        store._ranks.close()
+        store._backend.ranks.close()
         return (path / "gone").touch()
     if rank == 0:
         wait_for(path / "gone")

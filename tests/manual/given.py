@@ -121,5 +121,5 @@ class Names(dict):
 
     def end(self):
         for own in [*dict.values(self), *vars(self).values()]:
-            if isinstance(own, et.Store) and not own._catalog.unusable:
-                own._engine.close(discard=True)
+            if isinstance(own, et.Store):
+                own._backend.abandon()

@@ -6,7 +6,7 @@ import torch
 
 import embertier as et
 from embertier import nn, optim
-from embertier.nn import pooling
+from embertier.train import pooling
 from tests import processes
 from tests.expected import EDGE_KEYS, assert_same_bits, fill, rows_for
 from tests.training import bits, keys_of, random_bags, torch_bag, train
@@ -166,8 +166,11 @@ def test_a_collection_gives_the_same_in_every_form(empty):
             lambda t: nn.EmbeddingBagCollection([t], {"t": ["a", "b"]})({"a": [1], "b": []}),
             "one number",
         ),
-        (lambda t: nn.Embedding(t._store["q"])([1]), "int8, which cannot be trained"),
-        (lambda t: nn.Embedding(et.open(t._store.path, readonly=True)["t"])([1]), "call eval"),
+        (lambda t: nn.Embedding(et.Store(t._backend)["q"])([1]), "int8, which cannot be trained"),
+        (
+            lambda t: nn.Embedding(et.open(et.Store(t._backend).path, readonly=True)["t"])([1]),
+            "call eval",
+        ),
         (lambda t: copy.deepcopy(nn.Embedding(t)), "cannot be"),
     ],
 )

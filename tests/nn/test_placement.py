@@ -157,7 +157,7 @@ def test_a_step_that_the_gpu_has_no_memory_for_changes_no_row(path, monkeypatch)
         sum(layer([1, 2]).sum() for layer in layers).backward()
         with monkeypatch.context() as patch:
             patch.setattr(
-                store._catalog.gpu.device, "put", Mock(side_effect=torch.OutOfMemoryError)
+                store._backend._catalog.gpu.device, "put", Mock(side_effect=torch.OutOfMemoryError)
             )
             with pytest.raises(torch.OutOfMemoryError):
                 optimizer.step()

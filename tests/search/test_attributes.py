@@ -22,7 +22,7 @@ def attach(index, table):
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, table.schema) as file:
         file.write_table(table)
-    index.table._store._indexes.attach("t", {"attributes.00": memoryview(sink.getvalue())})
+    index._backend.records.attach("t", {"attributes.00": memoryview(sink.getvalue())})
 
 
 PAIRS = [
@@ -124,3 +124,17 @@ def test_no_time_in_a_list_is_cut_short(empty):
         assert keys_where(index, f"{name} = :p", pd.Timestamp(2)) == [2]
     with pytest.raises(TypeError, match="both dates and timestamps"):
         index.set_attributes({"key": [0, 1], "day": [date.min, datetime(2024, 5, 31, 18, 30)]})
+
+
+def test_a_key_whose_attributes_are_all_null_is_erased(empty):
+    key = int.from_bytes(b"forgetme", "little")
+    (table := empty.create_table("t", 2)).upsert([1, key], np.ones((2, 2)))
+    index = empty.create_index("t", attributes={"key": [1, key], "n": [7, 8]})
+    for gone, left in ((key, [1]), (1, [])):
+        empty.commit()
+        table.delete([gone])
+        index.set_attributes({"key": [gone], "n": [None]})
+        empty.commit()
+        empty.compact()
+        assert not any(b"forgetme" in file.read_bytes() for file in empty.path.rglob("*.*"))
+        assert index.search([1, 1], where="n = 7").to_arrow()["key"].to_pylist() == left

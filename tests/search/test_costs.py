@@ -106,7 +106,7 @@ def test_columns_are_read_again_only_once_the_changes_have_paid_for_it(empty, co
     for step in range(270, 300):
         change(step, 3000)
     assert 2 < len(reads) < 20
-    assert len(index._live.loaded.masks.cells["words"].values) < 100_000
+    assert len(index._indexes.live("t").loaded.masks.cells["words"].values) < 100_000
 
 
 def test_setting_one_row_reads_and_converts_no_others(path, count):

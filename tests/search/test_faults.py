@@ -35,7 +35,7 @@ def test_any_damaged_file_of_an_index_is_named(path):
 def test_a_full_disk_leaves_no_half_of_an_index(empty, monkeypatch, files):
     empty.create_table("t", 2).upsert([1], [[1, 2]])
     empty.commit()
-    folder, before = empty._engine.folder, set((empty.path / "data").iterdir())
+    folder, before = empty._backend._engine.folder, set((empty.path / "data").iterdir())
     write, calls = folder.write_blob, iter(range(files))
 
     def failing(*arguments):
@@ -106,7 +106,7 @@ def test_a_forked_child_rebuilds_an_index_whose_rows_its_parent_has_deleted(path
         if not (child := os.fork()):
             threading.excepthook = lambda _: os._exit(1)
             index.search(np.ones(8))
-            index._live._thread.join()
+            index._indexes.live("t")._thread.join()
             os._exit(int(index.search(np.ones(8)).counts[0]))
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
 
@@ -154,7 +154,7 @@ def held_rebuild(empty, monkeypatch):
             go.wait()
         elif built.is_set():
             go.set()
-            index._live._thread.join()
+            index._indexes.live("t")._thread.join()
         return made
 
     monkeypatch.setattr(loaded.Rebuild, "run", held)
@@ -170,8 +170,8 @@ def test_a_rebuild_lands_while_a_commit_helps_the_compactor(empty, held_rebuild,
 
     def slow(*arguments, **options):
         go.set()
-        index._live._thread.join(20)
-        assert not index._live.is_rebuilding
+        index._indexes.live("t")._thread.join(20)
+        assert not index._indexes.live("t").is_rebuilding
         return write(*arguments, **options)
 
     monkeypatch.setattr(compaction, "write_segment", slow)
@@ -190,7 +190,7 @@ def test_a_rebuild_waits_for_its_turn_to_land_with_no_lock_held(empty, held_rebu
         turn.wait(60)
         yield
 
-    empty._indexes.between_reads = between_reads
+    empty._backend.indexes.land_within(between_reads)
     go.set()
     assert waiting.wait(60)
     empty["t"].delete([0])
@@ -204,7 +204,7 @@ def test_an_earlier_rebuild_does_not_undo_what_compact_erases(empty, held_rebuil
     empty["t"].delete([12_345])
     empty.commit()
     empty.compact()
-    assert 12_345 not in held_rebuild[0]._live.loaded.view.base.keys
+    assert 12_345 not in held_rebuild[0]._indexes.live("t").loaded.view.base.keys
 
 
 def test_a_reader_frees_the_index_of_a_dropped_table(path):
@@ -212,10 +212,10 @@ def test_a_reader_frees_the_index_of_a_dropped_table(path):
         indexed(writer, np.ones((3000, 64)))
         writer.commit()
         reader.refresh()
-        whole = reader._catalog.host.slots.arena_bytes
+        whole = reader._backend._catalog.ram.slots.arena_bytes
         reader.index("t")
-        assert reader._catalog.host.slots.arena_bytes < whole
+        assert reader._backend._catalog.ram.slots.arena_bytes < whole
         writer.drop_table("t")
         writer.commit()
         reader.refresh()
-        assert reader._catalog.host.slots.arena_bytes == whole
+        assert reader._backend._catalog.ram.slots.arena_bytes == whole

@@ -76,7 +76,7 @@ class World:
 
     def erase(self):
         """As the background does: tombstones go, and the index knows nothing of it."""
-        self.writer._engine.compact()
+        self.writer._backend._engine.compact()
 
     def refresh(self):
         self.reader.refresh()
@@ -175,7 +175,9 @@ def test_upkeep_restores_the_lists_after_every_row_is_replaced_while_searches_go
         if who != "writer":
             writer.close()  # upkeep left nothing pending
     with et.open(path, readonly=True) as store:
-        assert store.index("t")._live.loaded.view.drift == (30_000 if who == "reader" else 0)
+        assert store.index("t")._indexes.live("t").loaded.view.drift == (
+            30_000 if who == "reader" else 0
+        )
 
 
 def test_searches_beside_a_writer_see_whole_writes(empty):

@@ -176,9 +176,9 @@ def test_attributes_are_set_by_key_and_column_and_widen(empty):
         (lambda i: i.set_attributes({"key": [1], "a": ["x"]}), "has int64"),
         (lambda i: i.set_attributes({"key": [1, 2], "z": [1, "x"]}), "one type"),
         (lambda i: i.set_attributes({"key": [1], "z": [{"x": 1}]}), "struct"),
-        (lambda i: i.table._store.create_index("t"), "exist_ok"),
-        (lambda i: i.table._store.create_index("t", "cosine", exist_ok=True), "by dot"),
-        (lambda i: i.table._store.create_index("t", "l2"), "metric"),
+        (lambda i: et.Store(i.table._backend).create_index("t"), "exist_ok"),
+        (lambda i: et.Store(i.table._backend).create_index("t", "cosine", exist_ok=True), "by dot"),
+        (lambda i: et.Store(i.table._backend).create_index("t", "l2"), "metric"),
     ],
 )
 def test_a_bad_argument_is_named_and_changes_nothing(empty, call, message):

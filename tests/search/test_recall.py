@@ -83,6 +83,6 @@ def test_all_matches_far_from_the_query_are_still_found(empty):
 def test_real_vectors(data, empty):
     rows = np.load(data("beauty/item-vectors.npy"))
     index = indexed(empty, rows)
-    assert index._live.loaded.description.calibration != calibration.UNKNOWN
+    assert index._indexes.live("t").loaded.description.calibration != calibration.UNKNOWN
     for k in (10, 1000):
         assert recall_of(index.search(rows[::40], k), rows[::40], rows) >= 0.93

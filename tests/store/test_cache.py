@@ -92,7 +92,7 @@ def test_rows_that_were_all_very_hot_give_way_when_none_is_read_any_more(big):
 def test_probes_stay_short_while_rows_turn_over(path, writing):
     _, draw = zipf(0)
     with et.open(path, ram="2MiB") as store:
-        table, slots = fill(store, "t", np.arange(ROWS), 1), store._catalog.host.slots
+        table, slots = fill(store, "t", np.arange(ROWS), 1), store._backend._catalog.ram.slots
         for i, keys in enumerate(draw(400)):
             if writing:
                 fill(store, "t", np.arange(2000 * i, 2000 * i + 2000), 1)

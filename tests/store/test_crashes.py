@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import signal
-import stat
 import time
 from unittest.mock import Mock
 
@@ -14,7 +13,9 @@ import pytest
 
 import embertier as et
 from embertier.kernels.cpu import records
+from embertier.store.options import Options
 from tests import processes
+from tests.disks import Faulty, MemoryDisk
 from tests.expected import assert_holds, files_in, fill
 
 
@@ -77,57 +78,21 @@ def test_sigkill_at_any_moment(path):
     assert version > 5
 
 
-class Disk:
-    """Knows what was synced, and gives the folders that a power cut could leave."""
+def test_a_power_cut_at_each_step_of_a_commit(monkeypatch):
+    def cut_power(_):
+        images.extend((acknowledged, disk.after_power_cut(luck, dice)) for luck in (0, 0.5))
 
-    def __init__(self, root):
-        self.root, self.contents, self.listings, self.images = root, {}, {}, []
-        self.acknowledged, self.random, self.keep = 0, random.Random(0), []
-
-    def listing(self, folder):
-        entries = os.scandir(self.root / folder) if (self.root / folder).exists() else ()
-        return {f"{folder}/{entry.name}": entry.inode() for entry in entries}
-
-    def fsync(self, descriptor):
-        self.cut_power()
-        status = os.fstat(descriptor)
-        if not stat.S_ISDIR(status.st_mode):
-            self.contents[status.st_ino] = os.pread(descriptor, status.st_size, 0)
-            self.keep.append(os.dup(descriptor))  # so no inode is reused
-        for folder in (".", "data"):
-            if (self.root / folder).exists() and (
-                self.root / folder
-            ).stat().st_ino == status.st_ino:
-                self.listings[folder] = self.listing(folder)
-
-    def cut_power(self):
-        synced = self.listings.get(".", {}) | self.listings.get("data", {})
-        now = self.listing(".") | self.listing("data")
-        for luck in (0, 0.5):  # the share of unsynced changes to folders that reach the disk
-            names = sorted({*synced, *now} - {"./data"})
-            inodes = {n: (now if self.random.random() < luck else synced).get(n) for n in names}
-            image = {n: self.contents.get(inode, b"\0" * 7) for n, inode in inodes.items() if inode}
-            self.images.append((self.acknowledged, image))
-
-
-def test_a_power_cut_that_loses_unsynced_writes(path, tmp_path, monkeypatch):
-    disk = Disk(path)
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", disk.fsync)
-        with et.open(path, ram="1MiB") as store:
-            store._engine.compactor.stop()  # its thread would change the folder under `listing`
-            for _ in range(5):
-                disk.acknowledged = advance(store)
-                disk.cut_power()
-    for descriptor in disk.keep:
-        os.close(descriptor)
-    assert len(disk.images) > 80
-    for i, (acknowledged, image) in enumerate(disk.images):
-        folder = tmp_path / str(i)
-        for name, content in image.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-        assert whole_version(folder) in (acknowledged, acknowledged + 1)
+    disk, dice, images, acknowledged = MemoryDisk(), random.Random(0), [], 0
+    monkeypatch.setattr(Options, "storage", Faulty(disk, cut_power))
+    with et.open("/store", ram="1MiB") as store:
+        store._backend._engine.compactor.stop()  # its thread would add steps by chance
+        for _ in range(4):
+            acknowledged = advance(store)
+            cut_power(None)
+    assert len(images) > 200
+    for least, image in images:
+        monkeypatch.setattr(Options, "storage", image)
+        assert whole_version("/store") in (least, least + 1)
 
 
 def test_a_disk_that_takes_no_more_keeps_the_last_commit_and_the_pending_writes(path):
@@ -165,18 +130,16 @@ def test_a_disk_that_takes_no_more_keeps_the_last_commit_and_the_pending_writes(
 
 
 def test_a_full_disk_at_each_file_of_a_commit(path, monkeypatch):
-    real_open, left = type(path).open, -1
-
-    def open_until_full(file, mode="r", *arguments, **options):
+    def fill_up(call):
         nonlocal left
-        if mode in ("xb", "wb") and (left := left - 1) == -1:
-            return real_open(type(path)("/dev/full"), "wb", buffering=0)
-        return real_open(file, mode, *arguments, **options)
+        if call in ("create", "write") and (left := left - 1) == -1:
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(type(path), "open", open_until_full)
+    left = -1
+    monkeypatch.setattr(Options, "storage", Faulty(Options.storage, fill_up))
     with et.open(path, ram="1MiB") as store:
         advance(store)
-        store._engine.compactor.stop()
+        store._backend._engine.compactor.stop()
         before = files_in(path / "data")
         for failures in range(100):
             left = failures
@@ -205,7 +168,7 @@ def test_after_a_failed_fsync_writes_are_refused_until_reopening(path, monkeypat
 
     store = et.open(path, ram="4MiB")
     advance(store)
-    store._engine.compactor.stop()
+    store._backend._engine.compactor.stop()
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(et.StorageError):
         advance(store)
@@ -258,7 +221,7 @@ def test_a_restore_that_fails_after_it_is_published_stops_further_writes(path, m
         store.commit(tag="kept")
         fill(store, "new", [2])
         store.commit()
-        monkeypatch.setattr(store._catalog, "move_to", Mock(side_effect=MemoryError))
+        monkeypatch.setattr(store._backend._catalog, "move_to", Mock(side_effect=MemoryError))
         with pytest.raises(MemoryError):
             store.restore("kept")
         with pytest.raises(et.StorageError, match="open it again"):
@@ -268,9 +231,11 @@ def test_a_restore_that_fails_after_it_is_published_stops_further_writes(path, m
 
 def test_a_prepared_commit_is_unseen_until_published_and_has_participants_writes(path):
     with et.open(path) as store:
-        store._engine.participants.append(lambda: fill(store, "t", [2]))
+        store._backend._engine.participants.append(lambda: fill(store, "t", [2]))
         fill(store, "t", [1])
         seen = []
-        store._engine.folder.vote = lambda: seen.append(et.open(path, readonly=True).version)
-        assert (store.commit(), seen) == (1, [0])
+        version = store._backend.commit(
+            None, {}, None, lambda: seen.append(et.open(path, readonly=True).version)
+        )
+        assert (version, seen) == (1, [0])
         assert_holds(et.open(path, readonly=True)["t"], [1, 2])

@@ -28,7 +28,7 @@ def store(path):
 
 
 def spy(monkeypatch, store, method):
-    device, calls = store._catalog.gpu.device, []
+    device, calls = store._backend._catalog.gpu.device, []
     real = getattr(device, method)
     monkeypatch.setattr(device, method, lambda value: calls.append(value) or real(value))
     return calls
@@ -94,7 +94,7 @@ def test_rows_written_on_the_device_survive_eviction_until_the_end(store, path, 
     keys = np.arange(100)
     gpu_hits(store, "t", keys)
     store["t"].upsert(keys, torch.from_numpy(rows_for(keys, DIM, salt=1)).to(device))
-    assert store._catalog.gpu.dirty_bytes
+    assert store._backend._catalog.gpu.dirty_bytes
     for _ in range(4):
         gpu_hits(store, "t", np.arange(1000, 2200))
     assert_same_bits(store["t"].lookup(keys), rows_for(keys, DIM, salt=1))
@@ -144,7 +144,9 @@ def test_the_benchmark_runs(tmp_path, device):
 def test_a_device_that_is_out_of_memory_loses_no_write_and_gives_no_wrong_row(store, monkeypatch):
     gpu_hits(store, "t", np.arange(5))
     with monkeypatch.context() as patch:
-        patch.setattr(store._catalog.gpu, "_store", Mock(side_effect=torch.OutOfMemoryError))
+        patch.setattr(
+            store._backend._catalog.gpu, "_store", Mock(side_effect=torch.OutOfMemoryError)
+        )
         gpu_hits(store, "t", np.arange(5, 9))
         fill(store, "t", [0, -9], DIM, salt=1)
     store.commit()
@@ -155,6 +157,6 @@ def test_a_device_that_is_out_of_memory_loses_no_write_and_gives_no_wrong_row(st
 
 def test_closing_frees_the_arena_at_once(store):
     gpu_hits(store, "t", np.arange(5))
-    arena = weakref.ref(store._catalog.gpu._arena)
+    arena = weakref.ref(store._backend._catalog.gpu._arena)
     store.close()
     assert arena() is None

@@ -8,7 +8,7 @@ import pytest
 
 import embertier as et
 from embertier.store.files import segment
-from embertier.store.upkeep import compaction
+from embertier.store.tiers import merges
 from tests.expected import assert_holds, files_in, fill, rows_for
 
 KEYS = np.arange(5000)
@@ -147,8 +147,8 @@ def test_background_compaction_bounds_space_and_segments(path):
             fill(store, "t", random.choice(keys, random.choice([5, 8000])), 32)
             store.commit()
             stats = store.stats()["t"]
-            assert stats["segments"] <= compaction.MAX_RUNS
-            assert stats["bytes"]["disk"] <= compaction.MAX_SPACE * whole + (1 << 20)
+            assert stats["segments"] <= merges.MAX_RUNS
+            assert stats["bytes"]["disk"] <= merges.MAX_SPACE * whole + (1 << 20)
         assert_holds(table, keys)
     assert sum(file.stat().st_size for file in (path / "data").iterdir()) < 4 * whole
 

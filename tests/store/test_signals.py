@@ -58,7 +58,7 @@ def is_at_rest(store):
     """Whether another thread can have all the locks, as the compactor and a prefetch may want."""
 
     def take_all():
-        with store._engine.at_rest(), store._catalog.host.latch.exclusive():
+        with store._backend._engine.at_rest(), store._backend._catalog.ram.latch.exclusive():
             pass
 
     thread = threading.Thread(target=take_all, daemon=True)
@@ -154,7 +154,7 @@ READS = {
     "lookup": lambda table: table.lookup(KEYS),
     "pool": lambda table: table.pool(KEYS, np.arange(len(KEYS) + 1)),
     "scan": lambda table: (batch := next(table.scan()))[1][np.argsort(batch[0])],
-    "refresh": lambda table: (table._store.refresh(), table.lookup(KEYS))[1],
+    "refresh": lambda table: (et.Store(table._backend).refresh(), table.lookup(KEYS))[1],
 }
 
 

@@ -103,7 +103,7 @@ def test_shards_are_joined_where_there_are_no_hard_links(sharded, monkeypatch):
             et.open(sharded)
     with et.open(sharded) as store:
         store.verify()
-        assert not shards.folders_in(sharded)
+        assert not shards.folders_in(store._backend.status.options.storage, sharded)
         for name, (keys, rows) in wanted.items():
             assert_same_bits(store[name].lookup(keys), rows)
 
@@ -130,10 +130,13 @@ def test_a_refresh_with_nothing_new_parses_nothing(path, sharded, monkeypatch, a
             patch.setattr(shards, "read", None)
             patch.setattr(folder, "load_version", None)
             for reader in readers:
-                assert (reader._engine.is_behind(), reader.refresh()) == (False, reader.version)
+                assert (reader._backend.status.is_behind(), reader.refresh()) == (
+                    False,
+                    reader.version,
+                )
         for version in range(2, 12):  # manifests of one size, in quick succession
             store.commit(tag="live")
-            assert readers[0]._engine.is_behind()
+            assert readers[0]._backend.status.is_behind()
             assert readers[0].refresh() == version
         store.commit()
-        assert readers[0]._engine.is_behind() == (at is None)
+        assert readers[0]._backend.status.is_behind() == (at is None)

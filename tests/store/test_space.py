@@ -6,9 +6,9 @@ import pytest
 import embertier as et
 from benchmarks.launching import on_ranks
 from embertier import distributed, nn, optim
+from embertier.search.loaded import Rebuild
 from embertier.store.files import segment
-from embertier.store.tiers import watch
-from embertier.store.upkeep import compaction
+from embertier.store.tiers import merges, watch
 from tests.expected import assert_holds, assert_same_bits, content, files_in, fill, rows_for
 
 KEYS = np.arange(5000)
@@ -114,9 +114,9 @@ def test_compaction_keeps_each_tags_rows_and_feed_and_no_other_key(path, monkeyp
 
 def assert_bounded(store, name):
     """Each column may have 1 MiB of waste besides."""
-    columns = store._catalog.table(name).columns.values()
+    columns = store._backend._catalog.table(name).columns.values()
     live = sum((c.count + len(c.dirty)) * (c.width + 23) for c in columns)
-    limit = compaction.MAX_SPACE * live + len(columns) * (1.2 * 2**20)
+    limit = merges.MAX_SPACE * live + len(columns) * (1.2 * 2**20)
     assert store.stats()[name]["bytes"]["disk"] <= limit
 
 
@@ -171,6 +171,23 @@ def test_an_index_loses_the_keys_that_left_no_tombstone(path, monkeypatch, commi
             fill(store, "t", KEYS + step * len(KEYS), 64)
             table.delete(KEYS + step * len(KEYS))
         hits = index.search(rows_for([1], 64), k=300, recall=1)
+        assert hits.keys[0, : hits.counts[0]].tolist() == [-1]
+
+
+def test_an_index_is_built_beside_writes_that_leave_no_tombstone(path, monkeypatch):
+    def build_during_churn(rebuild, check):
+        built = build(rebuild, check)
+        for step in range(8):
+            fill(store, "t", KEYS + step * len(KEYS), 64)
+            table.delete(KEYS + step * len(KEYS))
+        return built
+
+    build = Rebuild.run
+    monkeypatch.setattr(Rebuild, "run", build_during_churn)
+    monkeypatch.setattr(watch, "_MAX_KEYS", 100)
+    with et.open(path, ram="1MiB") as store:
+        table = fill(store, "t", [-1, *KEYS[:200]], 64)
+        hits = store.create_index("t").search(rows_for([1], 64), k=300, recall=1)
         assert hits.keys[0, : hits.counts[0]].tolist() == [-1]
 
 

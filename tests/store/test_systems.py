@@ -11,7 +11,7 @@ import pytest
 
 import embertier as et
 from embertier.store import options
-from embertier.store.files import local
+from embertier.store.files import mapping
 from embertier.store.system import mounts
 from tests.expected import assert_holds, fill
 
@@ -92,7 +92,7 @@ def test_on_nfs_a_file_that_another_host_removed_is_an_error(path, kernel, caplo
         (path / "LOCK").write_text("process 1 on another-host\n")
         reader = et.open(path, readonly=True)
         assert "is on NFS" in caplog.text
-        kept = store._catalog.table("here").rows.disk.files[0].file.path
+        kept = store._backend._catalog.table("here").rows.disk.files[0].file.path
         os.link(kept, path / "data" / ".nfs0001")  # as NFS does on the host that has it mapped
         fill(store, "here", KEYS, salt=1)
         fill(store, "there", KEYS, salt=1)
@@ -128,8 +128,8 @@ def test_on_macos_every_fsync_goes_on_to_the_drive(path, monkeypatch, answer):
 
 def _allow_mappings(monkeypatch, most):
     gc.collect()
-    monkeypatch.setattr(local, "_mappings", set())
-    monkeypatch.setattr(local, "MAX_MAPPINGS", most)
+    monkeypatch.setattr(mapping, "_mappings", set())
+    monkeypatch.setattr(mapping, "MAX_MAPPINGS", most)
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux lists mappings")
@@ -155,6 +155,6 @@ def test_too_many_large_files_are_refused_with_the_cure(path, monkeypatch):
             fill(store, str(name), KEYS, 512)
         with pytest.raises(et.StorageError, match=r"vm\.max_map_count"):
             store.commit()
-        monkeypatch.setattr(local, "MAX_MAPPINGS", 64)
+        monkeypatch.setattr(mapping, "MAX_MAPPINGS", 64)
         store.commit()
     assert_holds(et.open(path, readonly=True)["19"], KEYS)

@@ -88,7 +88,7 @@ def test_a_header_too_deep_to_save_does_not_stop_a_replica(mocked, kafka):
     for _ in range(800):
         nested = [nested]
     source.commit()
-    sound = [value for *_, value in outgoing.Outgoing(source._engine, 1).ours("t", set())]
+    sound = [value for *_, value in outgoing.Outgoing(source, 1).ours("t", set())]
     begin = messages.decode(sound[0])[0] | {"attempt": "odd"}
     begin["tables"]["t"]["more"] = nested
     begin["tables"]["t"]["whole"] = nested

@@ -177,7 +177,7 @@ def test_a_replica_follows_its_source_to_another_cluster(mocked, kafka):
 def test_offsets_that_were_saved_without_marks_are_trusted(mocked, kafka):
     source, replica = mocked
     send_hps(kafka, range(100, 103))
-    progress = {"source": source._catalog.store_id, "version": 1}
+    progress = {"source": source._backend.status.store_id, "version": 1}
     saved = {"format": 1, "offsets": {f"{HPS}/0": 2}, "progress": progress}
     replica.commit(files={SUBSCRIBER: json.dumps(saved).encode()})
     with Subscriber(replica, kafka.brokers, hps="m") as subscriber:
@@ -191,7 +191,7 @@ def test_a_publish_with_a_hole_waits_for_the_next(mocked, kafka, missing, is_sen
     source, replica = mocked
     fill(source, "t", range(100), salt=1)
     source.commit({"step": 1})
-    values = [value for *_, value in outgoing.Outgoing(source._engine, 1).ours("t", set())]
+    values = [value for *_, value in outgoing.Outgoing(source, 1).ours("t", set())]
     send(kafka.brokers, "t", *values[:missing], *values[missing + 1 :])
     with Subscriber(replica, kafka.brokers, topic="t") as subscriber:
         poll_until(subscriber, lambda: "broke off" in subscriber.trouble)

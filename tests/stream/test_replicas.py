@@ -25,11 +25,13 @@ def state_of(store):
     for name in store:
         table, found = store[name], None
         keys, rows = content(table)
-        if store._indexes.metric(name):
+        if store._backend.indexes.metric(name):
             found = store.index(name).search(np.ones(table.dim), 50, 1).to_arrow().to_pydict()
         tables[name] = table.dtype, table.default, table.ids(keys), rows.tobytes(), found
     files = {
-        name: store.read_file(name) for name in store._catalog.version.files if name != SUBSCRIBER
+        name: store.read_file(name)
+        for name in store._backend.status.version.files
+        if name != SUBSCRIBER
     }
     return list(tables.items()), files, store.meta
 
@@ -56,10 +58,12 @@ def test_a_replica_follows_any_history(pair, brokers, seed):
         elif act < 6:
             table.delete(ids)
         elif act < 9:
-            metric = source._indexes.metric(name) or random.choice(["dot", "cosine"])
+            metric = source._backend.indexes.metric(name) or random.choice(["dot", "cosine"])
             source.create_index(name, metric, {"key": ids, "n": random.random(40)}, exist_ok=True)
         elif act == 9:
-            source.drop_index(name) if source._indexes.metric(name) else source.drop_table(name)
+            source.drop_index(name) if source._backend.indexes.metric(name) else source.drop_table(
+                name
+            )
         elif act == 10:
             source.commit(
                 {"n": int(keys[0])},
@@ -115,7 +119,7 @@ def test_rows_apply_as_they_come_and_files_once_whole_across_restarts_and_repeat
     weights = np.random.default_rng(0).bytes(700_000)
     fill(source, "t", range(100), salt=1)
     source.commit({"step": 1}, files={"weights": weights})
-    first = [own[2] for own in outgoing.Outgoing(source._engine, 1).ours("", set())]
+    first = [own[2] for own in outgoing.Outgoing(source, 1).ours("", set())]
     send(brokers, publisher.topic, *first[:3], first[1])
     with Subscriber(replica, brokers) as subscriber:
         until(lambda: subscriber.poll(0.1) * 0 or subscriber.stats()["skipped"])
@@ -227,9 +231,7 @@ def test_any_message_is_applied_or_refused(pair, brokers):
     source, _, replica = pair
     source.create_index("t", attributes={"key": [1], "n": [1]})
     source.commit(files={"a": b"1"})
-    sound = [
-        messages.decode(own[2]) for own in outgoing.Outgoing(source._engine, 0).ours("", set())
-    ]
+    sound = [messages.decode(own[2]) for own in outgoing.Outgoing(source, 0).ours("", set())]
 
     with Subscriber(replica, brokers, skip_lost=True) as subscriber:
 
@@ -308,7 +310,7 @@ def test_a_rollback_reaches_a_snapshot_from_between_two_publishes(pair, brokers,
 def test_a_begin_that_is_refused_drops_no_table(pair, brokers):
     source, _, replica = pair
     source.commit()
-    header = messages.decode(next(outgoing.Outgoing(source._engine, 1).ours("", set()))[2])[0]
+    header = messages.decode(next(outgoing.Outgoing(source, 1).ours("", set()))[2])[0]
     header["tables"]["t"]["dim"] = 0
     with Subscriber(replica, brokers) as subscriber:
         send(brokers, subscriber.topic, messages.encode(header))

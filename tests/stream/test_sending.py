@@ -132,7 +132,7 @@ def test_after_errors_that_pass_only_unconfirmed_messages_are_sent_again(mocked,
     source, replica = mocked
     fill(source, "t", range(80_000), salt=1)
     source.commit()
-    needed = len(list(outgoing.Outgoing(source._engine, 1).ours("t", set())))
+    needed = len(list(outgoing.Outgoing(source, 1).ours("t", set())))
     kafka.fail("Produce", *["NO_ERROR", "NO_ERROR", "UNKNOWN"] * 3)
     config = {"max.in.flight": 1}  # so that the errors meet three producers
     with replicating(mocked, kafka, config) as subscriber:

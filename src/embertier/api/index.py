@@ -8,19 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from embertier.api import requests
+from embertier.api.indexes import Answer
 from embertier.api.keys import as_keys, is_tensor
 from embertier.api.table import Table
 from embertier.errors import BadTypeError, NotFoundError
-from embertier.kernels.layout import ABSENT, Array
-from embertier.search import searching
 from embertier.search.attributes import KEY, Attributes
-from embertier.search.live import LiveIndex
-from embertier.search.loaded import LoadedIndex
 from embertier.store.options import whole_number
 
 Where = str | Sequence[str | None] | None
 Params = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
-_MAX_SAMPLE, _MAX_CALIBRATED_K = 512, 16_384
 
 
 class Hits:
@@ -54,8 +50,8 @@ class Hits:
                 f"there is no attribute {unknown[0]!r}; there are: {', '.join(known) or 'none'}"
             )
         keys, scores, counts = (
-            own.numpy(force=True) if is_tensor(own) else own
-            for own in (self.keys, self.scores, self.counts)
+            part.numpy(force=True) if is_tensor(part) else part
+            for part in (self.keys, self.scores, self.counts)
         )
         valid = np.arange(keys.shape[1]) < counts[:, None]
         ids = keys = keys[valid]
@@ -75,16 +71,17 @@ class Index:
     It always shows the table as it is. Any number of threads may search at once.
     """
 
-    def __init__(self, table: Table, live: LiveIndex) -> None:
-        self.table, self._live = table, live
+    def __init__(self, table: Table) -> None:
+        self.table, self._backend, self._indexes = table, table._backend, table._backend.indexes
 
     def __repr__(self) -> str:
         return f"<Index of {self.table!r}>"
 
     @property
     def metric(self) -> str:
-        with self._live.holding() as loaded:
-            return loaded.description.metric
+        if not (metric := self._indexes.metric(self.table.name)):
+            raise NotFoundError(f"table {self.table.name!r} has no index any more")
+        return metric
 
     def set_attributes(self, attributes: Any) -> None:
         """Set the given columns for the keys in the column "key". Others keep their values.
@@ -94,17 +91,19 @@ class Index:
 
             index.set_attributes({"key": [7, 9], "year": [1999, None], "tags": [["a"], []]})
         """
-        self._live.set_attributes(*requests.as_attributes(attributes, self.table.key_type))
+        with self._backend.checking():
+            given = requests.as_attributes(attributes, self.table.key_type)
+        self._indexes.set_attributes(self.table.name, given)
 
     def calibrate(self, queries: Any, k: int = 1000) -> None:
         """Make `recall` hold for queries like these. A few hundred are enough.
 
         The sample is saved with the next commit, and used again whenever the index is rebuilt.
         """
-        sample = requests.as_vectors(queries, self.table.dim)
-        picks = np.linspace(0, len(sample), min(len(sample), _MAX_SAMPLE), False).astype(np.int64)
-        k = min(whole_number(k, "k", 1, requests.MAX_HITS), _MAX_CALIBRATED_K)
-        self._live.calibrate(sample[picks], k)
+        with self._backend.checking():
+            sample = requests.as_vectors(queries, self.table.dim)
+            k = whole_number(k, "k", 1, requests.MAX_HITS)
+        self._indexes.calibrate(self.table.name, sample, k)
 
     def search(
         self,
@@ -123,13 +122,11 @@ class Index:
 
             hits = index.search(queries, k=100, where="year >= :y", params={"y": 2000})
         """
-        vectors, key_type = requests.as_vectors(queries, self.table.dim), self.table.key_type
-        request = requests.as_request(vectors, k, recall, where, params, exclude, key_type)
-        return self._search(request, queries)
-
-    def _search(self, request: searching.Request, given: Any) -> Hits:
-        with self._live.holding(request.texts) as loaded:
-            return self._answer(loaded, request, given)
+        with self._backend.checking():
+            vectors, key_type = requests.as_vectors(queries, self.table.dim), self.table.key_type
+            request = requests.as_request(vectors, k, recall, where, params, exclude, key_type)
+            device = queries.device if is_tensor(queries) else None
+            return self._hits(self._indexes.search(self.table.name, request, device), device)
 
     def similar(
         self,
@@ -142,41 +139,25 @@ class Index:
         exclude: Sequence[Any] | None = None,
     ) -> Hits:
         """`search` with the rows of some keys as queries, each without itself."""
-        key_type = self.table.key_type
-        flat, shape, strings = as_keys(keys, key_type)
-        if len(shape) > 1:
-            raise BadTypeError(f"similar takes a flat list of keys, not shape {shape}")
-        vectors = np.empty((len(flat), self.table.dim), np.float32)
-        request = requests.as_request(vectors, k, recall, where, params, exclude, key_type)
-        others = request.exclude or [flat[:0]] * len(flat)
-        request.exclude = list(map(np.append, others, flat))
-        return self._similar(request, keys, flat, strings)
+        with self._backend.checking():
+            checked = as_keys(keys, key_type := self.table.key_type)
+            if len(checked.shape) > 1:
+                raise BadTypeError(f"similar takes a flat list of keys, not shape {checked.shape}")
+            vectors = np.empty((len(flat := checked.flat), self.table.dim), np.float32)
+            request = requests.as_request(vectors, k, recall, where, params, exclude, key_type)
+            others = request.exclude or [flat[:0]] * len(flat)
+            request.exclude = list(map(np.append, others, flat))
+            device = keys.device if is_tensor(keys) else None
+            answer = self._indexes.similar(self.table.name, checked, request, device)
+        return self._hits(answer, device)
 
-    def _similar(self, request: searching.Request, keys: Any, flat: Array, strings: Any) -> Hits:
-        with self._live.holding(request.texts) as loaded:
-            loaded.check_dim(vectors := request.vectors)
-            sources = self.table._catalog.host.lookup(loaded.column, flat, vectors.reshape(-1))
-            if len(missing := np.flatnonzero(sources == ABSENT)):
-                key = strings[missing[0]] if strings else int(flat[missing[0]])
-                raise NotFoundError(f"table {self.table.name!r} has no key {key!r}")
-            return self._answer(loaded, request, keys)
-
-    def _answer(self, loaded: LoadedIndex, request: searching.Request, given: Any) -> Hits:
-        catalog, found = self.table._catalog, None
-        loaded.check_dim(request.vectors)
-        if catalog.gpu and loaded.column.placement.gpu and catalog.gpu.device.holds(given):
-            from embertier.search import gpu
-
-            found = gpu.on_device(loaded, request, catalog.gpu, self._live.memory)
-        found = found or searching.on_host(loaded, request, catalog.host.workers)
-        if is_tensor(given):
-            found = [sys.modules["torch"].as_tensor(own, device=given.device) for own in found]
-        keys, scores, counts = found
-        return Hits(keys, scores, counts, self.table, loaded.masks.attributes)
+    def _hits(self, answer: Answer, device: Any) -> Hits:
+        keys, scores, counts = (
+            part if device is None else sys.modules["torch"].as_tensor(part, device=device)
+            for part in answer.found
+        )
+        return Hits(keys, scores, counts, self.table, answer.attributes)
 
     def stats(self) -> dict[str, Any]:
         """`rows`, `changed_rows` since its build, whether it is `rebuilding`, `bytes` by tier."""
-        with self._live.holding() as loaded:
-            view, sizes = loaded.view, loaded.sizes()
-            result = {"rows": view.rows, "changed_rows": view.drift, "bytes": sizes}
-        return result | {"rebuilding": self._live.is_rebuilding}
+        return dict(self._indexes.stats(self.table.name))

@@ -1,89 +1,163 @@
-"""The indexes that a store has open. Search is imported only when one is first used."""
+"""The indexes of the store of this process. Search is imported only when one is first used."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
-from embertier.errors import BadValueError
+import numpy as np
+
+from embertier.api.keys import Keys
+from embertier.errors import BadValueError, NotFoundError
+from embertier.kernels.layout import ABSENT, Array
 from embertier.store.engine import Engine
 
 if TYPE_CHECKING:
-    from embertier.api.index import Index
-    from embertier.api.table import Table
+    import pyarrow as pa
+    import torch
+
+    from embertier.search.attributes import Attributes
     from embertier.search.live import LiveIndex
+    from embertier.search.loaded import LoadedIndex
     from embertier.search.memory import IndexMemory
+    from embertier.search.query import Found
+    from embertier.search.searching import Request
+
+Frame = Callable[[], AbstractContextManager[object]]
+Share = Callable[[str, "Attributes", Array], Array]  # which keys of a table its index is for
+_MAX_SAMPLE, _MAX_CALIBRATED_K = 512, 16_384
 
 
-class Indexes:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+class Columns(NamedTuple):
+    """Attributes to set."""
+
+    keys: Array
+    values: "dict[str, pa.Array]"
+
+
+class Answer(NamedTuple):
+    found: "Found"
+    attributes: "Attributes"  # as they were then
+
+
+class IndexStats(TypedDict):
+    rows: int
+    changed_rows: int
+    bytes: dict[str, int]
+    rebuilding: bool
+
+
+class LocalIndexes:
+    def __init__(self, engine: Engine, share: Share | None) -> None:
+        self._engine, self._catalog, self._share = engine, engine.catalog, share
         self._live: dict[str, LiveIndex] = {}
-        self._room: IndexMemory | None = None
-        self.share_of: Callable[[str], Any] = lambda _: None  # by table, for a rank that reads all
-        # A rebuild lands inside this, which a server makes wait until no long read is running.
-        self.between_reads: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._attributes: dict[str, Attributes] = {}
+        self._memory: IndexMemory | None = None
+        self._frame: Frame = nullcontext
+        engine.participants.append(self._before_commit)
 
-    def _of(self, name: str) -> "LiveIndex":
-        from embertier.search.live import LiveIndex
-        from embertier.search.memory import IndexMemory
+    def live(self, table: str) -> "LiveIndex":
+        if table not in self._live:
+            from embertier.search.live import LiveIndex
+            from embertier.search.memory import IndexMemory
 
-        if name not in self._live:
-            with self._engine.catalog.writing:
-                self._room = self._room or IndexMemory(self._engine)
-                given = self._room, name, self.share_of(name), lambda: self.between_reads()
-                self._live.setdefault(name, LiveIndex(self._engine, *given))
-        return self._live[name]
+            with self._catalog.writing:
+                self._memory = self._memory or IndexMemory(self._engine)
+                share = partial(self._share, table) if self._share else None
+                live = LiveIndex(self._engine, self._memory, table, share, lambda: self._frame())
+                self._live.setdefault(table, live)
+        return self._live[table]
 
-    def open(self, table: "Table") -> "Index":
-        from embertier.api.index import Index
+    def land_within(self, frame: Frame) -> None:
+        self._frame = frame
 
-        with (live := self._of(table.name)).holding():
-            return Index(table, live)
+    def metric(self, table: str) -> str:
+        with self._catalog.writing:
+            if not (files := self._catalog.table(table).rows.files):
+                return ""
+            from embertier.search.saved import Description
 
-    def create(self, table: "Table", metric: Any, attributes: Any, exist_ok: bool) -> "Index":
-        from embertier.api.requests import as_attributes
+            return Description.among(self._engine.folder, files).metric
 
-        if metric not in ("dot", "cosine"):
-            raise BadValueError(f'metric must be "dot" or "cosine", not {metric!r}')
-        given = None if attributes is None else as_attributes(attributes, table.key_type)
-        if not self._engine.catalog.table(table.name).rows.files:
-            self._of(table.name).create(metric, given)
-            return self.open(table)
-        if not exist_ok:
-            raise BadValueError(f"table {table.name!r} has an index; pass exist_ok=True to use it")
-        if (index := self.open(table)).metric != metric:
-            raise BadValueError(f"the index of {table.name!r} is by {index.metric}, not {metric}")
-        if given:
-            self._of(table.name).set_attributes(*given)
-        return index
+    def attributes(self, table: str) -> "Attributes":
+        """Without loading the index."""
+        from embertier.search.attributes import Attributes
 
-    def drop(self, name: str) -> None:
-        self._of(name).drop()
+        with self._catalog.writing:
+            files, earlier = self._catalog.table(table).rows.files, self._attributes.get(table)
+            self._attributes[table] = Attributes(self._engine.folder, files, earlier)
+            return self._attributes[table]
 
-    def metric(self, name: str) -> str:
-        """Of a table's index, or "" if it has none. This does not load the index."""
-        from embertier.search.saved import Description
+    def create(self, table: str, metric: str, given: Columns | None, exist_ok: bool) -> None:
+        if not (existing := self.metric(table)):
+            self.live(table).create(metric, given)
+        elif not exist_ok:
+            raise BadValueError(f"table {table!r} has an index; pass exist_ok=True to use it")
+        elif existing != metric:
+            raise BadValueError(f"the index of {table!r} is by {existing}, not {metric}")
+        self.load(table)
+        if existing and given:
+            self.set_attributes(table, given)
 
-        files = self._engine.catalog.table(name).rows.files
-        return Description.among(self._engine.folder, files).metric if files else ""
+    def drop(self, table: str) -> None:
+        self.live(table).drop()
 
-    def attach(self, name: str, files: Mapping[str, Any]) -> None:
-        """Change the files of a table's attributes, as another store did."""
-        with self._engine.writing():
-            self._of(name).attach(files)
+    def load(self, table: str) -> None:
+        with self.live(table).holding():
+            pass
 
-    def before_commit(self) -> None:
+    def stats(self, table: str) -> IndexStats:
+        with (live := self.live(table)).holding() as loaded:
+            rows, drift, sizes = loaded.view.rows, loaded.view.drift, loaded.sizes()
+        return IndexStats(rows=rows, changed_rows=drift, bytes=sizes, rebuilding=live.is_rebuilding)
+
+    def set_attributes(self, table: str, given: Columns) -> None:
+        self.live(table).set_attributes(*given)
+
+    def calibrate(self, table: str, queries: Array, k: int) -> None:
+        picks = np.linspace(0, len(queries), min(len(queries), _MAX_SAMPLE), False).astype(np.int64)
+        self.live(table).calibrate(queries[picks], min(k, _MAX_CALIBRATED_K))
+
+    def search(self, table: str, request: "Request", device: "torch.device | None") -> Answer:
+        with self.live(table).holding(request.texts) as loaded:
+            loaded.check_dim(request.vectors)
+            return self._answer(loaded, request, device)
+
+    def similar(
+        self, table: str, keys: Keys, request: "Request", device: "torch.device | None"
+    ) -> Answer:
+        with self.live(table).holding(request.texts) as loaded:
+            loaded.check_dim(request.vectors)
+            fetched = self._catalog.ram.lookup(loaded.column, keys.flat, request.vectors)
+            if len(missing := np.flatnonzero(fetched.sources == ABSENT)):
+                raise NotFoundError(f"table {table!r} has no key {keys.shown(missing[0])!r}")
+            return self._answer(loaded, request, device)
+
+    def _answer(
+        self, loaded: "LoadedIndex", request: "Request", device: "torch.device | None"
+    ) -> Answer:
+        from embertier.search import searching
+
+        gpu, found = self._catalog.gpu, None
+        if gpu and loaded.column.placement.gpu and device == gpu.device.where and self._memory:
+            from embertier.search.gpu import on_device
+
+            found = on_device(loaded, request, gpu, self._memory)
+        found = found or searching.on_host(loaded, request, self._catalog.ram.workers)
+        return Answer(found, loaded.masks.attributes)
+
+    def _before_commit(self) -> None:
         for live in self._live.values():
             live.before_commit()
 
     def compact(self) -> None:
-        for name, table in self._engine.catalog.tables.items():
+        for name, table in self._catalog.tables.items():
             if table.rows.files:
-                self._of(name).compact()
+                self.live(name).compact()
 
-    def held_bytes(self, name: str) -> dict[str, int]:
+    def held_bytes(self, table: str) -> dict[str, int]:
         """What a table's index takes of the budgets."""
-        loaded = self._live[name].loaded if name in self._live else None
+        loaded = self._live[table].loaded if table in self._live else None
         sizes = loaded.sizes() if loaded and not loaded.watch.lost else {}
         return {tier: sizes.get(tier, 0) for tier in ("gpu", "ram")}
 

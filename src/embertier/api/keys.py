@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, KeysView, Mapping, Set
 from numbers import Integral
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -15,6 +15,16 @@ from embertier.store.ids import Strings
 MAX_KEYS = 2**31 - 1
 _ARROW_EXPORTS = "__arrow_c_array__", "__arrow_c_stream__"
 _INT64 = np.dtype(np.int64)
+
+
+class Keys(NamedTuple):
+    flat: Array  # int64
+    shape: tuple[int, ...]  # that they came in
+    strings: Strings | None  # if they came as strings
+
+    def shown(self, place: int) -> int | str:
+        """A key as it was given."""
+        return self.strings[place] if self.strings else int(self.flat[place])
 
 
 def is_tensor(value: object) -> bool:
@@ -39,7 +49,7 @@ def plain(array: Array, dtype: Any) -> Array:
     return converted if converted.flags.carray else converted.copy()
 
 
-def _is_plain(values: object) -> TypeGuard[Array]:
+def is_plain(values: object) -> TypeGuard[Array]:
     """Whether these are int64 that need no conversion, which is the common case."""
     return type(values) is np.ndarray and values.dtype is _INT64 and values.flags.carray
 
@@ -104,40 +114,25 @@ def _is_text(array: Array) -> bool:
     return array.dtype.kind in "UTS"
 
 
-def _strings(array: Array) -> Strings:
-    values = array.reshape(-1).tolist()
-    try:
-        if values and isinstance(values[0], bytes):  # as from HDF5, TensorFlow and Triton
-            values = list(map(bytes.decode, values))
-        encoded = list(map(str.encode, values))
-    except TypeError:
-        kind = bytes if isinstance(values[0], bytes) else str
-        other = next(value for value in values if not isinstance(value, kind))
-        raise BadTypeError(f"string keys must all be strings, and {other!r:.60} is not") from None
-    except (UnicodeEncodeError, UnicodeDecodeError) as error:
-        raise BadValueError(f"the key {error.object!r:.60} is not valid Unicode or UTF-8") from None
-    offsets = np.zeros(len(encoded) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)), out=offsets[1:])
-    return Strings(np.frombuffer(bytearray().join(encoded), np.uint8), offsets)
-
-
-def as_keys(keys: Any, key_type: str) -> tuple[Array, tuple[int, ...], Strings | None]:
-    """Flat int64 keys, the shape that they had, and their strings if they were strings."""
-    if _is_plain(keys):
+def as_keys(keys: Any, key_type: str) -> Keys:
+    if is_plain(keys):
         flat, shape, strings = keys if keys.ndim == 1 else keys.reshape(-1), keys.shape, None
     else:
         array = _as_array(keys, "keys")
-        shape, strings = array.shape, _strings(array) if _is_text(array) else None
+        shape, strings = (
+            array.shape,
+            Strings.of(array.ravel().tolist()) if _is_text(array) else None,
+        )
         if strings and key_type != "str":
             raise BadTypeError('this table has integer keys; strings need key_type="str"')
         flat = strings.hashes() if strings else _integers(array, "keys")
     if len(flat) > MAX_KEYS:
         raise BadValueError(f"a call takes at most {MAX_KEYS} keys")
-    return flat, shape, strings
+    return Keys(flat, shape, strings)
 
 
 def as_offsets(offsets: Any, size: int) -> Array:
-    if _is_plain(offsets) and offsets.ndim == 1 and are_offsets(offsets, size):
+    if is_plain(offsets) and offsets.ndim == 1 and are_offsets(offsets, size):
         return offsets
     array = _as_array(offsets, "offsets")
     flat = _integers(array, "offsets")
@@ -157,4 +152,4 @@ def hash_keys(strings: Any) -> Array:
         keys = embertier.hash_keys(["a", "b"])
     """
     array = _as_array(strings, "strings")
-    return _strings(array).hashes().reshape(array.shape)
+    return Strings.of(array.ravel().tolist()).hashes().reshape(array.shape)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from embertier.api.indexes import Columns
 from embertier.api.keys import as_keys, is_tensor
 from embertier.api.values import as_floats, real_number
 from embertier.errors import BadTypeError, BadValueError
@@ -134,8 +135,7 @@ def _column(values: Any, name: Any, size: int) -> Any:
     return values
 
 
-def as_attributes(given: Any, key_type: str) -> tuple[Array, dict[str, Any]]:
-    """The keys, and the other columns as Arrow arrays."""
+def as_attributes(given: Any, key_type: str) -> Columns:
     if hasattr(given, "reset_index"):  # pandas
         given = given.reset_index() if KEY not in given and KEY in given.index.names else given
         pairs = list(given.items())
@@ -156,4 +156,4 @@ def as_attributes(given: Any, key_type: str) -> tuple[Array, dict[str, Any]]:
     keys, shape = _ids(columns.pop(KEY), key_type)
     if len(shape) != 1:
         raise BadValueError(f'the column "key" must be flat, not of shape {shape}')
-    return keys, {name: _column(values, name, len(keys)) for name, values in columns.items()}
+    return Columns(keys, {n: _column(values, n, len(keys)) for n, values in columns.items()})

@@ -2,20 +2,16 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from embertier.api import reads
+from embertier.api.backend import Backend
 from embertier.api.keys import as_keys
-from embertier.api.values import as_floats, is_mean
-from embertier.kernels.layout import Array
-from embertier.store import ids, tables
-from embertier.store.engine import Engine
-from embertier.store.files.manifest import IDS, ColumnState
+from embertier.api.values import as_floats, check_out, is_mean
+from embertier.errors import BadValueError
+from embertier.kernels.layout import ABSENT, Array
 from embertier.store.options import whole_number
-from embertier.train import vocabulary
-
-if TYPE_CHECKING:
-    from embertier.api.store import Store
+from embertier.store.tiers.column import TableInfo
 
 
 class Table:
@@ -25,13 +21,12 @@ class Table:
     tensor out, on the same device. Any number of threads may use a table at once.
     """
 
-    def __init__(self, store: "Store", engine: Engine, name: str) -> None:
-        self._store = store  # a table keeps its store open
-        self._engine, self._catalog, self._name = engine, engine.catalog, name
+    def __init__(self, backend: Backend, name: str) -> None:
+        self._backend, self._rows, self._name = backend, backend.rows, name
 
     @property
-    def _state(self) -> ColumnState:
-        return self._catalog.table(self._name).rows.state
+    def _info(self) -> TableInfo:
+        return self._backend.status.table(self._name)
 
     @property
     def name(self) -> str:
@@ -39,34 +34,33 @@ class Table:
 
     @property
     def dim(self) -> int:
-        return self._state.dim
+        return self._info.dim
 
     @property
     def dtype(self) -> str:
         """How rows are stored. Reads always give float32."""
-        return self._state.dtype
+        return self._info.dtype
 
     @property
     def default(self) -> float:
         """Every value of a missing key's row."""
-        return self._state.default
+        return self._info.default
 
     @property
     def key_type(self) -> str:
-        return self._catalog.table(self._name).key_type
+        return self._info.key_type
 
     def __len__(self) -> int:
         """The exact number of rows, pending writes included."""
-        return self._catalog.table(self._name).rows.count
+        return self._rows.count(self._name)
 
-    def _counts(self) -> dict[str, int]:
-        return {role: own.count for role, own in self._catalog.table(self._name).columns.items()}
-
-    def _collision_rate(self) -> float:
-        return vocabulary.collision_rate(self._store._hashing_counts(self._name))
+    def __bool__(self) -> bool:
+        return self._backend.is_sharded or len(self) > 0  # without asking other ranks
 
     def __repr__(self) -> str:
-        if self._name not in self._catalog.tables:
+        if self._backend.is_sharded:
+            return f"<Table {self._name!r}, sharded>"
+        if self._name not in self._backend.status.names:
             return f"<Table {self._name!r}, dropped or closed>"
         return f"<Table {self._name!r}: {len(self):,} x {self.dim} {self.dtype}>"
 
@@ -75,16 +69,24 @@ class Table:
 
         rows = table.lookup([3, 1, 3])
         """
-        catalog = self._catalog
-        with catalog.reading.shared():
-            return reads.lookup(catalog, catalog.table(self._name), keys, out, False)
+        with self._rows.reading():
+            flat, shape = reads.flat_keys(self._backend, self._name, keys)
+            if out is not None:
+                check_out(out, (*shape, self.dim))
+            rows = self._rows.lookup(self._name, flat, out).rows
+        if out is None:
+            return reads.shaped(keys, shape, rows)
+        if rows is not out:
+            out[...] = reads.shaped(out, shape, rows)
+        return out
 
     def find(self, keys: Any) -> tuple[Any, Any]:
         """The rows as `lookup` gives them, and a bool for each key: whether it has a row."""
-        catalog = self._catalog
-        with catalog.reading.shared():
-            rows, found = reads.lookup(catalog, catalog.table(self._name), keys, None, True)
-        return rows, found
+        with self._rows.reading():
+            flat, shape = reads.flat_keys(self._backend, self._name, keys)
+            fetched = self._rows.lookup(self._name, flat, None)
+        found = (fetched.sources != ABSENT).reshape(shape)
+        return reads.shaped(keys, shape, fetched.rows), reads.like(keys, found)
 
     def pool(self, keys: Any, offsets: Any, mode: str = "sum", weights: Any = None) -> Any:
         """One row for each bag `keys[offsets[i]:offsets[i + 1]]`: the "sum" or the "mean".
@@ -94,58 +96,60 @@ class Table:
 
             bags = table.pool([3, 1, 4, 1], offsets=[0, 3, 4])
         """
-        catalog, mean = self._catalog, is_mean(mode)
-        with catalog.reading.shared():
-            table = catalog.table(self._name)
-            return reads.pool(catalog, table, keys, offsets, weights, mean)
+        backend, name = self._backend, self._name
+        with self._rows.reading(pools=True):
+            mean, (flat, shape) = is_mean(mode), reads.flat_keys(backend, name, keys)
+            if len(shape) != 1 and not backend.is_sharded:  # where programs may rely on flattening
+                raise BadValueError(
+                    f"pool takes flat keys, which offsets cut into bags, not shape {shape}"
+                )
+            given = len(flat), shape, offsets, weights
+            pooled = self._rows.pool(name, flat, *reads.bags(backend, name, *given), mean)
+        if pooled is None:
+            reads.checked_bags(*given)  # raises, and says what is wrong
+        return reads.like(keys, pooled)
 
     def prefetch(self, keys: Any) -> Future[None]:
         """Start loading these rows into the caches. The future ends when they are there."""
-        table = self._catalog.table(self._name)
-        return self._engine.warmer.prefetch([(table.rows, as_keys(keys, table.key_type)[0])])
+        with self._backend.checking():
+            return self._rows.prefetch(self._name, as_keys(keys, self.key_type).flat)
 
     def upsert(self, keys: Any, rows: Any) -> None:
         """Set rows, of shape `keys.shape + (dim,)`. Of duplicate keys the last wins.
 
         All of them change at once, or none if this raises. Other processes see them after a commit.
+        On a sharded store the highest rank wins, and if one shard fails, roll back.
         """
-        with self._engine.writing():
-            table = self._catalog.table(self._name)
-            flat, shape, strings = as_keys(keys, table.key_type)
-            if (
-                strings
-                or len(shape) != 1
-                or not tables.upsert_on_gpu(self._engine, table, flat, rows)
-            ):
-                values = as_floats(rows, (*shape, table.rows.dim), "rows")
-                tables.upsert(
-                    self._engine, table, flat, strings, values.reshape(-1, table.rows.dim)
-                )
+        with self._backend.writing():
+            checked, dim = as_keys(keys, self.key_type), self.dim
+            shape = (*checked.shape, dim)
+            stays = reads.stay(self._backend, self._name, rows, "float32")
+            if stays and rows.shape == shape and rows.isfinite().all():
+                rows = rows.detach().contiguous()
+            else:
+                rows = as_floats(rows, shape, "rows")
+            self._rows.upsert(self._name, checked, rows.reshape(-1, dim))
 
     def delete(self, keys: Any) -> None:
         """Remove rows. Keys that have none are passed over."""
-        with self._engine.writing():
-            table = self._catalog.table(self._name)
-            tables.delete(self._engine, table, as_keys(keys, table.key_type)[0])
+        with self._backend.writing():
+            self._rows.delete(self._name, as_keys(keys, self.key_type).flat)
 
     def ids(self, keys: Any) -> list[Any]:
         """A flat list of the strings that keys stand for, with None where none is known.
 
         An integer key stands for itself.
         """
-        with self._catalog.reading.shared():
-            table = self._catalog.table(self._name)
-            flat = as_keys(keys, table.key_type)[0]
-            if IDS not in table.columns:
-                return list(flat.tolist())
-            return ids.recall(self._catalog.host, table.columns[IDS], flat)
+        with self._rows.reading():
+            flat = as_keys(keys, self.key_type).flat
+            return flat.tolist() if self.key_type == "int" else self._rows.ids(self._name, flat)
 
     def scan(self) -> Iterator[tuple[Array, Array]]:
         """Every row once, as batches of (int64 keys, float32 rows), in no useful order.
 
         It shows the table as it was at this call, pending writes included, and evicts nothing.
         """
-        return tables.scan(self._engine, self._name)
+        return self._rows.scan(self._name)
 
     def changes(self, since: int) -> Iterator[tuple[Array, Array, Array]]:
         """Batches of (keys, rows, deleted): each key that a commit after version `since` wrote.
@@ -153,4 +157,4 @@ class Table:
         A key comes once, as the last commit has it. Raises ResyncError if deletions that old are
         no longer kept; `since=0` always works.
         """
-        return tables.changes(self._engine, self._name, whole_number(since, "since", 0, 2**62))
+        return self._rows.changes(self._name, whole_number(since, "since", 0, 2**62))

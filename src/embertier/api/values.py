@@ -15,6 +15,7 @@ from embertier.kernels.cpu.checks import first_not_finite
 from embertier.kernels.layout import DTYPES, MAX_DIM, Array
 from embertier.store.options import whole_number
 from embertier.store.system.locations import check_local
+from embertier.store.tiers.column import TableInfo
 
 MAX_NAME_LENGTH = 200
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -149,7 +150,9 @@ def as_files(files: object) -> dict[str, bytes | None]:
     return {name: None if content is None else bytes(content) for name, content in files.items()}
 
 
-def as_form(dim: Any, dtype: Any, default: Any, key_type: Any) -> tuple[int, str, float, str]:
+def as_table(name: Any, dim: Any, dtype: Any, default: Any, key_type: Any) -> TableInfo:
+    check_name(name, "table")
     if key_type not in ("int", "str"):
         raise BadValueError(f'key_type must be "int" or "str", not {key_type!r}')
-    return whole_number(dim, "dim", 1, MAX_DIM), as_dtype(dtype), as_default(default), key_type
+    dim = whole_number(dim, "dim", 1, MAX_DIM)
+    return TableInfo(name, dim, as_dtype(dtype), as_default(default), key_type)

@@ -11,8 +11,8 @@ from typer import Argument, Option
 import embertier
 from embertier.api.store import Store
 from embertier.cli import output
-from embertier.store.files.folder import DATA, LOCK
-from embertier.store.files.shards import MANIFEST
+from embertier.store.files.shards import DATA, MANIFEST
+from embertier.store.files.storage import LOCK
 
 if TYPE_CHECKING:
     from embertier.formats.text import Hints

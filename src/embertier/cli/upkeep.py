@@ -9,7 +9,7 @@ from embertier.api.store import Store
 from embertier.api.values import check_name
 from embertier.cli import output
 from embertier.cli.options import At, Gpu, Json, Ram, StorePath, Threads, reader, writer
-from embertier.store.files.folder import DATA
+from embertier.store.files.shards import DATA
 
 TagName = Annotated[str, Argument(metavar="NAME", help="The tag.")]
 

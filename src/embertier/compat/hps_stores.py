@@ -108,7 +108,7 @@ def _import(store: Store, model: ModelConfig, marks: dict[str, Any]) -> None:
         if size:
             import_file(store, table.folder, Reading(table.name), None, lambda _: None)
     files = {}
-    if SUBSCRIBER in store._catalog.version.files:  # as in HPS, updates apply anew
+    if SUBSCRIBER in store._backend.status.version.files:  # as in HPS, updates apply anew
         state = json.loads(store.read_file(SUBSCRIBER))
         topics = [hps_topic(model.name, t.name) for t in fresh]
         state["offsets"] = {
@@ -158,7 +158,7 @@ def warm_share(config: Config, model: ModelConfig) -> float:
 
 def preload(store: Store, share: float) -> None:
     """Cache that share of each table, or as much of it as the budgets hold."""
-    tables, options = [store[name] for name in store], store._catalog.options
+    tables, options = [store[name] for name in store], store._backend.status.options
     whole_bytes = sum(len(table) * cost_of(4 * table.dim) for table in tables)
     share = min(share, max(options.ram_bytes, options.gpu_bytes) / max(whole_bytes, 1))
     for table in tables:

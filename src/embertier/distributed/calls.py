@@ -5,10 +5,9 @@ So a rank that runs none of the user's code can follow along: the verb says whic
 
 import queue
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import wraps
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -21,28 +20,6 @@ from embertier.store.system.signals import uninterrupted
 Handlers = Mapping[str, Callable[..., Mail | None]]
 CLOSE, STAGE, BACKWARD, _MEET = "close", "stage", "backward", "meet"
 _UNANSWERED, _REFUSED = (STAGE, BACKWARD), "refused"
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def collective(method: Method) -> Method:
-    """If one rank's arguments are refused before it asks anything, the others raise too.
-
-    An asynchronous trainer pools with the servers alone, so no other would hear of it.
-    """
-
-    @wraps(method)
-    def call(self: Any, *given: Any, **named: Any) -> Any:
-        calls: Calls = getattr(self, "_store", self)._calls
-        before = calls.made
-        try:
-            return method(self, *given, **named)
-        except (BadValueError, BadTypeError, NotFoundError) as error:
-            if calls.made == before and not (method.__name__ == "pool" and calls.is_asynchronous):
-                with suppress(Error):
-                    calls.tell(_REFUSED, messages.failure(error, calls.ranks.rank))
-            raise
-
-    return cast(Method, call)
 
 
 class Calls:
@@ -60,17 +37,29 @@ class Calls:
         self._asynchronous = asynchronous
         self._direct = set(asynchronous()) if asynchronous else set()
         self.turn = threading.RLock()
-        self.made = 0
+        self._made = 0
         self.is_alone = False  # whether all other ranks only followed, in the last call
 
     @property
     def is_asynchronous(self) -> bool:
         return bool(self._direct)
 
+    @contextmanager
+    def sharing_refusals(self) -> Iterator[None]:
+        """If this rank's arguments are refused before it asks anything, the others raise too."""
+        before = self._made
+        try:
+            yield
+        except (BadValueError, BadTypeError, NotFoundError) as error:
+            if self._made == before:
+                with suppress(Error):
+                    self.tell(_REFUSED, messages.failure(error, self.ranks.rank))
+            raise
+
     def ask(self, verb: str, mail: Mail, *local: Any) -> Mail:
         """`local` goes to this rank's own handler."""
         with uninterrupted(), self.turn:
-            self.made += 1
+            self._made += 1
             if verb in self._direct:
                 return self._ask_directly(verb, mail, local)
             for server in self._servers:
@@ -80,6 +69,11 @@ class Calls:
     def tell(self, verb: str, message: Any = True, *local: Any) -> list[Any]:
         """Ask all shards the same."""
         return self.ask(verb, Mail([message] * self.ranks.size), *local).messages
+
+    def gather(self, message: Any = True) -> list[Any]:
+        """What each rank that asks has given."""
+        given: list[Any] = self.tell("gather", message)[0]
+        return given
 
     def _answer(self, asked: list[str], finish: Callable[[], Mail], local: Any = ()) -> Mail:
         self.is_alone = len(asked) == 1
@@ -108,21 +102,20 @@ class Calls:
         ranks = self.ranks
         rows = [] if mail.rows is None else mail.rows.split(mail.sizes)
         parts = [
-            Mail([own], rows[i], [len(rows[i])]) if rows else Mail([own])
-            for i, own in enumerate(mail.messages)
+            Mail([message], rows[i], [len(rows[i])]) if rows else Mail([message])
+            for i, message in enumerate(mail.messages)
         ]
         for server in self._servers:
             ranks.send(server, verb, parts[server])
-        own, replies = parts[ranks.rank], [Mail([None])] * ranks.size
-        given = (lambda: own) if verb == STAGE else own
+        kept, replies = parts[ranks.rank], [Mail([None])] * ranks.size
+        given = (lambda: kept) if verb == STAGE else kept
         replies[ranks.rank] = self._reply(self._handlers, verb, given, local, 1)
         for server in self._servers:
             replies[server] = ranks.receive(server)[1]
-        got = [own.rows for own in replies if own.rows is not None and len(own.rows)]
-        result = Mail(
-            [own.messages[0] for own in replies], None, [sum(own.sizes) for own in replies]
-        )
+        got = [reply.rows for reply in replies if reply.rows is not None and len(reply.rows)]
+        result = Mail([reply.messages[0] for reply in replies])
         result.rows = torch.cat(got) if got else torch.empty(0, dtype=torch.uint8)
+        result.sizes = [sum(reply.sizes) for reply in replies]
         messages.check(result.messages)
         return result
 

@@ -5,13 +5,17 @@ from typing import TypeVar
 
 from embertier.distributed import messages
 from embertier.distributed.ranks import Ranks
-from embertier.store.files.folder import Folder
 
 T = TypeVar("T")
 
 
-def jointly(ranks: Ranks, folder: Folder, change: Callable[[], T]) -> T:
-    """`change` prepares and publishes one manifest. Nothing else may meanwhile."""
+def jointly(
+    ranks: Ranks, change: Callable[[Callable[[], None]], T], fail: Callable[[BaseException], None]
+) -> T:
+    """`change` publishes one manifest, and calls its argument once that is prepared.
+
+    If the vote breaks off, others may have published. Then `fail` must keep what is prepared.
+    """
     voted = False
 
     def vote() -> None:
@@ -20,16 +24,13 @@ def jointly(ranks: Ranks, folder: Folder, change: Callable[[], T]) -> T:
         try:
             votes = ranks.gather(None)
         except BaseException as error:
-            folder.failure = error  # others may have published, so what is prepared must stay
+            fail(error)
             raise
         messages.check(votes)
 
-    folder.vote = vote
     try:
-        return change()
+        return change(vote)
     except Exception as error:
         if not voted:
             ranks.gather(messages.failure(error, ranks.rank))
         raise
-    finally:
-        folder.vote = None

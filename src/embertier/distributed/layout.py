@@ -23,8 +23,8 @@ class Layout:
         self.holders = range(size - servers if servers else 0, size)
         # The one that this rank reads a replicated table from.
         self.replica = rank if rank in self.holders else self.holders[rank % len(self.holders)]
-        for own in sharding.values() if isinstance(sharding, Mapping) else [sharding]:
-            self.check(own)
+        for kind in sharding.values() if isinstance(sharding, Mapping) else [sharding]:
+            self.check(kind)
 
     def check(self, kind: Any) -> None:
         is_rank = isinstance(kind, Integral) and not isinstance(kind, bool)
@@ -49,9 +49,9 @@ class Layout:
             return now
         # Even an empty table brings load, by the width of its rows.
         weights = dict.fromkeys(self.holders, 0)
-        for own in others:
-            if own.home in weights:
-                weights[own.home] += own.count * own.width + own.row_width * 65_536
+        for other in others:
+            if other.home in weights:
+                weights[other.home] += other.count * other.width + other.row_width * 65_536
         return min(weights, key=weights.__getitem__)
 
     def home(self, state: ColumnState) -> int:
@@ -61,8 +61,8 @@ class Layout:
 
     def by_hash(self, keys: Array) -> Array:
         """Ranges of the order of segments, so that a shard's files have a range of their own."""
-        hashing.to_hashes(ranks := keys.copy())
-        return np.asarray(self.holders[0] + (((ranks >> 32) + 2**31) * len(self.holders) >> 32))
+        hashing.to_hashes(hashes := keys.copy())
+        return np.asarray(self.holders[0] + (((hashes >> 32) + 2**31) * len(self.holders) >> 32))
 
     def owners(self, keys: Array, homes: Any) -> Array:
         """The rank to read each key from. `homes` has one for all keys, or one for each."""
@@ -73,11 +73,11 @@ class Layout:
     def shares(self, keys: Array, home: int, to_all_replicas: bool = False) -> list[Array]:
         """For each rank, the places of its keys."""
         if home == EVERYWHERE and to_all_replicas:
-            return [np.arange(len(keys) * (own in self.holders)) for own in range(self.size)]
+            return [np.arange(len(keys) * (rank in self.holders)) for rank in range(self.size)]
         owners = self.owners(keys, home).astype(np.uint16)
         ends = np.cumsum(np.bincount(owners, minlength=self.size))
         return np.split(np.argsort(owners, kind="stable"), ends[:-1])
 
-    def counted(self, home: int) -> range:
+    def counted(self, state: ColumnState) -> range:
         """The ranks whose rows add up to a table."""
-        return range(self.size - 1 if self.whole or home == EVERYWHERE else 0, self.size)
+        return range(self.size - 1 if self.whole or state.home == EVERYWHERE else 0, self.size)

@@ -9,22 +9,26 @@ from typing import Any
 import torch
 
 from embertier.api import values
-from embertier.api.store import Store
+from embertier.api.local import LocalBackend
 from embertier.distributed import folders
+from embertier.distributed.backend import Mode, ShardedBackend
 from embertier.distributed.launch import join_launched
 from embertier.distributed.layout import Layout, Sharding
+from embertier.distributed.ranges import Shares
 from embertier.distributed.ranks import Ranks
 from embertier.distributed.store import ShardedStore
 from embertier.distributed.wire import WIRES
 from embertier.errors import BadValueError
-from embertier.store.engine import Engine
+from embertier.store.files.manifest import random_name
 from embertier.store.options import (
+    Opening,
     Options,
     PlacementArgument,
     default_ram_bytes,
     default_threads,
     whole_number,
 )
+from embertier.store.upkeep.resharding import Root
 
 TIMEOUT_SECONDS = 600.0
 
@@ -64,7 +68,7 @@ def open(  # noqa: A001
         with embertier.distributed.open("model") as store:
             rows = store["item"].lookup(this_ranks_keys)
     """
-    root = values.as_path(path).absolute()
+    root = Root(Options.storage, values.as_path(path).absolute())
     patience = timedelta(seconds=values.real_number(timeout, "timeout", 0.1, 1e7))
     if wire not in WIRES:
         raise BadValueError(f"wire must be one of {', '.join(WIRES)}, not {wire!r}")
@@ -74,6 +78,10 @@ def open(  # noqa: A001
         raise BadValueError("asynchronous trainers need at least one server")
     options = Options(ram, gpu, device, remote, placement, threads)
     device = options.device = _device(gpu := options.gpu_bytes or None, device)
+    if gpu:
+        from embertier.store.tiers.device import Device
+
+        Device(device)  # which refuses a bad one, before any shard is made or moved
     sharding = options.plan.sharding or None if sharding is None else sharding
     join_launched(patience)
     with ExitStack() as held:
@@ -100,15 +108,18 @@ def open(  # noqa: A001
             folder, turn = folders.for_reading(ranks, root, layout, servers)
         else:
             folder, turn = folders.for_writing(ranks, root, layout, servers, held)
-        opened: list[Store] = []
+        opening = Opening(folder, readonly, at, turn, ranks.gather(random_name())[0])
+        shares, opened = Shares(layout), list[LocalBackend]()
 
         def open_shard() -> None:
-            opened.append(Store(engine := Engine(folder, options, readonly, at, turn)))
-            held.callback(engine.close, discard=True)
+            share = shares.are_ours if layout.whole and ranks.size > 1 else None
+            opened.append(local := LocalBackend(opening, options, share))
+            held.callback(local.abandon)
+            local.status.path = root.path
 
         ranks.agreed(open_shard)
-        store = ShardedStore(
-            root, opened[0], ranks, layout, (wire, servers, asynchronous), shard_by or {}
-        )
-        store._held = held.pop_all()
-        return store
+        shares.cut(opened[0], ranks, shard_by or {})
+        mode = Mode(wire, servers, asynchronous)
+        backend = ShardedBackend(opened[0], ranks, shares, mode, opening.writer_id)
+        backend.held = held.pop_all()
+        return ShardedStore(backend)

@@ -1,17 +1,24 @@
 """Sharing out a table's search by ranges of an attribute, so that a filter can skip shards."""
 
+from collections.abc import Mapping
 from fractions import Fraction
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from embertier.api.local import LocalBackend
+from embertier.distributed.layout import Layout
+from embertier.distributed.ranks import Ranks
 from embertier.errors import BadValueError
 from embertier.kernels.layout import Array
 from embertier.search import filters
 from embertier.search.attributes import Attributes
 from embertier.search.cells import FLOAT, INTEGER, TIME, Cells
 from embertier.search.values import Bound
+
+_SAMPLE_BATCHES = 16
 
 
 def _cells(attributes: Attributes, name: str) -> Cells | None:
@@ -37,7 +44,7 @@ def quantiles(attributes: Attributes, name: str, sample: Array, count: int) -> l
     values = np.sort(values[known & np.isfinite(values)])
     picks = np.arange(1, count) * len(values) // count
     return (
-        [own * cells.tick for own in values[picks].tolist()] if len(values) else [0] * (count - 1)
+        [cut * cells.tick for cut in values[picks].tolist()] if len(values) else [0] * (count - 1)
     )
 
 
@@ -50,7 +57,7 @@ class Ranges:
     def _in_units_of(self, cells: Cells) -> list[Any]:
         if cells.kind == FLOAT:
             return list(np.array(self._cuts, cells.values.dtype).tolist())
-        return [-(-Fraction(own) // cells.tick) for own in self._cuts]
+        return [-(-Fraction(cut) // cells.tick) for cut in self._cuts]
 
     def owners(self, attributes: Attributes, keys: Array) -> Array:
         owners = np.zeros(len(keys), np.int64)
@@ -67,3 +74,33 @@ class Ranges:
         shards = filters.reached(bound, self._name, cells, self._in_units_of(cells))
         shards[0] |= not shards.any()
         return shards
+
+
+class Shares:
+    """Which rows each rank searches, if all can read all: by an attribute's ranges, or by hash."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.ranges: dict[str, Ranges] = {}
+
+    def cut(self, local: LocalBackend, ranks: Ranks, shard_by: Mapping[str, str]) -> None:
+        """Choose the ranges, from the first rank's sample."""
+
+        def cuts_of(table: str, name: str) -> list[Any]:
+            batches = islice(local.rows.scan(table), _SAMPLE_BATCHES)  # in no order of use
+            sample = np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in batches)])
+            return quantiles(
+                local.indexes.attributes(table), name, sample, len(self.layout.holders)
+            )
+
+        wanted = {} if ranks.rank else shard_by
+        found = ranks.agreed(
+            lambda: {table: cuts_of(table, name) for table, name in wanted.items()}
+        )
+        self.ranges = {table: Ranges(name, found[0][table]) for table, name in shard_by.items()}
+
+    def are_ours(self, table: str, attributes: Attributes, keys: Array) -> Array:
+        layout, ranges = self.layout, self.ranges.get(table)
+        first = layout.holders[0]
+        owners = first + ranges.owners(attributes, keys) if ranges else layout.by_hash(keys)
+        return np.asarray(owners == layout.rank)

@@ -14,9 +14,9 @@ import torch
 from embertier.distributed.layout import Layout
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import Array
-from embertier.nn.bags import Bags
-from embertier.nn.pooling import Group
 from embertier.store.files.manifest import EVERYWHERE
+from embertier.train.bags import Bags
+from embertier.train.pooling import Group
 
 
 def spans(starts: Array, sizes: Array) -> Array:
@@ -28,15 +28,14 @@ class Route:
     """With `learning`, a replicated table's items go to all its holders, and one answers."""
 
     def __init__(
-        self, layout: Layout, group: Group, ids: Array, bounds: Array, learning: bool
+        self, layout: Layout, group: Group, homes: Array, ids: Array, bounds: Array, learning: bool
     ) -> None:
         self._layout, self.group, self.ids, self.bounds = layout, group, ids, bounds
         self.learning, self.items = learning, Distinct(ids, bounds)
-        catalog, keys = group.engine.catalog, self.items.keys
-        self.homes = np.array([layout.home(catalog.table(n).rows.state) for n, _ in group.tables])
+        self.homes, keys = homes, self.items.keys
         if any(words.hash_rows for _, words in group.tables):
-            parts = zip(group.tables, pairwise(self.items.bounds), strict=True)
-            keys = np.concatenate([words.keys_for(keys[a:b]) for (_, words), (a, b) in parts])
+            parts = zip(group.tables, self.items.spans, strict=True)
+            keys = np.concatenate([words.keys_for(keys[span]) for (_, words), span in parts])
         self._owners = layout.owners(keys, np.repeat(self.homes, np.diff(self.items.bounds)))
         self._pooled: Array | None = None  # for each id, whether its shard pools it
         self._arrange()
@@ -67,13 +66,12 @@ class Route:
         labels = np.repeat(np.arange(len(lengths)), lengths) * layout.size + owners
         away, lasts = owners != layout.rank, Distinct(labels).last
         ids, parts, distinct = (
-            np.bincount(tables[own], away[own], len(self.homes))
-            for own in (slice(None), lasts, self.items.last)
+            np.bincount(tables[picks], away[picks], len(self.homes))
+            for picks in (slice(None), lasts, self.items.last)
         )
         pooling = (8 if bags.weights is None else 12) * ids + (4 + row_bytes) * parts
-        if not (
-            chosen := (pooling < (8 + row_bytes) * distinct) & (self.homes != EVERYWHERE)
-        ).any():
+        chosen = (pooling < (8 + row_bytes) * distinct) & (self.homes != EVERYWHERE)
+        if not chosen.any():
             return None
         self._pooled = pooled = chosen[tables]
         self.items = items = Distinct(np.where(pooled, labels, inverse), self.bounds)
@@ -111,14 +109,12 @@ class Route:
             fields["texts"] = bags.texts[picks]
         requests = []
         for rank, (start, stop) in enumerate(pairwise([0, *cuts])):
-            own = {
-                n: v[start:stop].tolist() if n == "texts" else v[start:stop]
-                for n, v in fields.items()
-            }
-            own["counts"] = np.array([self.sent[rank], self.answered[rank]], np.int32)
+            request: dict[str, Any] = {name: field[start:stop] for name, field in fields.items()}
+            if "texts" in request:
+                request["texts"] = request["texts"].tolist()
+            request["counts"] = np.array([self.sent[rank], self.answered[rank]], np.int32)
             if lengths is not None:
-                own["lengths"] = lengths[ends[rank] - self.sent[rank].sum() : ends[rank]].astype(
-                    np.int32
-                )
-            requests.append(own)
+                first = ends[rank] - self.sent[rank].sum()
+                request["lengths"] = lengths[first : ends[rank]].astype(np.int32)
+            requests.append(request)
         return requests

@@ -4,59 +4,61 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import embertier
+from embertier.api.local import LocalBackend
 from embertier.api.store import Store
 from embertier.distributed.calls import CLOSE, Handlers
 from embertier.distributed.joint import jointly
 from embertier.distributed.layout import Layout
 from embertier.distributed.messages import Mail
 from embertier.distributed.ranks import Ranks
-from embertier.errors import CorruptionError, StateError
+from embertier.errors import StateError
 from embertier.kernels.layout import Array
-from embertier.store.files.manifest import EVERYWHERE, ROWS
-from embertier.store.tiers.column import Column
+from embertier.store.files.manifest import EVERYWHERE, ColumnState
+from embertier.store.tiers.column import TableInfo
 
 _REFRESH_TRIES = 20
 
 
 class ShardCalls:
-    def __init__(self, root: Path, local: Store, ranks: Ranks, layout: Layout) -> None:
-        self._root = root
-        self._local, self._engine, self._ranks, self._layout = local, local._engine, ranks, layout
+    def __init__(self, local: LocalBackend, ranks: Ranks, layout: Layout) -> None:
+        self._local, self._status, self._store = local, local.status, Store(local)
+        self._ranks, self.layout = ranks, layout
         self.is_split = False  # whether ranks have different versions in view
 
     def handlers(self) -> Handlers:
         each: dict[str, Callable[..., Any]] = {
             "find": self._find,
-            "ids": self._ids,
+            "ids": lambda name, keys: self._store[name].ids(keys),
             "write": self._write,
-            "prefetch": self._prefetch,
+            "prefetch": lambda name, keys: self._store[name].prefetch(keys).result(),
         }
         once: dict[str, Callable[..., Any]] = {
             "create": self._create,
             "commit": self._commit,
-            "joint": lambda name, *given: self._jointly(lambda: getattr(self._local, name)(*given)),
+            "joint": lambda name, *given: self._jointly(getattr(self._local, name), *given),
             "local": lambda name, *given: getattr(self._local, name)(*given),
-            "counts": lambda name: self._local[name]._counts(),
+            "count": self._local.rows.count,
+            "hashing": self._local.training.hashing,
             "refresh": self.refresh,
-            "warm": lambda: self._engine.warmer.warm(self.share),
+            "warm": lambda: self._local.warm(self._share),
             "snapshot": self._snapshot,
             "timeout": self._ranks.set_timeout,
-            CLOSE: lambda: self._engine.close(discard=True),
+            CLOSE: self._local.abandon,
         }
-        handlers: dict[str, Any] = {verb: self._for_each(own) for verb, own in each.items()}
-        handlers |= {verb: self._for_all(verb, own) for verb, own in once.items()}
+        handlers: dict[str, Any] = {verb: self._for_each(answer) for verb, answer in each.items()}
+        handlers |= {verb: self._for_all(verb, answer) for verb, answer in once.items()}
         return {**handlers, "gather": lambda mail: Mail([mail.given()] * len(mail.messages))}
 
     @staticmethod
     def _for_each(answer: Callable[..., Any]) -> Callable[[Mail], Mail]:
         """In the order of the ranks, so of two that write one key the later wins."""
-        return lambda mail: Mail([own and answer(*own) for own in mail.messages])
+        return lambda mail: Mail([asked and answer(*asked) for asked in mail.messages])
 
     @staticmethod
     def _for_all(verb: str, answer: Callable[..., Any]) -> Callable[[Mail], Mail]:
@@ -66,11 +68,11 @@ class ShardCalls:
 
         return handle
 
-    def share(self, column: Column, keys: Array) -> Array | slice:
+    def _share(self, state: ColumnState, keys: Array) -> Array | slice:
         """Those of the keys in this rank's folder that it answers for."""
-        if not self._layout.whole or self._layout.home(column.state) == EVERYWHERE:
+        if not self.layout.whole or self.layout.home(state) == EVERYWHERE:
             return slice(None)
-        return np.asarray(self._layout.by_hash(keys) == self._ranks.rank)
+        return np.asarray(self.layout.by_hash(keys) == self._ranks.rank)
 
     def check_whole(self) -> None:
         if self.is_split:
@@ -78,87 +80,62 @@ class ShardCalls:
 
     def _find(self, *wanted: Any) -> list[Any]:
         self.check_whole()
-        return [self._local[name].find(keys) for name, keys in wanted]
-
-    def _ids(self, name: str, keys: Array) -> list[Any]:
-        return self._local[name].ids(keys)
+        return [self._store[name].find(keys) for name, keys in wanted]
 
     def _write(self, name: str, keys: Any, rows: Array | None) -> None:
         if len(keys):
-            self._local[name].delete(keys) if rows is None else self._local[name].upsert(keys, rows)
+            self._store[name].delete(keys) if rows is None else self._store[name].upsert(keys, rows)
 
-    def _prefetch(self, name: str, keys: Array) -> None:
-        self._local[name].prefetch(keys).result()
-
-    def _create(self, name: str, form: list[Any], kind: Any, uid: str) -> None:
-        catalog = self._engine.catalog
+    def _create(self, info: list[Any], kind: str | int | None, uid: str) -> None:
         with self._all_writing():
-            sizes = self._ranks.gather([own.rows.count for own in catalog.tables.values()])
-            totals = zip(catalog.tables.values(), map(sum, zip(*sizes, strict=True)), strict=True)
-            others = [replace(own.rows.state, count=count) for own, count in totals]
-            home = self._layout.choose(name, kind, None, others)
-            self._local.create_table(name, *form[:3], key_type=form[3])
-            for role, column in catalog.table(name).columns.items():
-                shared = uid if role == ROWS else uid[::-1]
-                column.state = replace(column.state, uid=shared, home=home)
+            states = list(map(self._status.state, self._status.names))
+            counts = map(sum, zip(*self._ranks.gather([s.count for s in states]), strict=True))
+            others = [replace(state, count=n) for state, n in zip(states, counts, strict=True)]
+            self._local.create_table(table := TableInfo(*info))
+            self._local.identify(
+                table.name, uid, self.layout.choose(table.name, kind, None, others)
+            )
 
     @contextmanager
     def _all_writing(self) -> Iterator[None]:
-        self._ranks.agreed(self._engine.folder.check_writable)
-        with self._engine.writing():  # which keeps the compactor's manifests out
+        self._ranks.agreed(self._status.check_writable)
+        with self._local.writing():  # which keeps the compactor's manifests out
             yield
 
-    def _jointly(self, change: Callable[[], Any]) -> Any:
+    def _jointly(self, change: Callable[..., Any], *given: Any) -> Any:
         with self._all_writing():
-            return jointly(self._ranks, self._engine.folder, change)
+            return jointly(self._ranks, partial(change, *given), self._local.fail)
 
     def _commit(self, meta: str, files: list[Any], tag: str | None, stamps: dict[str, int]) -> Any:
-        def commit() -> int:
-            for name, stamp in stamps.items():
-                self._engine.catalog.table(name).rows.stamp = stamp
-            return self._engine.commit(json.loads(meta), dict(files), tag)
+        def commit(agree: Callable[[], None]) -> int:
+            self._local.set_stamps(stamps)
+            return self._local.commit(json.loads(meta), dict(files), tag, agree)
 
         return self._jointly(commit)
 
-    def _snapshot(self, path: str, optimizer_state: bool, copy: bool = False) -> None:
+    def _snapshot(self, path: str, optimizer_state: bool, copy: bool) -> None:
         if not self._ranks.rank:
-            with embertier.open(self._root, ram="1MiB", readonly=True, at=self._engine.at) as whole:
+            root, at = self._status.path, self._status.at
+            with embertier.open(root, ram="1MiB", readonly=True, at=at) as whole:
                 whole.snapshot(path, optimizer_state=optimizer_state, copy=copy)
 
     def refresh(self, alone: bool) -> int:
         """Move only when all can move to one version. With `alone`, copies need not agree."""
-        engine, ranks = self._engine, self._ranks
+        local, status, ranks = self._local, self._status, self._ranks
 
-        def look() -> list[Any]:
-            if not engine.folder.path.exists():
-                raise StateError(f"{self._root} has been sharded anew or joined; open it again")
-            engine.folder.reload()
-            return [alone and engine.folder.manifest.store, engine.newest().number]
+        def agree(versions: list[tuple[str, int]]) -> bool:
+            found = {(alone and store, number) for store, number in versions}
+            return len(found) == len({store for store, _ in found})
 
-        def move() -> bool:
-            try:
-                with engine.catalog.writing:
-                    engine.follow()
-            except CorruptionError:
-                if not engine.folder.reload():
-                    raise
-                return False  # compaction has replaced a file meanwhile
-            self._local._indexes.tidy()
-            return True
-
-        def versions(found: list[Any]) -> bool:
-            return len(set(map(tuple, found))) == len({store for store, _ in found})
-
-        def in_view() -> list[Any]:
-            return [alone and engine.catalog.store_id, engine.catalog.version.number]
+        def show_one() -> bool:
+            return agree(ranks.gather([status.store_id, status.version.number]))
 
         try:
-            for _ in range(0 if engine.folder.writable else _REFRESH_TRIES):
-                if (versions(ranks.agreed(look)) and all(ranks.agreed(move))) or versions(
-                    ranks.gather(in_view())
-                ):
+            for _ in range(0 if status.is_writable else _REFRESH_TRIES):
+                moved = agree(ranks.agreed(local.newest)) and all(ranks.agreed(local.follow))
+                if moved or show_one():
                     break
         finally:
-            self.is_split = not versions(ranks.gather(in_view()))
+            self.is_split = not show_one()
         self.check_whole()
-        return engine.catalog.version.number
+        return status.version.number

@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from embertier.api.local import LocalBackend
 from embertier.distributed import wire
 from embertier.distributed.calls import BACKWARD, STAGE, Handlers
 from embertier.distributed.messages import Mail
 from embertier.distributed.routes import spans
 from embertier.kernels.layout import Array
-from embertier.nn.bags import Bags
-from embertier.nn.pooling import Group
-from embertier.store.engine import Engine
-from embertier.train import stepping
+from embertier.train.bags import Bags
 from embertier.train.gradients import RowGradients, are_finite
+from embertier.train.passes import Call, Delivery
+from embertier.train.pooling import Group
 from embertier.train.stepping import Rule, Update
+from embertier.train.training import Ids
 from embertier.train.vocabulary import Vocabulary
 
 
@@ -34,7 +35,8 @@ def described(tables: Sequence[tuple[str, Vocabulary]]) -> list[Any]:
 
 
 def _tables(runs: list[Any]) -> list[tuple[str, Vocabulary]]:
-    return [(name, own) for own, names in ((Vocabulary(*w), n) for w, n in runs) for name in names]
+    parsed = [(Vocabulary(*fields), names) for fields, names in runs]
+    return [(name, words) for words, names in parsed for name in names]
 
 
 def _by_table(counts: Array) -> Array:
@@ -47,154 +49,143 @@ class _JointBatch:
     """The items of all ranks in tables of one form, as one local batch with a bag for each."""
 
     def __init__(
-        self, group: Group, requests: list[Any], learning: list[bool], training: bool
+        self,
+        local: LocalBackend,
+        group: Group,
+        requests: list[Any],
+        learning: list[bool],
+        makes_rows: bool,
     ) -> None:
         blank = {"counts": np.zeros((2, len(learning)), np.int32), "ids": np.empty(0, np.int64)}
-        requests = [own or blank for own in requests]
-        self.sent, self.answered = np.stack([own["counts"] for own in requests], 1).astype(np.int64)
-        self.learning, self.order = learning, _by_table(self.sent)
-        picks, offsets = self.order, np.arange(len(self.order) + 1)
-        if any("lengths" in own for own in requests):
+        requests = [request or blank for request in requests]
+        self.sent, self.answered = np.stack([r["counts"] for r in requests], 1).astype(np.int64)
+        self.group, self.learns, self._order = group, any(learning), _by_table(self.sent)
+        picks, offsets = self._order, np.arange(len(self._order) + 1)
+        if any("lengths" in request for request in requests):
             parts = zip(requests, self.sent.sum(1), strict=True)
-            lengths = np.concatenate([own.get("lengths", np.ones(n, np.int64)) for own, n in parts])
-            picks = spans((np.cumsum(lengths) - lengths)[self.order], lengths[self.order])
-            offsets = np.append(0, np.cumsum(lengths[self.order]))
+            lengths = np.concatenate([r.get("lengths", np.ones(n, np.int64)) for r, n in parts])
+            picks = spans((np.cumsum(lengths) - lengths)[self._order], lengths[self._order])
+            offsets = np.append(0, np.cumsum(lengths[self._order]))
 
         def field(name: str, default: Any, dtype: Any) -> Any:
-            if any(name in own for own in requests):
-                parts = (
-                    own[name] if name in own else [default] * len(own["ids"]) for own in requests
-                )
-                return np.concatenate([np.asarray(own, dtype) for own in parts])[picks]
-            return None
+            if not any(name in request for request in requests):
+                return None
+            parts = (r[name] if name in r else [default] * len(r["ids"]) for r in requests)
+            return np.concatenate([np.asarray(part, dtype) for part in parts])[picks]
 
-        gpu, first = group.engine.catalog.gpu, group.tables[0][0]
-        on_gpu = gpu and group.engine.catalog.options.placement(first).gpu
-        device = gpu.device.where if gpu and on_gpu else torch.device("cpu")
+        device = local.rows.device(group.tables[0][0]) or torch.device("cpu")
         bags = Bags(
-            field("ids", 0, np.int64), offsets, 1, device, None, field("texts", None, object)
+            field("ids", 0, np.int64), offsets, 1, device, texts=field("texts", None, object)
         )
+        if (weights := field("weights", 1, np.float32)) is not None:
+            bags.weights = torch.from_numpy(weights)
         group = copy.copy(group)
         group.feature_bounds = np.append(0, np.cumsum(self.sent.sum(0)))
-        batch, weights = group.batch(bags, learning, training), field("weights", 1, np.float32)
-        if (uses := field("uses", 1, np.int64)) is not None:
-            batch.uses = np.bincount(batch.distinct.inverse, uses).astype(np.int64)
-        self.work = group.work(bags, batch)
-        self.weights = None if weights is None else self.work.put(weights)
+        call = Call(group, bags, learning, makes_rows, field("uses", 1, np.int64))
+        self._pass = local.training.begin([call])
 
     def rows(self) -> torch.Tensor:
         """Those that are to be answered, rank after rank."""
-        places = np.empty_like(self.order)
-        places[self.order] = np.arange(len(places))
+        places = np.empty_like(self._order)
+        places[self._order] = np.arange(len(places))
         places = places[np.repeat(self.answered.ravel() > 0, self.sent.ravel())]
-        return self.work.pool(self.weights, False)[0][0].index_select(0, self.work.put(places))
+        return (
+            self._pass.forward([False])[0].bags[0].index_select(0, self._pass.works[0].put(places))
+        )
 
-    def spread(self, gradients: torch.Tensor) -> list[RowGradients]:
-        ordered = gradients.to(self.work.device).index_select(0, self.work.put(self.order))
-        return self.work.spread(ordered[None], self.weights)
+    def spread(self, gradients: torch.Tensor) -> list[Delivery]:
+        work = self._pass.works[0]
+        ordered = gradients.to(work.device).index_select(0, work.put(self._order))
+        return self._pass.backward([ordered[None]])
 
 
 class ShardTraining:
-    """A trainer's handlers are given where to leave the gradients. A server keeps them itself."""
+    """A trainer's handlers are given a list for the gradients. A server keeps them itself."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, local: LocalBackend) -> None:
+        self._local = local
         self._groups: dict[Any, Group] = {}
-        self._loans: dict[int, list[_JointBatch]] = {}  # that wait for their gradients
+        self._batches: dict[int, list[_JointBatch]] = {}  # that wait for their gradients
         self._staged: dict[int, Future[Mail]] = {}
         self._gradients: dict[str, RowGradients] = {}
         self._thread = ThreadPoolExecutor(1, "embertier-stage")
 
     def handlers(self) -> Handlers:
-        own = {"forward": self._forward, "step": self._step, "finite": self._are_finite}
-        return {**own, BACKWARD: self._backward, STAGE: self._stage}
+        answered = {"forward": self._forward, "step": self._step, "finite": self._are_finite}
+        return {**answered, BACKWARD: self._backward, STAGE: self._stage}
 
     def _group(self, runs: list[Any]) -> Group:
         tables = _tables(runs)
-        key = tuple(tables), self._engine.catalog.table(tables[0][0]).rows.form
-        if key not in self._groups:
-            self._groups[key] = Group(self._engine, tables, [], False)
+        form = self._local.status.table(tables[0][0]).form
+        if (key := (tuple(tables), form)) not in self._groups:
+            self._groups[key] = Group(tables, form, [], False)
         return self._groups[key]
 
     def _stage(self, finish: Callable[[], Mail]) -> None:
         """Keys that come ahead of their batch travel, and have their rows loaded, meanwhile."""
-        self._staged[max(self._staged, default=-1) + 1] = own = self._thread.submit(finish)
-        self._thread.submit(self._load, own)
+        self._staged[max(self._staged, default=-1) + 1] = arrival = self._thread.submit(finish)
+        self._thread.submit(self._load, arrival)
 
-    def _load(self, staged: "Future[Mail]") -> None:
-        catalog, given, wanted = self._engine.catalog, staged.result().given(), []
+    def _load(self, arrival: "Future[Mail]") -> None:
+        given, wanted = arrival.result().given(), []
         for i, runs in enumerate(given[0]["groups"]):
-            parts = [
-                np.split(own["ids"], np.cumsum(own["counts"][0]))
-                for own in (m["requests"][i] for m in given)
-            ]
-            for (name, words), *ids in zip(_tables(runs), *parts, strict=False):
-                if not catalog.holds_all(column := catalog.table(name).rows):
-                    wanted.append((column, words.keys_for(np.concatenate(ids))))
-        if wanted:
-            self._engine.warmer.prefetch(wanted, given[0]["hold"])
+            for request in (message["requests"][i] for message in given):
+                parts = np.split(request["ids"], np.cumsum(request["counts"][0]))
+                wanted += [
+                    Ids(*table, ids) for table, ids in zip(_tables(runs), parts, strict=False)
+                ]
+        self._local.training.load(wanted, given[0]["hold"])
 
     def _forward(self, mail: Mail) -> Mail:
-        given, loans = mail.given(), []
-        mail.agreed("groups", "wire", "ticket")
-        for ticket in given[0]["released"]:
-            self._loans.pop(ticket, None)
-        for i, (runs, learning, training) in enumerate(given[0]["groups"]):
-            requests = [own and own["requests"][i] for own in mail.messages]
-            for rank, own in enumerate(requests):
-                if isinstance(own, list):  # the place of one that was staged
-                    requests[rank] = (
-                        self._staged[own[0]].result().messages[rank]["requests"][own[1]]
-                    )
-            loans.append(
-                _JointBatch(self._group(runs), requests, list(map(bool, learning)), training)
+        about, batches = mail.agreed("groups", "wire", "ticket"), []
+        for ticket in about["released"]:
+            self._batches.pop(ticket, None)
+        for i, (runs, learning, makes_rows) in enumerate(about["groups"]):
+            requests = [message and message["requests"][i] for message in mail.messages]
+            for rank, request in enumerate(requests):
+                if isinstance(request, list):  # the place of one that was staged
+                    staged = self._staged[request[0]].result().messages[rank]
+                    requests[rank] = staged["requests"][request[1]]
+            batches.append(
+                _JointBatch(self._local, self._group(runs), requests, learning, makes_rows)
             )
-        for ticket in sorted(self._staged)[:-1]:
-            if ticket < min(own["oldest"] for own in given):
-                del self._staged[ticket]
-        parts = [wire.encode(own.rows(), given[0]["wire"]) for own in loans]
-        if given[0]["ticket"] is not None:
-            self._loans[given[0]["ticket"]] = loans
-        counts = [own.answered.sum(1).tolist() for own in loans]
+        for staging in sorted(self._staged)[:-1]:
+            if staging < min(message["oldest"] for message in mail.given()):
+                del self._staged[staging]
+        parts = [wire.encode(batch.rows(), about["wire"]) for batch in batches]
+        if about["ticket"] is not None:
+            self._batches[about["ticket"]] = batches
+        counts = [batch.answered.sum(1).tolist() for batch in batches]
         return Mail([None] * len(mail.messages), *wire.joined(parts, counts))
 
-    def _backward(
-        self, mail: Mail, deliver: Callable[[int, int, RowGradients], None] | None = None
-    ) -> None:
-        given = mail.agreed("ticket")
-        loans = [
-            (i, own) for i, own in enumerate(self._loans[given["ticket"]]) if any(own.learning)
-        ]
-        dims, kind = [own.work.shape[2] for _, own in loans], given["wire"]
-        widths = [wire.row_bytes(kind, dim) for dim in dims]
-        counts = [own.sent.sum(1).tolist() for _, own in loans]
+    def _backward(self, mail: Mail, delivered: list[Delivery] | None = None) -> None:
+        about = mail.agreed("ticket")
+        batches = {i: b for i, b in enumerate(self._batches[about["ticket"]]) if b.learns}
+        widths = [wire.row_bytes(about["wire"], b.group.form.dim) for b in batches.values()]
+        counts = [batch.sent.sum(1).tolist() for batch in batches.values()]
         assert mail.rows is not None
-        for name in given["fresh"]:
+        for name in about["fresh"]:
             self._gradients.pop(name, None)
-        for (i, loan), dim, data in zip(
-            loans, dims, wire.parted(mail.rows, widths, counts), strict=True
-        ):
-            for j, rows in enumerate(loan.spread(wire.decode(data, kind, dim))):
-                if loan.learning[j] and deliver:
-                    deliver(i, j, rows)
-                elif loan.learning[j]:
-                    before = self._gradients.get(name := loan.work.group.tables[j][0])
+        pieces = wire.parted(mail.rows, widths, counts)
+        for (i, batch), piece in zip(batches.items(), pieces, strict=True):
+            for _, j, rows in batch.spread(wire.decode(piece, about["wire"], batch.group.form.dim)):
+                if delivered is not None:
+                    delivered.append(Delivery(i, j, rows))
+                else:
+                    before = self._gradients.get(name := batch.group.tables[j][0])
                     self._gradients[name] = before + rows if before else rows
 
     def _are_finite(self, mail: Mail) -> Mail:
         held = [self._gradients[name] for name in mail.given()[0] if name in self._gradients]
         return Mail([are_finite(held)] * len(mail.messages))
 
-    def _step(self, mail: Mail, updates: list[Update] | None = None) -> Mail:
+    def _step(self, mail: Mail, updates: Sequence[Update] = ()) -> Mail:
         rules = mail.agreed("rules")["rules"]
-        if finite := all(own["finite"] for own in mail.given()):
-            stepping.step(
-                self._engine,
-                updates
-                or [
-                    Update(name, words, Rule(*rule), self._gradients[name])
-                    for rule, runs in rules
-                    for name, words in _tables(runs)
-                ],
-            )
+        if finite := all(message["finite"] for message in mail.given()):
+            updates = updates or [
+                Update(name, words, Rule(*rule), self._gradients[name])
+                for rule, runs in rules
+                for name, words in _tables(runs)
+            ]
+            self._local.training.step(updates, True)
         return Mail([finite] * len(mail.messages))

@@ -1,17 +1,18 @@
-"""A rank's side of training on a sharded store: what layers, optimizers and look-ahead call."""
+"""A rank's side of training on a sharded store: routes, exchanges and steps."""
 
 import copy
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import astuple, dataclass
-from itertools import count, pairwise
-from types import SimpleNamespace
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 
+from embertier.api.local import LocalBackend
 from embertier.distributed import wire
 from embertier.distributed.calls import BACKWARD, STAGE, Calls
 from embertier.distributed.layout import Layout
@@ -21,71 +22,22 @@ from embertier.distributed.shard_training import described
 from embertier.errors import BadValueError
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import Array
-from embertier.nn.bags import Bags
-from embertier.nn.gradients import Link, accumulate, rows_of, target_of
-from embertier.nn.pooling import Group, Work
-from embertier.store.engine import Engine
 from embertier.store.files.manifest import EVERYWHERE
+from embertier.train.passes import Call, Delivery
+from embertier.train.pooling import Group, Pooled, Work, work_for
 from embertier.train.stepping import Update
+from embertier.train.training import Ids
+from embertier.train.vocabulary import Hashing
 
 
 @dataclass
 class _Part:
-    """One group's share of an exchange. `bags` are of its route's items."""
+    """One call's share of an exchange. Its work pools the items of its route."""
 
-    group: Group
-    bags: Bags
+    call: Call
     route: Route
-    items: Distinct
-    learning: list[bool]
-    training: bool
-    requests: list[Any]
-
-    def work(self, rows: torch.Tensor) -> Work:
-        shares = [slice(*span) for span in pairwise(self.items.bounds.tolist())]
-        batch = SimpleNamespace(distinct=self.items, shares=shares, found=None, on_gpu=True)
-        batch.rows = lambda: rows
-        return self.group.work(self.bags, batch)
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, peers: "ShardedTraining", parts: list[_Part], kind: str, *tensors: Any
-    ) -> Any:
-        wanted = any(any(own.learning) for own in parts)
-        ctx.peers, ctx.parts, ctx.ticket = peers, parts, next(peers.tickets) if wanted else None
-        ctx.works, results, saved = [], [], []
-        for i, rows in enumerate(peers.rows(parts, kind, ctx.ticket)):
-            ctx.works.append(work := parts[i].work(rows))
-            results.append(work.pool(tensors[i], False)[0].to(parts[i].bags.device))
-            saved += [tensors[i], work.put(rows) if ctx.needs_input_grad[3 + i] else None]
-            del work.batch.rows
-        if wanted:
-            weakref.finalize(parts[0], peers.released.append, ctx.ticket).atexit = False
-        ctx.save_for_backward(*saved)
-        return tuple(results)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        sums, of_weights, saved = [], [], ctx.saved_tensors
-        for i, (part, work) in enumerate(zip(ctx.parts, ctx.works, strict=True)):
-            gradients = given[i].to(work.device).contiguous()
-            weights, rows = saved[2 * i : 2 * i + 2]
-            if any(part.learning):
-                own = torch.as_tensor(work.summed(gradients, weights))
-                sums.append(own.index_select(0, work.put(part.route.order)))
-            of_weights.append(None if rows is None else work.of_weights(gradients, rows))
-        if sums:
-            ctx.peers.send_gradients(ctx.parts, sums, ctx.ticket)
-        return (
-            None,
-            None,
-            None,
-            *of_weights,
-            *[None] * sum(len(own.group.handles) for own in ctx.parts),
-        )
+    work: Work
+    requests: list[Any]  # for each rank; a list is the place of one that was staged
 
 
 class ShardedTraining:
@@ -93,149 +45,164 @@ class ShardedTraining:
 
     def __init__(
         self,
-        engine: Engine,
+        local: LocalBackend,
         calls: Calls,
         layout: Layout,
         kind: str,
         wrote: Callable[[Iterable[str]], None],
     ) -> None:
-        self._engine, self._calls, self._layout, self._wire = engine, calls, layout, kind
-        self._wrote = wrote
+        self._status, self._calls, self._layout, self._wire = local.status, calls, layout, kind
+        self._wrote, self.prepare = wrote, local.training.prepare
         self.has_servers = calls.askers < layout.size
-        self.tickets, self.released = count(), deque[int]()
+        self._tickets, self._released = count(), deque[int]()
         self._staged: deque[tuple[Route, list[int]]] = deque()  # with its call and its place there
         self._stagings = 0
 
+    def _new_route(self, group: Group, ids: Array, bounds: Array, learning: bool) -> Route:
+        homes = [self._layout.home(self._status.state(name)) for name, _ in group.tables]
+        return Route(self._layout, group, np.array(homes), ids, bounds, learning)
+
     def stage(
-        self,
-        groups: Sequence[Group],
-        batches: list[list[tuple[Link, Array]]],
-        hold: bool,
-        depth: int,
-    ) -> None:
+        self, groups: Sequence[Group], batches: Sequence[Sequence[Ids]], hold: bool, depth: int
+    ) -> list[Future[None]]:
         """Send the keys of coming batches, and keep the routes of the last `depth`."""
-        groups, routes = [own for own in groups if own.engine is self._engine], []
+        routes = []
         for batch in batches:
-            ids = defaultdict(list)
-            for link, own in batch:
-                if link.table._engine is self._engine:
-                    ids[link.table.name].append(own)
+            by_table = defaultdict[str, list[Array]](lambda: [np.empty(0, np.int64)])
+            for table, _, ids in batch:
+                by_table[table].append(ids)
             for group in groups:
-                parts = [
-                    np.concatenate([np.empty(0, np.int64), *ids[name]]) for name, _ in group.tables
-                ]
+                parts = [np.concatenate(by_table[name]) for name, _ in group.tables]
                 bounds = np.cumsum([0, *map(len, parts)])
-                routes.append(Route(self._layout, group, np.concatenate(parts), bounds, hold))
-        about = {"groups": [described(own.group.tables) for own in routes], "hold": hold}
-        requests = zip(*(own.requests(None) for own in routes), strict=True)
-        self._calls.ask(STAGE, Mail([{**about, "requests": own} for own in requests]))
-        self._staged += [(own, [self._stagings, i]) for i, own in enumerate(routes)]
+                routes.append(self._new_route(group, np.concatenate(parts), bounds, hold))
+        about = {"groups": [described(route.group.tables) for route in routes], "hold": hold}
+        by_rank = zip(*(route.requests(None) for route in routes), strict=True)
+        self._calls.ask(STAGE, Mail([{**about, "requests": requests} for requests in by_rank]))
+        self._staged += [(route, [self._stagings, i]) for i, route in enumerate(routes)]
         self._stagings += 1
         while len(self._staged) > depth * len(groups):
             self._staged.popleft()
+        return []
 
-    def _route(self, group: Group, bags: Bags, learning: bool) -> tuple[Route, list[int] | None]:
-        bounds = bags.offsets[group.feature_bounds * bags.size]
-        for i, (own, place) in enumerate(self._staged):
-            alike = own.group is group and own.learning == learning
-            if alike and np.array_equal(own.bounds, bounds) and np.array_equal(own.ids, bags.ids):
+    def _route(self, call: Call) -> tuple[Route, list[int] | None]:
+        ids, bounds, learning = call.bags.ids, call.group.bounds(call.bags), any(call.learning)
+        for i, (route, place) in enumerate(self._staged):
+            alike = route.group is call.group and route.learning == learning
+            if alike and np.array_equal(route.bounds, bounds) and np.array_equal(route.ids, ids):
                 del self._staged[i]
-                return own, place
-        return Route(self._layout, group, bags.ids, bounds, learning), None
+                return route, place
+        return self._new_route(call.group, ids, bounds, learning), None
 
-    def _part(self, group: Group, bags: Bags, training: bool, kind: str) -> _Part:
-        learning, training = group.learning(training, True) if group.handles else ([False], False)
-        route, place = self._route(group, bags, any(learning))
-        if self._calls.is_asynchronous and any(learning) and (route.homes == EVERYWHERE).any():
+    def _part(self, call: Call, kind: str) -> _Part:
+        (route, place), group, bags = self._route(call), call.group, call.bags
+        if self._calls.is_asynchronous and route.learning and (route.homes == EVERYWHERE).any():
             raise BadValueError(
                 "asynchronous trainers would let replicas drift apart; shard by row"
             )
-        row_bytes = wire.row_bytes(kind, group.form[1]) * (1 + any(learning))
-        if not (pooled := route.pool_at_shards(bags, row_bytes)):
-            fresh = place is None or bags.texts is not None
-            requests = route.requests(bags) if fresh else [place] * self._layout.size
-            return _Part(group, bags, route, route.items, learning, training, requests)
-        summing = copy.copy(group)
-        summing.mean, bounds = False, pooled.offsets[group.feature_bounds * pooled.size]
-        items = Distinct(pooled.ids, bounds)
-        return _Part(summing, pooled, route, items, learning, training, route.requests(bags))
+        row_bytes = wire.row_bytes(kind, group.form.dim) * (1 + route.learning)
+        pooled = route.pool_at_shards(bags, row_bytes)
+        is_staged = place and not pooled and bags.texts is None
+        requests = [place] * self._layout.size if is_staged else route.requests(bags)
+        items = route.items
+        if pooled:
+            group, bags = copy.copy(group), pooled
+            group.mean, items = False, Distinct(bags.ids, group.bounds(bags))
+        return _Part(call, route, work_for(group, bags, items, self._status.workers), requests)
 
-    def pool(
-        self, calls: Sequence[tuple[Group, Bags]], training: bool, exact: bool = False
-    ) -> tuple[torch.Tensor, ...]:
-        """For each call, float32 [batch, features, dim]."""
+    def begin(self, calls: Sequence[Call], exact: bool = False) -> "_Exchange":
+        """All the calls share one exchange."""
         kind = "float32" if exact else self._wire
-        parts = [self._part(group, bags, training, kind) for group, bags in calls]
-        devices = [own.bags.device if own.bags.device.type == "cuda" else "cpu" for own in parts]
-        weights = [
-            None if own.bags.weights is None else own.bags.weights.to(device).contiguous()
-            for own, device in zip(parts, devices, strict=True)
-        ]
-        handles = [handle for own in parts for handle in own.group.handles]
-        return _Exchange.apply(self, parts, kind, *weights, *handles)  # type: ignore[no-untyped-call,no-any-return]
+        parts, ticket = [self._part(call, kind) for call in calls], None
+        if any(part.route.learning for part in parts):
+            ticket = next(self._tickets)
+            weakref.finalize(parts[0], self._released.append, ticket).atexit = False
+        return _Exchange(self, parts, kind, ticket)
 
-    def rows(self, parts: list[_Part], kind: str, ticket: int | None) -> list[torch.Tensor]:
+    def fetch(self, parts: list[_Part], kind: str, ticket: int | None) -> list[torch.Tensor]:
         """For each part, a row for each of its items."""
-        groups = [
-            [described(p.group.tables), list(map(int, p.learning)), p.training] for p in parts
-        ]
-        places = [own.requests[0] for own in parts if isinstance(own.requests[0], list)]
-        oldest = min(
-            [own[0] for own in places] + [own[0] for _, own in self._staged], default=self._stagings
-        )
-        released = [self.released.popleft() for _ in range(len(self.released))]
+        calls = [part.call for part in parts]
+        places = [part.requests[0] for part in parts if isinstance(part.requests[0], list)]
+        places += [place for _, place in self._staged]
+        groups = [[described(c.group.tables), [*map(int, c.learning)], c.makes_rows] for c in calls]
         about = {
             "groups": groups,
             "wire": kind,
             "ticket": ticket,
-            "oldest": oldest,
-            "released": released,
+            "oldest": min((staging for staging, _ in places), default=self._stagings),
+            "released": [self._released.popleft() for _ in range(len(self._released))],
         }
-        requests = zip(*(own.requests for own in parts), strict=True)
-        data = self._calls.ask(
-            "forward", Mail([{**about, "requests": own} for own in requests])
-        ).rows
-        self._wrote(name for own in parts if own.training for name, _ in own.group.tables)
+        by_rank = zip(*(part.requests for part in parts), strict=True)
+        mail = Mail([{**about, "requests": requests} for requests in by_rank])
+        data = self._calls.ask("forward", mail).rows
+        self._wrote(name for call in calls if call.makes_rows for name, _ in call.group.tables)
         assert data is not None
-        dims = [own.group.form[1] for own in parts]
-        counts = [own.route.answered.sum(1).tolist() for own in parts]
+        dims = [call.group.form.dim for call in calls]
+        counts = [part.route.answered.sum(1).tolist() for part in parts]
         pieces = wire.parted(data, [wire.row_bytes(kind, dim) for dim in dims], counts)
+        orders = [torch.from_numpy(part.route.places).to(data.device) for part in parts]
         return [
-            wire.decode(
-                own.index_select(0, torch.from_numpy(part.route.places).to(own.device)), kind, dim
-            )
-            for own, part, dim in zip(pieces, parts, dims, strict=True)
+            wire.decode(piece.index_select(0, order), kind, dim)
+            for piece, order, dim in zip(pieces, orders, dims, strict=True)
         ]
 
-    def send_gradients(self, parts: list[_Part], sums: list[torch.Tensor], ticket: int) -> None:
-        learners = [own for own in parts if any(own.learning)]
+    def send(
+        self, parts: list[_Part], sums: list[torch.Tensor], ticket: int, begun: Collection[str]
+    ) -> list[Delivery]:
+        """Gives the gradients that all ranks have sent to this one's shard."""
         share = 1 if self._calls.is_asynchronous else self._calls.askers
-        data = [wire.encode(own.div_(share), self._wire) for own in sums]
-        fresh = [
-            name
-            for own in (learners if self.has_servers else ())
-            for (name, _), handle in zip(own.group.tables, own.group.handles, strict=True)
-            if not rows_of(target_of(handle))
-        ]
-        about = [{"ticket": ticket, "wire": self._wire, "fresh": fresh}] * self._layout.size
-        mail = Mail(about, *wire.joined(data, [own.route.sent.sum(1).tolist() for own in learners]))
-        self._calls.ask(
-            BACKWARD, mail, lambda i, j, rows: accumulate(parts[i].group.handles[j], rows)
-        )
+        data = [wire.encode(gradients.div_(share), self._wire) for gradients in sums]
+        names = (name for part in parts if self.has_servers for name, _ in part.call.group.tables)
+        about = {
+            "ticket": ticket,
+            "wire": self._wire,
+            "fresh": [n for n in names if n not in begun],
+        }
+        rows = wire.joined(data, [part.route.sent.sum(1).tolist() for part in parts])
+        self._calls.ask(BACKWARD, Mail([about] * self._layout.size, *rows), got := list[Delivery]())
+        return got
 
-    def step(self, updates: list[Update], finite: bool) -> bool:
-        """No row changes unless the gradients are finite on all shards. Says whether they were."""
-        rules = defaultdict(list)
-        for own in updates:
-            rules[own.rule].append((own.table, own.vocabulary))
+    def step(self, updates: Sequence[Update], finite: bool) -> bool:
+        rules, names = defaultdict(list), [update.table for update in updates]
+        for update in updates:
+            rules[update.rule].append((update.table, update.vocabulary))
         if self.has_servers:
-            finite &= False not in self._calls.tell("finite", [own.table for own in updates])
-        about = {"rules": [[astuple(rule), described(own)] for rule, own in rules.items()]}
+            finite &= False not in self._calls.tell("finite", names)
+        about = {"rules": [[astuple(rule), described(tables)] for rule, tables in rules.items()]}
         if done := False not in self._calls.tell("step", {**about, "finite": finite}, updates):
-            self._wrote(own.table for own in updates)
+            self._wrote(names)
         return done
 
     def across(self, table: str, value: torch.Tensor) -> torch.Tensor:
-        if self._engine.catalog.table(table).rows.state.home == EVERYWHERE:
+        if self._status.state(table).home == EVERYWHERE:
             return value.reshape(1)
-        return value.new_tensor(self._calls.tell("gather", value.item())[0])
+        return value.new_tensor(self._calls.gather(value.item()))
+
+    def hashing(self, table: str) -> Hashing:
+        counted = self._layout.counted(self._status.state(table))
+        parts = self._calls.tell("hashing", [table])
+        return Hashing(*(sum(parts[rank][field] for rank in counted) for field in (0, 1)))
+
+
+class _Exchange:
+    """The shards keep its batch under the ticket, for as long as this lives."""
+
+    def __init__(
+        self, training: ShardedTraining, parts: list[_Part], kind: str, ticket: int | None
+    ) -> None:
+        self._training, self._parts, self._kind, self._ticket = training, parts, kind, ticket
+        self.works = [part.work for part in parts]
+
+    def forward(self, keep_rows: Sequence[bool]) -> list[Pooled]:
+        rows = self._training.fetch(self._parts, self._kind, self._ticket)
+        return [work.pool(items) for work, items in zip(self.works, rows, strict=True)]
+
+    def backward(self, gradients: Sequence[torch.Tensor], begun: Collection[str]) -> list[Delivery]:
+        if self._ticket is None:
+            return []
+        learners, sums = [], []
+        for part, given in zip(self._parts, gradients, strict=True):
+            if part.route.learning:
+                learners.append(part)
+                summed = torch.as_tensor(part.work.summed(given))
+                sums.append(summed.index_select(0, part.work.put(part.route.order)))
+        return self._training.send(learners, sums, self._ticket, begun)

@@ -58,8 +58,8 @@ class ClickModel(torch.nn.Module):
 
     def __init__(self, store: Store, schema: Schema, settings: Settings) -> None:
         super().__init__()
-        self.schema, self.settings, own = schema, settings, settings
-        dtypes = store._catalog.options.plan.dtype if own.dtype is None else {}
+        self.schema, self.settings = schema, settings
+        dtypes = store._backend.status.options.plan.dtype if settings.dtype is None else {}
         if saved_run(store):  # `compress` may have changed them
             dtypes = {name: store[name].dtype for name in store}
         dim, usual = settings.dim, settings.dtype or "float32"
@@ -82,8 +82,8 @@ class ClickModel(torch.nn.Module):
             )
         self.register_buffer("mean", torch.zeros(len(schema.dense)))
         self.register_buffer("deviation", torch.ones(len(schema.dense)))
-        if gpu := store._catalog.gpu:
-            self.to(gpu.device.where)
+        if device := store._backend.status.device:
+            self.to(device)
 
     @classmethod
     def described_in(cls, store: Store) -> Self:

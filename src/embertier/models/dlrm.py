@@ -11,8 +11,8 @@ from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.cpu import interaction as kernels
 from embertier.models.dense import Rectified
 from embertier.nn import EmbeddingBagCollection
-from embertier.store.catalog import Catalog
 from embertier.store.options import whole_number
+from embertier.store.system.workers import Workers
 from embertier.train.buffers import Recycled
 
 MAX_UNITS = 1 << 16
@@ -47,17 +47,17 @@ class _FusedDot(torch.autograd.Function):
 class _Dot(torch.nn.Module):
     pairs: torch.Tensor
 
-    def __init__(self, features: int, dim: int, catalog: Catalog) -> None:
+    def __init__(self, features: int, dim: int, workers: Workers) -> None:
         super().__init__()
         above, below = np.triu_indices(features + 1, 1)
         self.places = np.zeros((features + 1, features + 1), np.int64)
         self.places[above, below] = self.places[below, above] = dim + np.arange(len(above))
         self.register_buffer("pairs", torch.tensor(above * (features + 1) + below), False)
         self.outputs, self.gradients = Recycled(), Recycled()
-        self.out_features, self._catalog = dim + len(above), catalog
+        self.out_features, self._workers = dim + len(above), workers
 
     def span(self, sparse: torch.Tensor) -> tuple[int, int, int]:
-        return self._catalog.host.workers.wake(sparse.numel(), _GRAIN_VALUES), 0, len(sparse)
+        return self._workers.wake(sparse.numel(), _GRAIN_VALUES), 0, len(sparse)
 
     def forward(self, dense: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
         sparse = sparse.unflatten(1, (-1, dense.shape[1]))
@@ -122,7 +122,7 @@ class DLRM(torch.nn.Module):
         elif len(set(dims)) > 1:
             raise BadValueError(f'dot products need one dim, not {sorted(set(dims))}; use "dcn"')
         else:
-            self.interaction = _Dot(len(dims), dims[0], sparse._tables[0]._catalog)
+            self.interaction = _Dot(len(dims), dims[0], sparse._tables[0]._backend.status.workers)
         sizes = [self.interaction.out_features, *top]
         self.top = _mlp(sizes).append(torch.nn.Linear(sizes[-1], 1))
 

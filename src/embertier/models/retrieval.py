@@ -155,7 +155,7 @@ class Run:
         """Store all that `recommend` needs. A user's vector now takes in the last item too."""
         store, data = self._store, self._data
         self._save(False)
-        if attributes and store._indexes.metric(seen.ITEMS):
+        if attributes and store._backend.indexes.metric(seen.ITEMS):
             store.drop_index(seen.ITEMS)  # with the attributes of an earlier file
         index = store.create_index(seen.ITEMS, "cosine", attributes, exist_ok=True)
         users = self._table(seen.USERS, data.users, index.table.dim)
@@ -182,7 +182,8 @@ class Run:
             known = [self._keys[a:b] for a, b in zip(cuts[users], lasts, strict=True)]
             request = requests.as_request(vectors, TOP, 1, None, None, known, "int")
             for way, (recall, rescore) in ways.items():
-                hits = index._search(replace(request, recall=recall, rescore=rescore), None)
+                asked = replace(request, recall=recall, rescore=rescore)
+                hits = index._backend.indexes.search(index.table.name, asked, None).found
                 right = (hits.keys == self._keys[lasts, None]) & (hits.scores > -np.inf)
                 places[way].append(right.nonzero()[1])
         gains = (1 / np.log2(np.concatenate(places[""]) + 2)).sum()

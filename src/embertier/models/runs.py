@@ -50,7 +50,7 @@ def start(store: Store, request: Request) -> Trainer:
     else:
         schema = _inferred(files, request)
         log = _labelled(files, schema, request.hints)
-        planned = {"dim": dim} if (dim := store._catalog.options.plan.dim) else {}
+        planned = {"dim": dim} if (dim := store._backend.status.options.plan.dim) else {}
         model = ClickModel(store, schema, _settings(planned | request.settings, log))
         model.calibrate(log)
     evaluation = None

@@ -16,8 +16,10 @@ from embertier.kernels.layout import Array
 class Team:
     def __init__(self, store: Store) -> None:
         self.store = store if isinstance(store, ShardedStore) else None
-        self.rank, self.size = (self.store.rank, self.store._calls.askers) if self.store else (0, 1)
-        self.is_asynchronous = bool(self.store and self.store._calls.is_asynchronous)
+        self.rank, self.size = (
+            (self.store.rank, self.store._backend.calls.askers) if self.store else (0, 1)
+        )
+        self.is_asynchronous = bool(self.store and self.store._backend.calls.is_asynchronous)
 
     def part(self, count: int) -> slice:
         """This rank's share of so many things."""
@@ -27,7 +29,7 @@ class Team:
         """The sums over all trainers, in float64."""
         sums = np.array(values, np.float64)
         if self.store and self.size > 1:
-            with self.store._ranks.guarded():
+            with self.store._backend.ranks.guarded():
                 torch.distributed.all_reduce(torch.from_numpy(sums), group=self.store.trainer_group)
         return sums
 

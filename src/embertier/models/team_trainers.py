@@ -38,7 +38,7 @@ class InStep(Trainer):
         position = self.position
         assert self.team.store
         for batch in batches:
-            with self.team.store._ranks.guarded():  # DDP knows no error of ours
+            with self.team.store._backend.ranks.guarded():  # DDP knows no error of ours
                 loss = self._learner.step(batch)
             local = len(batch.labels), loss, self.stop, time.monotonic() > self._save_at
             rows, loss, stop, due = self.team.total(local).tolist()
@@ -64,7 +64,7 @@ class Asynchronous(Trainer):
 
     def _taken(self, batches: Batches, end: int) -> Batches:
         assert self.team.store
-        calls, position = self.team.store._calls, self.position
+        calls, position = self.team.store._backend.calls, self.position
         counter = f"{position.epoch} {position.batches}"
         mail = Mail([None] * (calls.ranks.size - 1) + [[counter, position.batches, end]])
         while (number := calls.ask("take", mail).messages[-1]) < end:

@@ -41,8 +41,8 @@ class TwoTower(torch.nn.Module):
     def __init__(self, items: Table, settings: Settings) -> None:
         super().__init__()
         self.items, self.settings = nn.EmbeddingBag(items, seed=settings.seed), settings
-        if gpu := items._catalog.gpu:
-            self.to(gpu.device.where)
+        if device := items._backend.status.device:
+            self.to(device)
 
     def forward(self, histories: Histories) -> torch.Tensor:
         """The users' vectors, of unit length."""

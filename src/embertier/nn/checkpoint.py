@@ -105,7 +105,7 @@ def save(
 
         nn.save(store, model, sparse, dense, meta={"step": step}, tag="best")
     """
-    with store._engine.writing():
+    with store._backend.writing():
         return store.commit(meta, files=_files(_plain(model).state_dict(), optimizers), tag=tag)
 
 
@@ -122,10 +122,10 @@ def load(
     saved in; those at the end may be left out. Without `strict`, the dense weights are loaded even
     if the rows were changed and committed after them.
     """
-    engine, model = store._engine, _plain(model)
-    with engine.catalog.writing:
-        engine.catalog.check_usable()
-        version = engine.catalog.version if tag is None else engine.folder.tagged(tag)
+    status, model = store._backend.status, _plain(model)
+    with status.unchanging():
+        status.check_open()
+        version = status.version if tag is None else status.tagged(tag)
         weights, kinds, states = _read(store, version)
     if kinds[: len(optimizers)] != (given := list(map(_kind, optimizers))):
         saved = kinds or "no optimizer, as after `compress`"
@@ -135,10 +135,10 @@ def load(
         if isinstance(layer, Layer):
             key = f"{name}.{STATE_KEY}".lstrip(".")
             if strict:
-                layer._check_state(weights[key], {engine: version})
+                layer._check_state(weights[key], {store._backend: version})
             del weights[key]
     moves = version.number != store.version
-    if moves and not engine.folder.writable:
+    if moves and not status.is_writable:
         raise StateError(f"a reader cannot move to the tag {tag!r}; open the store with at={tag!r}")
     store.rollback()
     if tag is not None and moves:
@@ -151,30 +151,30 @@ def load(
 
 def without_optimizers(store: Store) -> dict[str, bytes]:
     """The files of the last checkpoint, had it been saved with the model alone."""
-    return _files(_read(store, store._catalog.version)[0], ())
+    return _files(_read(store, store._backend.status.version)[0], ())
 
 
 def _read(store: Store, version: Version) -> tuple[dict[str, Any], list[str], list[Any]]:
     if CHECKPOINT not in version.files or WEIGHTS not in version.files:
         raise NotFoundError(f"version {version.number} of {store.path} has no model from nn.save")
-    blobs, folder = [version.files[name] for name in (CHECKPOINT, WEIGHTS)], store._engine.folder
-    text, data = (folder.map(blob.name, blob.size).read(blob.crc) for blob in blobs)
+    read = store._backend.status.read
+    text, data = (bytes(read(version.files[name])) for name in (CHECKPOINT, WEIGHTS))
     tree, tensors = json.loads(text), safetensors.torch.load(data)
     check_format("the checkpoint", tree["format"], FORMAT)
     return _unpack(tree["model"], tensors), tree["kinds"], _unpack(tree["others"], tensors)
 
 
-def _check_shapes(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    for name in {**saved, **own}:
-        if name not in saved or name not in own:
+def _check_shapes(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    for name in {**saved, **wanted}:
+        if name not in saved or name not in wanted:
             lacking = "model" if name in saved else "checkpoint"
             raise BadValueError(f"the checkpoint is of another model: the {lacking} lacks {name}")
         if (
-            torch.is_tensor(own[name])
-            and not torch.nn.parameter.is_lazy(own[name])
-            and saved[name].shape != own[name].shape
+            torch.is_tensor(wanted[name])
+            and not torch.nn.parameter.is_lazy(wanted[name])
+            and saved[name].shape != wanted[name].shape
         ):
             raise BadValueError(
                 f"the checkpoint is of another model: its {name} has shape "
-                f"{tuple(saved[name].shape)}, not {tuple(own[name].shape)}"
+                f"{tuple(saved[name].shape)}, not {tuple(wanted[name].shape)}"
             )

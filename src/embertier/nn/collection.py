@@ -15,10 +15,11 @@ from embertier.api.table import Table
 from embertier.api.values import is_mean
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.layout import Array
-from embertier.nn.bags import Bags, as_bags, join, singles
+from embertier.nn.bags import as_bags, singles
 from embertier.nn.gradients import link_of
 from embertier.nn.layers import Layer, as_vocabulary, check_table
-from embertier.nn.pooling import Group
+from embertier.nn.pooling import Pooler
+from embertier.train.bags import Bags, join
 
 _COPY_BYTES = 16 << 20
 _DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
@@ -81,9 +82,9 @@ class EmbeddingBagCollection(Layer):
         self._tables, self._is_weighted = tables, is_weighted
         self._means = list(map(is_mean, each("mode", mode, "sum")))
         served = zip(names, each("features", features or {}, None), strict=True)
-        self._served = [[own] if isinstance(own, str) else list(own or [n]) for n, own in served]
+        self._served = [[f] if isinstance(f, str) else list(f or [name]) for name, f in served]
         # An output is a feature pooled by a table. They go by table, then by feature.
-        self._outputs = [(i, name) for i, own in enumerate(self._served) for name in own]
+        self._outputs = [(i, name) for i, served in enumerate(self._served) for name in served]
         if len(set(self._outputs)) < len(self._outputs):
             raise BadValueError("a table lists one feature twice")
         uses = Counter(name for _, name in self._outputs)
@@ -91,27 +92,21 @@ class EmbeddingBagCollection(Layer):
         self._names = [f if uses[f] == 1 else f"{f}@{names[i]}" for i, f in self._outputs]
         self._dims = [tables[i].dim for i, _ in self._outputs]
         self._key_types = {name: tables[i].key_type for i, name in self._outputs}
-        self._groups = self._grouped()
+        self._given_by: list[list[int]] = []  # for each pooler, its outputs
+        for places in self._alike():
+            handles = [self._handles[i] for i in places]
+            sizes = [len(self._served[i]) for i in places]
+            self._poolers.append(Pooler(handles, sizes, self._means[places[0]]))
+            self._given_by.append([n for n, (i, _) in enumerate(self._outputs) if i in places])
 
-    def _grouped(self) -> list[tuple[Group, list[int]]]:
-        """The fused passes, each with the outputs that it gives."""
+    def _alike(self) -> list[list[int]]:
+        """The places of the tables that can share a fused pass."""
         alike = defaultdict(list)
         for i, table in enumerate(self._tables):
-            column = table._catalog.table(table.name).rows
-            kind = table._engine, column.form, table.default, column.placement.gpu, self._means[i]
+            on_gpu = table._backend.status.options.placement(table.name).gpu
+            kind = table._backend, table.dim, table.dtype, table.default, on_gpu, self._means[i]
             alike[kind].append(i)
-        return [
-            (
-                Group.of(
-                    [self._handles[i] for i in own], [len(self._served[i]) for i in own], kind[-1]
-                ),
-                [place for place, (i, _) in enumerate(self._outputs) if i in own],
-            )
-            for kind, own in alike.items()
-        ]
-
-    def _passes(self) -> list[Group]:
-        return [group for group, _ in self._groups]
+        return list(alike.values())
 
     @classmethod
     def from_torchrec(cls, ebc: Any, store: Store, **options: Any) -> Self:
@@ -129,12 +124,12 @@ class EmbeddingBagCollection(Layer):
             )
             for c in configs
         ]
-        own = {
+        copied = {
             "mode": {c.name: c.pooling.name.lower() for c in configs},
             "is_weighted": ebc.is_weighted(),
             "init_range": {c.name: c.get_weight_init_max() for c in configs},
         }
-        collection = cls(tables, {c.name: c.feature_names for c in configs}, **own | options)
+        collection = cls(tables, {c.name: c.feature_names for c in configs}, **copied | options)
         for table in tables:
             weight, step = ebc.embedding_bags[table.name].weight, _COPY_BYTES // (4 * table.dim)
             for start in range(0, 0 if weight.is_meta else len(weight), step):
@@ -163,7 +158,9 @@ class EmbeddingBagCollection(Layer):
         """`Embedding.collision_rate` for each table that has `hash_rows`."""
         links = enumerate(map(link_of, self._handles))
         return {
-            own.table.name: self._collision_rate(i) for i, own in links if own.vocabulary.hash_rows
+            link.table.name: self._collision_rate(i)
+            for i, link in links
+            if link.vocabulary.hash_rows
         }
 
     def extra_repr(self) -> str:
@@ -226,9 +223,10 @@ class EmbeddingBagCollection(Layer):
 
     def _pooled(self, bags: Bags, given: list[str]) -> torch.Tensor:
         places, parts = self._find(given), dict[int, torch.Tensor]()
-        calls = [(group, bags.features([places[i] for i in own])) for group, own in self._groups]
-        for (_, outputs), pooled in zip(self._groups, self._pool(calls), strict=True):
-            if len(self._groups) == 1:
+        inputs = [bags.features([places[i] for i in outputs]) for outputs in self._given_by]
+        results = self._pool(list(zip(self._poolers, inputs, strict=True)))
+        for outputs, pooled in zip(self._given_by, results, strict=True):
+            if len(results) == 1:
                 return pooled.flatten(1)
             parts.update(zip(outputs, pooled.unbind(1), strict=True))
         return torch.cat([parts[i] for i in range(len(parts))], 1)

@@ -74,7 +74,7 @@ class Gradient(torch.Tensor):
                 for gradient in subjects:
                     if isinstance(gradient, Gradient):
                         gradient.rows = None
-            elif name in _USES and any(getattr(own, "on_servers", False) for own in subjects):
+            elif name in _USES and any(getattr(tensor, "on_servers", False) for tensor in subjects):
                 raise BadValueError(
                     "the servers hold the gradients of rows, so these cannot be clipped or "
                     "unscaled; pass only the dense parameters"
@@ -83,14 +83,16 @@ class Gradient(torch.Tensor):
                 return _unscale(func, *args)
             elif name in _READS or name in _WRITES:
                 real = list(map(_values, subjects))
-                for i, own in enumerate(subjects if name in _READS else ()):
-                    if isinstance(own, Gradient) and own.across:  # the norm of norms is the norm
+                for i, tensor in enumerate(subjects if name in _READS else ()):
+                    if (
+                        isinstance(tensor, Gradient) and tensor.across
+                    ):  # the norm of norms is the norm
                         part = real[i].abs().max()
                         if "norm" in name:
                             part = func(
                                 [real[i]] if subjects is subject else real[i], *args[1:], **kwargs
                             )
-                        real[i] = own.across(part[0] if isinstance(part, list | tuple) else part)
+                        real[i] = tensor.across(part[0] if isinstance(part, list | tuple) else part)
                 result = func(real if subjects is subject else real[0], *args[1:], **kwargs)
                 return result if name in _READS or subjects is subject else subject
             return func(*args, **kwargs)
@@ -142,9 +144,9 @@ def accumulate(handle: torch.nn.Parameter, rows: RowGradients) -> None:
     handle = target_of(handle)
     gradient, before = torch.Tensor._make_subclass(Gradient, handle.data), rows_of(handle)
     gradient.rows = before + rows if before else rows
-    if peers := link.table._engine.peers:
-        gradient.across = partial(peers.across, link.table.name)
-        gradient.on_servers = peers.has_servers
+    if (training := link.table._backend.training).across:
+        gradient.across = partial(training.across, link.table.name)
+        gradient.on_servers = training.has_servers
     handle.grad, link_of(handle).awaits_step = gradient, True
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         link_of(handle).kept = gradient

@@ -1,21 +1,25 @@
 """Embedding and EmbeddingBag, and what all layers share."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from embertier.api.backend import Backend
 from embertier.api.keys import as_keys
 from embertier.api.table import Table
 from embertier.api.values import is_mean, real_number
 from embertier.errors import BadTypeError, BadValueError, StateError
 from embertier.kernels.layout import Array
-from embertier.nn.bags import Bags, as_bags, singles
+from embertier.nn.bags import as_bags, singles
 from embertier.nn.gradients import link_of, make_handle
-from embertier.nn.pooling import Group
+from embertier.nn.pooling import Pooler, pool
 from embertier.store.files.manifest import ROWS, Version
 from embertier.store.options import whole_number
+from embertier.train.bags import Bags
+from embertier.train.passes import Call
 from embertier.train.vocabulary import MAX_MIN_COUNT, Vocabulary
 
 STATE_KEY = "store_state"
@@ -55,54 +59,46 @@ class Layer(torch.nn.Module):
         for i, handle in enumerate(self._handles):
             self.register_parameter(f"table_{i}", handle)
         self._local = local
+        self._poolers: list[Pooler] = []
         self._calls: list[tuple[IdFinder, tuple[Any, ...]]] | None = None  # while it is watched
 
     def _report(self, find_ids: IdFinder, *inputs: Any) -> None:
         if self._calls is not None:
             self._calls.append((find_ids, inputs))
 
-    def _pool(self, calls: Sequence[tuple[Group, Bags]]) -> list[torch.Tensor]:
-        like, results = self._handles[0], dict[Group, torch.Tensor]()
-        if not like.is_cpu:  # the module was moved, and its keys need not follow
-            calls = [(group, replace(bags, device=like.device)) for group, bags in calls]
-        for group, bags in calls:
-            if not (peers := group.engine.peers):
-                results[group] = group(bags, self.training, self._local)
-            elif group not in results:  # all the groups of a sharded store share one exchange
-                own = [call for call in calls if call[0].engine is group.engine]
-                results.update(zip(dict(own), peers.pool(own, self.training), strict=True))
-        return [results[group].to(like.dtype) for group, _ in calls]
-
-    def _passes(self) -> list[Group]:
-        return []
+    def _pool(self, inputs: Sequence[tuple[Pooler, Bags]]) -> list[torch.Tensor]:
+        """All the groups of one store go through it together."""
+        like, results = self._handles[0], dict[Pooler, torch.Tensor]()
+        by_store = defaultdict[Backend, dict[Pooler, Call]](dict)
+        for pooler, bags in inputs:
+            if not like.is_cpu:  # the module was moved, and its keys need not follow
+                bags = replace(bags, device=like.device)
+            by_store[pooler.backend][pooler] = pooler.call(bags, self.training, self._local)
+        for calls in by_store.values():
+            results.update(zip(calls, pool(list(calls), list(calls.values())), strict=True))
+        return [results[pooler].to(like.dtype) for pooler, _ in inputs]
 
     def _collision_rate(self, i: int) -> float:
-        return link_of(self._handles[i]).table._collision_rate()
+        table = link_of(self._handles[i]).table
+        return table._backend.training.hashing(table.name).collision_rate
 
-    def _state(self, versions: Mapping[object, Version] = {}) -> torch.Tensor:
-        """Each table's identity, stamp and hashing: now, or in a version of its engine."""
+    def _state(self, versions: Mapping[Backend, Version] = {}) -> torch.Tensor:
+        """Each table's identity, stamp and hashing: now, or in a version of its store."""
         numbers = []
         for link in map(link_of, self._handles):
-            name, engine = link.table.name, link.table._engine
-            if engine not in versions:
-                column = engine.catalog.table(name).rows
-                uid, stamp = column.state.uid, column.stamp
-            elif name in versions[engine].tables:
-                state = versions[engine].tables[name].columns[ROWS]
-                uid, stamp = state.uid, state.stamp
-            else:
-                uid, stamp = "0", 0
+            name, backend, uid, stamp = link.table.name, link.table._backend, "0", 0
+            if backend not in versions:
+                uid, stamp = (state := backend.status.state(name)).uid, state.stamp
+            elif table := versions[backend].tables.get(name):
+                uid, stamp = table.columns[ROWS].uid, table.columns[ROWS].stamp
             numbers.append([int(uid[:15], 16), stamp, link.vocabulary.hash_rows or 0])
         return torch.tensor(numbers, device="cpu")
 
-    def _check_state(self, saved: Any, versions: Mapping[object, Version] = {}) -> None:
-        own = self._state(versions)
-        if not isinstance(saved, torch.Tensor) or (saved.shape, saved.dtype) != (
-            own.shape,
-            own.dtype,
-        ):
+    def _check_state(self, saved: Any, versions: Mapping[Backend, Version] = {}) -> None:
+        now = self._state(versions)
+        if not torch.is_tensor(saved) or (saved.shape, saved.dtype) != (now.shape, now.dtype):
             raise StateError("these weights were saved from a layer with other tables")
-        for i, field in (saved.cpu() != own).nonzero().tolist():
+        for i, field in (saved.cpu() != now).nonzero().tolist():
             table = link_of(self._handles[i]).table
             problems = (
                 "belong to another table of that name; open their store, or a snapshot of it",
@@ -112,7 +108,7 @@ class Layer(torch.nn.Module):
                 f"were trained with hash_rows={int(saved[i, 2]) or None}; give the layer the same",
             )
             raise StateError(
-                f"table {table.name!r} of {table._engine.folder.path} does not go with these "
+                f"table {table.name!r} of {table._backend.status.path} does not go with these "
                 f"weights, which {problems[field]}"
             )
 
@@ -137,15 +133,15 @@ class _OneTable(Layer):
         check_table(table)
         super().__init__([(table, words)], local)
         self.table, self.embedding_dim = table, table.dim
-        self._group, self._padding = Group.of(self._handles, [1], mean), None
+        self._poolers, self._padding = [Pooler(self._handles, [1], mean)], None
         if padding_idx is not None:
             keys, shape, _ = as_keys(padding_idx, table.key_type)
             if shape:
                 raise BadTypeError(f"padding_idx must be one key, not {padding_idx!r:.60}")
             self._padding = int(keys[0])
 
-    def _passes(self) -> list[Group]:
-        return [self._group]
+    def _pooled(self, bags: Bags) -> torch.Tensor:
+        return self._pool([(self._poolers[0], bags.without(self._padding))])[0]
 
     def _ids(self, keys: Any) -> list[tuple[int, Array]]:
         return [(0, as_keys(keys, self.table.key_type)[0])]
@@ -192,9 +188,7 @@ class Embedding(_OneTable):
         """Rows of shape `keys.shape + (dim,)`."""
         self._report(self._ids, keys)
         bags, shape = singles(keys, self.table.key_type)
-        return self._pool([(self._group, bags.without(self._padding))])[0].view(
-            *shape, self.embedding_dim
-        )
+        return self._pooled(bags).view(*shape, self.embedding_dim)
 
 
 class EmbeddingBag(_OneTable):
@@ -228,4 +222,4 @@ class EmbeddingBag(_OneTable):
         """A row for each bag. `offsets` is as in `Table.pool`; keys [bags, length] need none."""
         self._report(self._ids, keys)
         bags = as_bags(keys, offsets, per_sample_weights, self.table.key_type)
-        return self._pool([(self._group, bags.without(self._padding))])[0].squeeze(1)
+        return self._pooled(bags).squeeze(1)

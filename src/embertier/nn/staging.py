@@ -9,9 +9,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
+from embertier.api.backend import Backend
 from embertier.api.keys import as_keys
 from embertier.errors import BadValueError
 from embertier.kernels.layout import Array
@@ -19,9 +19,12 @@ from embertier.nn.gradients import Link, link_of
 from embertier.nn.layers import IdFinder, Layer
 from embertier.nn.sources import Source, source_of
 from embertier.store.options import whole_number
+from embertier.train.pooling import Group
+from embertier.train.training import Ids
 
 T = TypeVar("T")
-Finder = Callable[[Any], list[tuple[Link, Array]]]  # the ids in a batch, by table
+Found = list[tuple[Link, Array]]  # the ids in a batch, by table
+Finder = Callable[[Any], Found]
 MAX_DEPTH = 1024
 _IDS = 8000  # of a table, in batches that are loaded together
 
@@ -64,8 +67,11 @@ def _ahead(
             for layer in layers:
                 layer._calls = None
     window: deque[tuple[T, list[Future[None]]]] = deque()
-    groups = [group for layer in layers for group in layer._passes() if group.engine.peers]
-    failure, most = None, math.inf if groups else _IDS  # all ranks must stage alike
+    groups = defaultdict[Backend, list[Group]](list)
+    for pooler in (pooler for layer in layers for pooler in layer._poolers):
+        groups[pooler.backend].append(pooler.group)
+    is_sharded = any(backend.is_sharded for backend in groups)
+    failure, most = None, math.inf if is_sharded else _IDS  # all ranks must stage alike
     try:
         while True:
             while not failure and len(window) <= (depth + 1) // 2:
@@ -73,18 +79,14 @@ def _ahead(
                 coming, found, size = [], [], 0
                 try:
                     for batch in islice(batches, depth + 1 - len(window)):
-                        found.append(own := find(batch) if find and depth else [])
+                        found.append(parts := find(batch) if find and depth else [])
                         coming.append(batch)
-                        if (size := size + max((len(ids) for _, ids in own), default=0)) > most:
+                        if (size := size + max((len(ids) for _, ids in parts), default=0)) > most:
                             break
                 except Exception as error:  # it comes in its turn, after the batches before it
                     failure = error
                 hold = torch.is_grad_enabled() and any(layer.training for layer in layers)
-                for peers in dict.fromkeys(
-                    group.engine.peers for group in groups if coming and depth
-                ):
-                    peers.stage(groups, found[: len(coming)], hold, depth + 2)
-                loads = _stage([own for batch in found for own in batch], hold)
+                loads = _stage(groups, found, hold, depth + 2) if coming and depth else []
                 window.extend((batch, loads) for batch in coming)
                 if not coming or not depth:
                     break
@@ -106,11 +108,11 @@ def _ahead(
 def _told(layers: list[Layer], keys: Callable[[Any], Mapping[str, Any]]) -> Finder:
     links = {link.table.name: link for layer in layers for link in map(link_of, layer._handles)}
 
-    def find(batch: Any) -> list[tuple[Link, Array]]:
+    def find(batch: Any) -> Found:
         given = keys(batch)
         if unknown := set(given) - set(links):
             raise BadValueError(f"keys= names {sorted(unknown)}; the model has {list(links)}")
-        return [(links[n], as_keys(own, links[n].table.key_type)[0]) for n, own in given.items()]
+        return [(links[n], as_keys(part, links[n].table.key_type)[0]) for n, part in given.items()]
 
     return find
 
@@ -130,25 +132,29 @@ def _learned(layers: list[Layer], batch: Any) -> Finder | None:
                     stacklevel=3,
                 )
 
-    def find(batch: Any) -> list[tuple[Link, Array]]:
+    def find(batch: Any) -> Found:
         found = []
         for layer, find_ids, sources in rules:
             with suppress(LookupError, ValueError):  # the layer will say what is wrong, if anything
                 ids = find_ids(*(source(batch) for source in sources))
-                found += [(link_of(layer._handles[i]), own) for i, own in ids]
+                found += [(link_of(layer._handles[i]), part) for i, part in ids]
         return found
 
     return find if any(layer._calls for layer in layers) else None
 
 
-def _stage(found: list[tuple[Link, Array]], hold: bool) -> list[Future[None]]:
-    wanted: defaultdict[Any, defaultdict[Any, list[Array]]] = defaultdict(lambda: defaultdict(list))
-    for link, ids in found:
-        engine = link.table._engine
-        column = engine.catalog.table(link.table.name).rows
-        if not engine.peers and not engine.catalog.holds_all(column):
-            wanted[engine][column].append(link.vocabulary.keys_for(ids))
-    return [
-        engine.warmer.prefetch([(c, np.concatenate(keys)) for c, keys in columns.items()], hold)
-        for engine, columns in wanted.items()
-    ]
+def _stage(
+    groups: Mapping[Backend, list[Group]], found: list[Found], hold: bool, depth: int
+) -> list[Future[None]]:
+    loads = []
+    for backend in groups:
+        batches = [
+            [
+                Ids(link.table.name, link.vocabulary, ids)
+                for link, ids in batch
+                if link.table._backend is backend
+            ]
+            for batch in found
+        ]
+        loads += backend.training.stage(groups[backend], batches, hold, depth)
+    return loads

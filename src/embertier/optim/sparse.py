@@ -10,12 +10,11 @@ import embertier.nn  # noqa: F401  (says what to install if torch is missing)
 # isort: split
 import torch
 
+from embertier.api.backend import Backend
 from embertier.api.values import real_number
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels import layout
 from embertier.nn.gradients import is_handle, link_of, rows_of
-from embertier.store.engine import Engine
-from embertier.train import stepping
 from embertier.train.gradients import RowGradients, are_finite
 from embertier.train.stepping import Rule, Update
 
@@ -61,16 +60,15 @@ class _Sparse(torch.optim.Optimizer):
                 f"table {twice.pop()[1]!r} is in two groups; keep its layers in one"
             )
         owner = object()
-        firsts: dict[tuple[Engine, str], torch.nn.Parameter] = {}
+        firsts: dict[tuple[Backend, str], torch.nn.Parameter] = {}
         for handle in handles:
-            link, (engine, name) = link_of(handle), _table(handle)
-            first = firsts.setdefault((engine, name), handle)
+            link, (backend, name) = link_of(handle), _table(handle)
+            first = firsts.setdefault((backend, name), handle)
             if link.vocabulary != link_of(first).vocabulary:
                 raise BadValueError(f"the layers of table {name!r} differ in their seed or options")
             link.owner, link.gathered_in = owner, None if first is handle else first
             if handle.requires_grad:
-                with engine.writing():
-                    stepping.make_room_for_state(engine, name, link.vocabulary, rule.kind)
+                backend.training.prepare(name, link.vocabulary, rule.kind)
         super().add_param_group({**param_group, "params": handles})
 
     def _rule(self, group: dict[str, Any]) -> Rule:
@@ -105,26 +103,24 @@ class _Sparse(torch.optim.Optimizer):
         for group in self.param_groups:
             rule = self._rule(group)
             for handle, rows in _gradients(group["params"]):
-                (engine, name), vocabulary = _table(handle), link_of(handle).vocabulary
-                updates[engine].append(Update(name, vocabulary, rule, rows))
-        finite = are_finite([update.gradients for own in updates.values() for update in own])
-        for engine in [engine for engine in updates if engine.peers]:
-            finite = engine.peers.step(updates.pop(engine), finite)
+                (backend, name), vocabulary = _table(handle), link_of(handle).vocabulary
+                updates[backend].append(Update(name, vocabulary, rule, rows))
+        finite = are_finite([update.gradients for part in updates.values() for update in part])
+        # Sharded stores go first, since only they can tell that another rank's gradient is bad.
+        for backend in sorted(updates, key=lambda backend: not backend.is_sharded):
+            finite = backend.training.step(updates[backend], finite)
         if not finite:
             warnings.warn("a gradient is not finite, so this step changed no row", stacklevel=5)
-            return
-        for engine, own in updates.items():
-            stepping.step(engine, own)
 
 
-def _table(handle: torch.Tensor) -> tuple[Engine, str]:
+def _table(handle: torch.Tensor) -> tuple[Backend, str]:
     table = link_of(handle).table
-    return table._engine, table.name
+    return table._backend, table.name
 
 
 def _gradients(handles: list[torch.Tensor]) -> Iterable[tuple[torch.Tensor, RowGradients]]:
     """One for each table, summed over its layers."""
-    sums: dict[tuple[Engine, str], tuple[torch.Tensor, RowGradients]] = {}
+    sums: dict[tuple[Backend, str], tuple[torch.Tensor, RowGradients]] = {}
     for handle in handles:
         link, rows, table = link_of(handle), rows_of(handle), _table(handle)
         if rows:

@@ -71,7 +71,7 @@ def _sizes(source: Store, dtypes: Mapping[str, str]) -> dict[str, int]:
 
 def _without_state(source: Store) -> tuple[dict[str, bytes], int]:
     """The files of a checkpoint without its optimizers, and the bytes of all training state."""
-    version, files = source._catalog.version, {}
+    version, files = source._backend.status.version, {}
     if CHECKPOINT in version.files:
         from embertier.nn.checkpoint import without_optimizers
 
@@ -186,7 +186,7 @@ def compress(
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".compressing-", dir=target.parent) as scratch:
             path = Path(scratch) / "store"
-            with closing(Draft(source._catalog, path, files)) as draft:
+            with closing(source._backend.records.draft(path, files)) as draft:
                 opened = partial(embertier.open, path, readonly=True, **options)
                 result = _choose(source, draft, evaluator, budgets, opened, _report)
                 tables = result["tables"]
@@ -195,13 +195,13 @@ def compress(
             record |= {"format": FORMAT, "source_version": source.version}
             record[ROW_ERROR] = {name: tables[name][ROW_ERROR] for name in tables}
             with embertier.open(path, **options) as copy:
-                for name in filter(copy._indexes.metric, copy):
+                for name in filter(copy._backend.indexes.metric, copy):
                     copy.index(name)  # which builds it anew
                 copy.commit({**copy.meta, META_KEY: record})
             if target.exists():
                 shutil.copymode(target, path)
             path.rename(target)
-            source._catalog.folder.sync(target.parent)
+            Options.storage.sync(target.parent)
     auc = result["errors"].get(AUC, {})
     result |= {"auc_before": auc.get("before"), "auc_after": auc.get("after")}
     return result | {"state_bytes": state_bytes}

@@ -14,7 +14,6 @@ from embertier.formats import seen
 from embertier.formats.tabular import files_in
 from embertier.formats.text import Hints
 from embertier.kernels.layout import Array
-from embertier.store.upkeep.recoding import rounded
 
 AUC, ENTROPY, RECALL = "auc", "normalised_entropy", "recall"
 _MOST_QUERIES, _STEP = 100_000, 4096
@@ -113,7 +112,7 @@ def of_users(source: Store, path: Path, k: int, hints: Hints) -> Evaluator:
         for batch in np.split(users, range(_STEP, len(users), _STEP)):
             starts, lasts = cuts[batch], cuts[batch + 1] - 1
             vectors = model(Histories.before(keys, starts, lasts, settings.history))
-            vectors = rounded(store._catalog.table(seen.USERS).rows, vectors.numpy(force=True))
+            vectors = store._backend.records.rounded(seen.USERS, vectors.numpy(force=True))
             known = [keys[a:b] for a, b in zip(starts, lasts, strict=True)]
             best = store.index(seen.ITEMS).search(vectors, k, 1, exclude=known)
             found.append(((best.keys == keys[lasts, None]) & (best.scores > -np.inf)).any(1))
@@ -130,7 +129,7 @@ def of_queries(source: Store, path: Path, table: str | None, k: int, hints: Hint
     """The share of the source's k best rows that each query still finds."""
     from embertier.formats.vectors import read_rows
 
-    indexed = [name for name in source if source._indexes.metric(name)]
+    indexed = [name for name in source if source._backend.indexes.metric(name)]
     if not indexed:
         raise BadValueError(
             f"{source.path} has no model and no index for --eval to judge; give --max-row-error"

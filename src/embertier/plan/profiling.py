@@ -44,6 +44,7 @@ def schema_of(path: Path, roles: Roles, hints: Hints) -> Schema | None:
         if not must_be_log and has_keys and not has_label:
             return None
         must_be_log |= log.width > 1 and (bool(log.names) or bool(sparse_format(log)))
+        log.hints = hints if must_be_log else log.hints  # so that a refusal says how it read
         return infer(log, roles) if must_be_log or log.width > 1 else None
     except BadValueError:
         if must_be_log:

@@ -117,7 +117,7 @@ def opened(layout: Layout, path: Path) -> Store:
 
 def settle(layout: Layout, store: Store) -> None:
     """Bring the caches to where they would be after many steps."""
-    work, keys = layout.job.workload, draws(layout, _FILL_ROWS // len(store._catalog.tables))
+    work, keys = layout.job.workload, draws(layout, _FILL_ROWS // len(list(store)))
     store.warm()
     cache_bytes = layout.gpu_cache_bytes or (layout.kind == "disk") * layout.ram_bytes
     uses = _WARM_USES * cache_bytes / layout.job.costs[0] / work.tables[0].ids_per_sample

@@ -173,17 +173,25 @@ class Attributes:
         layers, size = list(self._layers.values()), len(keys)
         while layers and len(layers[-1].keys) <= 2 * size:
             size += len(layers.pop().keys)
-        return self._merged(len(layers), pa.table({KEY: keys, **given, **kept}), types)
+        tables = [*self._tables(len(layers)), pa.table({KEY: keys, **given, **kept})]
+        return self._replaced(len(layers), _newest(tables, types))
 
     def compacted(self) -> Change:
-        """The change to the files that leaves no replaced value in them."""
-        is_compact = len(self._layers) <= 1
-        return {} if is_compact else self._merged(0, self._schema.empty_table(), self.types)
+        """The change to the files that leaves no replaced value, and no key with only nulls."""
+        table = _newest([self._schema.empty_table(), *self._tables(0)], self.types)
+        has_value = np.zeros(len(table), bool)
+        for name in self.types:
+            has_value |= np.asarray(table[name].is_valid())
+        if len(self._layers) <= 1 and has_value.all():
+            return {}
+        return self._replaced(0, table.filter(has_value))
 
-    def _merged(self, first: int, table: Any, types: Mapping[str, Any]) -> Change:
+    def _tables(self, first: int) -> list[Any]:
+        return [layer.table for layer in self._layers.values()][first:]
+
+    def _replaced(self, first: int, table: Any) -> Change:
         taken, sink = list(self._layers.values())[first:], pa.BufferOutputStream()
-        table = _newest([*(layer.table for layer in taken), table], types)
-        if any(map(has_decimals, types.values())):
+        if any(map(has_decimals, table.schema.types)):
             table = table.replace_schema_metadata({"format": str(_FORMAT)})
         with pa.ipc.new_file(sink, table.schema) as file:
             file.write_table(table)

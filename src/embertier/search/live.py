@@ -169,7 +169,7 @@ class LiveIndex:
         earlier = self.loaded.masks.attributes if self.loaded else None
         return Attributes(self._engine.folder, self.table().rows.files, earlier)
 
-    def attach(self, files: Mapping[str, memoryview | None]) -> None:
+    def attach(self, files: Mapping[str, bytes | memoryview | None]) -> None:
         if files:
             self._catalog.attach(self.table().rows, files)
             if self.loaded:

@@ -89,7 +89,7 @@ class LoadedIndex:
         if self.share:
             chosen, changed = partial(self.share, attributes), attributes.differences(before)
             keys = np.append(keys, changed[chosen(changed) != self.share(before, changed)])
-        sources.catch_up(engine, self.column, self.view, keys, since, chosen)
+        sources.catch_up(engine, self.column, self.view, keys, since, chosen, watch.lacks_deletions)
         self.masks.follow(attributes)
         self._memory.settle()
         watch.restart(engine.catalog.version.number)
@@ -121,9 +121,7 @@ class LoadedIndex:
         }
 
     def fetch(self, keys: Array) -> Array:
-        rows = np.empty((len(keys), self.column.dim), np.float32)
-        self._engine.catalog.host.lookup(self.column, keys, rows.reshape(-1))
-        return rows
+        return np.asarray(self._engine.catalog.ram.lookup(self.column, keys, None).rows)
 
     def calibrate(self, sample: Array, k: int) -> None:
         view = View(self.view.base, self.view.unit, self._memory)
@@ -171,7 +169,7 @@ class Rebuild:
     def run(self, check: Callable[[], None]) -> LoadedIndex:
         engine, memory, snapshot, sample = self._engine, self._memory, self._snapshot, self._sample
         unit, k = self._description.metric == "cosine", self._description.k
-        builder = Builder(snapshot.column.dim, unit, memory, engine.catalog.host.workers, check)
+        builder = Builder(snapshot.column.dim, unit, memory, engine.catalog.ram.workers, check)
         base = builder.build(snapshot.batches(), snapshot.most_rows, self._whole_rows)
         measured = _calibration(View(base, unit, memory), snapshot.fetch, sample, k, check)
         description = replace(self._description, calibration=measured)

@@ -70,7 +70,7 @@ class IndexMemory:
     def _in_file(self, size_bytes: int) -> Array:
         folder = self._engine.folder
         place = folder.data if folder.writable else Path(tempfile.gettempdir())
-        with storage_errors(place), tempfile.TemporaryFile(dir=place) as file:
+        with storage_errors(place), folder.storage.scratch(place) as file:
             # Written out, since a full disk under a sparse mapping would kill the process.
             for start in range(0, size_bytes, len(_ZEROS)):
                 file.write(_ZEROS[: size_bytes - start])
@@ -81,9 +81,9 @@ class IndexMemory:
         engine, catalog = self._engine, self._engine.catalog
         if size_bytes == self._aside or size_bytes > self._limit:
             return size_bytes == self._aside
-        done = catalog.host.set_aside(size_bytes)
+        done = catalog.ram.set_aside(size_bytes)
         if not done and engine.folder.writable:  # dirty rows cannot be evicted
             engine.writer.spill(catalog.columns())
-            done = catalog.host.set_aside(size_bytes)
+            done = catalog.ram.set_aside(size_bytes)
         self._aside = size_bytes if done else self._aside
         return done

@@ -18,7 +18,7 @@ DESCRIPTION, CODES, CHANGED, SAMPLE = "index.json", "index.codes", "index.change
 
 
 def content(folder: Folder, blob: Blob) -> Array:
-    return np.frombuffer(folder.map(blob.name, blob.size).whole(blob.crc), np.uint8)
+    return np.frombuffer(folder.read(blob), np.uint8)
 
 
 def sample_among(folder: Folder, column: Column) -> Array:

@@ -28,7 +28,7 @@ class Snapshot:
         self._chosen = chosen
         if engine.folder.writable and engine.catalog.pending:
             engine.writer.flush([column])
-        self.column, self._disk, self._workers = column, column.disk, engine.catalog.host.workers
+        self.column, self._disk, self._workers = column, column.disk, engine.catalog.ram.workers
         self.most_rows = column.count + len(column.dirty)
         self.watch = watch(engine, column)
         self.watch.note(np.array(column.dirty, np.int64))  # a forked child cannot flush them
@@ -52,6 +52,7 @@ def catch_up(
     keys: Array,
     since: int | None,
     chosen: Chosen = None,
+    lacks_deletions: bool = False,
 ) -> None:
     """Bring a view up to date with some keys, and with all that was written after a version."""
 
@@ -62,7 +63,7 @@ def catch_up(
         engine.writer.write_back()
         # Taken now, since the view may make them spill.
         keys = np.append(keys, np.array(column.dirty, np.int64))
-        if since < column.state.horizon:  # the feed no longer has all the deletions
+        if lacks_deletions or since < column.state.horizon:  # the feed does not have them all
             batches = column.disk.scan()
             view.keep_only(keys_in(batch)[stamps_in(batch) & 1 == 0] for batch in batches)
         for batch in column.disk.scan(since):
@@ -70,6 +71,6 @@ def catch_up(
     keys, step = np.unique(keys), _STEP_BYTES // max(column.width, 4 * column.dim)
     engine.writer.write_back((column, keys))
     for start in range(0, len(keys), step):
-        stored, found = engine.catalog.host.peek(column, piece := keys[start : start + step])
+        stored, found, _ = engine.catalog.read(column, piece := keys[start : start + step])
         apply(piece, column.decode(found_addresses(stored, found)), ~found)
     view.rows = count_bits(view.alive)

@@ -47,7 +47,7 @@ class Trained:
 
     def load(self) -> None:
         """Those that have changed. No request uses them meanwhile."""
-        version = self._store._catalog.version
+        version = self._store._backend.status.version
         ready = isinstance(run := version.meta.get(seen.META_KEY), dict) and run.get("ready")
         if self._loaded.get(seen.FILE) != (blob := version.files.get(seen.FILE) if ready else None):
             # While it trains on, the last whole model's users stay in use.

@@ -15,7 +15,6 @@ from embertier.serve.served import Served
 from embertier.serve.settings import Limits
 from embertier.serve.tensors import PIECE_VALUES, Call, Outputs
 from embertier.serve.turns import Kind
-from embertier.store import tables
 
 
 def _int64_keys(keys: Array, key_type: str) -> Array:
@@ -51,10 +50,10 @@ class Lookup(Operation):
         parts, stop, size_bytes, is_warm = {}, 0, 0, True
         for name, size in zip(names, sizes, strict=True):
             if size:
-                table, start, stop = self.store._catalog.table(name), stop, stop + size
+                table, start, stop = self.served.status.table(name), stop, stop + size
                 parts[name] = _int64_keys(keys[start:stop], table.key_type)
-                size_bytes += 4 * size * table.rows.dim
-                is_warm &= table.rows.state.dtype in self.served.warm_dtypes
+                size_bytes += 4 * size * table.dim
+                is_warm &= table.dtype in self.served.warm_dtypes
         work_bytes = size_bytes + (scratch_bytes := KEY_BYTES * len(keys))
         is_long = work_bytes > BATCH_BYTES or not is_warm
         return Job(call.claim, None, parts, size_bytes, scratch_bytes, work_bytes, is_long)
@@ -104,7 +103,7 @@ class Lookup(Operation):
         rows = np.full((len(keys), table.dim), table.default, np.float32)
         found = np.zeros_like(skipped)
         rows[~skipped], found[~skipped] = table.find(keys[~skipped])
-        if skipped.any() and self.store._engine.warmer.has_room:
+        if skipped.any() and self.served.status.can_prefetch:
             table.prefetch(keys[skipped])
         return {"OUTPUT0": rows, "FOUND": found, "SKIPPED": skipped}
 
@@ -114,7 +113,7 @@ class Lookup(Operation):
             return None
         masks = []
         for distinct in map(Distinct, parts):
-            cached = tables.are_cached(self.store._engine, name, distinct.keys)
+            cached = self.served.status.are_cached(name, distinct.keys)
             masks.append(~cached[distinct.inverse] & (cached.mean() >= self._threshold))
         return joined(masks)
 

@@ -47,9 +47,9 @@ def _of_store(served: Served) -> Iterator[Sample]:
     model = {"model": served.model.name}
     yield "version", model, served.store.version
     yield "refresh_failures_total", model, served.failures
-    if remote := served.store._catalog.host.remote:
-        yield "remote_up", model, remote.link.is_up
-        yield "remote_failures_total", model, remote.link.failures
+    if redis := served.status.redis:
+        yield "remote_up", model, redis.is_up
+        yield "remote_failures_total", model, redis.failures
     for name, stats in served.store.stats().items() if served.is_whole else ():
         table, before = {**model, "table": name}, served.hits_before.get(name, {})
         yield "rows", table, stats["rows"]

@@ -17,7 +17,7 @@ def open_shards(model: Model) -> distributed.ShardedStore:
     options: dict[str, Any] = share_of(model, 1) | (model.ranks or {})
     options.pop("timeout", None)  # which holds only once all are warm
     store = distributed.open(model.path, readonly=True, **options)
-    store._copies_may_differ = bool(model.brokers)
+    store._backend.copies_may_differ = bool(model.brokers)
     if model.brokers and not (Path(model.path) / MANIFEST).exists():
         raise BadValueError(
             "--kafka writes to the store, so serve a snapshot of it, which is not sharded"

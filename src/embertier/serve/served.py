@@ -31,20 +31,21 @@ class Moved(Exception):
 class Served:
     def __init__(self, model: Model, store: Store) -> None:
         self.model, self.store = model, store
-        self._shards: Any = None if model.ranks is None else store
+        self.status = store._backend.status
+        self._shards: Any = store._backend if store._backend.is_sharded else None
         self.trained, self.turns = Trained(model.name, store), Turns()
         self.failures = 0
         self.hits_before: dict[str, dict[str, int]] = {}  # those of warming up
         self.warm_dtypes: set[str] = set()  # whose kernels are loaded
         self._problem, self._retry_at = "", math.inf
-        store._indexes.between_reads = partial(
-            self.turns.without, Kind.SEARCH, Kind.PREDICTION, Kind.POOL
+        store._backend.indexes.land_within(
+            partial(self.turns.without, Kind.SEARCH, Kind.PREDICTION, Kind.POOL)
         )
 
     @property
     def is_whole(self) -> bool:
         """False once a rank is lost or does not answer."""
-        return not self._shards or self._shards._ranks.waited_seconds() < _PATIENCE_SECONDS
+        return not self._shards or self._shards.ranks.waited_seconds() < _PATIENCE_SECONDS
 
     @property
     def tables(self) -> list[str]:
@@ -52,18 +53,18 @@ class Served:
 
     @property
     def indexed(self) -> list[str]:
-        return [name for name, table in self.store._catalog.tables.items() if table.rows.files]
+        return [name for name, table in self.status.version.tables.items() if table.rows.files]
 
     def unless_moved(self, read: Callable[[], T]) -> tuple[T, int]:
         """A short read goes without a turn, and is checked after. Gives its version too."""
-        catalog = self.store._catalog
-        version = catalog.version
+        status = self.status
+        version = status.version
         try:
             result = read()
         except Error:
-            if catalog.version is version:
+            if status.version is version:
                 raise
-        if catalog.version is not version:
+        if status.version is not version:
             raise Moved
         return result, version.number
 
@@ -88,7 +89,7 @@ class Served:
                 store.index(name).search(np.ones(store[name].dim), k)
         self.hits_before = {name: stats["hits"] for name, stats in store.stats().items()}
         if self._shards:
-            self._shards._all(
+            self._shards.all(
                 "timeout", (self.model.ranks or {}).get("timeout", _RANK_TIMEOUT_SECONDS)
             )
 
@@ -102,7 +103,7 @@ class Served:
         """Move to the newest commit. If that cannot be read, the old one is served on."""
         try:
             # Only all ranks together know whether one of them is behind.
-            if self._shards or time.monotonic() > self._retry_at or self.store._engine.is_behind():
+            if self._shards or time.monotonic() > self._retry_at or self.status.is_behind():
                 self._move()
             self._problem = ""
         except Exception as error:
@@ -113,20 +114,20 @@ class Served:
 
     def _move(self) -> None:
         """Each kind of read goes on as soon as all that it needs is at the new version."""
-        catalog, without = self.store._catalog, self.turns.without
+        status, without = self.status, self.turns.without
         with without(Kind.SEARCH, Kind.PREDICTION):
-            before = catalog.version
+            before = status.version
             try:
                 with without(Kind.POOL):
                     with without(Kind.LOOKUP):
                         self.store.refresh()
-                    for name in self.indexed if catalog.version is not before else ():
+                    for name in self.indexed if status.version is not before else ():
                         self.store.index(name)  # catches up now, and not in a request
             finally:
-                if catalog.version is not before or time.monotonic() > self._retry_at:
+                if status.version is not before or time.monotonic() > self._retry_at:
                     self._retry_at = time.monotonic() + _RETRY_SECONDS
                     self.trained.load()
                     self._retry_at = math.inf
-        for name, table in catalog.tables.items() if catalog.version is not before else ():
-            if table.rows.state.dtype not in self.warm_dtypes:
+        for name in status.names if status.version is not before else ():
+            if status.table(name).dtype not in self.warm_dtypes:
                 self._load_kernels(name)

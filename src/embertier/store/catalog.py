@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING
 from embertier.errors import BadValueError, CorruptionError, NotFoundError, StateError
 from embertier.kernels.layout import DIRTY, MAX_COLUMNS, Array
 from embertier.store.files.folder import Folder
-from embertier.store.files.local import MappedFile
 from embertier.store.files.manifest import ROWS, Blob, ColumnState, TableState, Version, random_name
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import keys_in
+from embertier.store.files.storage import MappedFile
 from embertier.store.options import Options, Placement
 from embertier.store.system.locks import ReadingLock
 from embertier.store.system.signals import Uninterrupted
 from embertier.store.tiers.column import Column, LiveTable
 from embertier.store.tiers.ram import RamTier
+from embertier.store.tiers.tier import Cache, Stored
 
 if TYPE_CHECKING:
     from embertier.store.tiers.gpu import GpuTier
@@ -34,13 +35,15 @@ class Catalog:
     handlers are held back under `writing` and `reading`, so each finds the store between two calls.
     """
 
-    def __init__(self, folder: Folder, options: Options, host: RamTier, gpu: "GpuTier | None"):
-        self.folder, self.options, self.host, self.gpu = folder, options, host, gpu
+    def __init__(
+        self, folder: Folder, options: Options, ram: RamTier, gpu: "GpuTier | None", writer_id: str
+    ) -> None:
+        self.folder, self.options, self.ram, self.gpu = folder, options, ram, gpu
         self.writing = Uninterrupted(threading.RLock())
         self.reading = ReadingLock()
         self.version = Version()  # the last commit
         self.store_id = folder.manifest.store
-        self.writer_id = random_name()
+        self.writer_id = writer_id
         self.tables: dict[str, LiveTable] = {}
         self.attached: dict[Blob, MappedFile] = {}  # held, since a writer may remove them
         self.pending = False  # whether anything differs from the last commit
@@ -48,7 +51,7 @@ class Catalog:
         self.sweeps = 0  # one follows each change to the set of files
         self.pinned: set[str] = set()  # files that a tag is about to name
         self._numbers: set[int] = set()
-        self._stamps = count(int(self.writer_id[:15], 16))
+        self._stamps = count(int(random_name()[:15], 16))
 
     @property
     def next_commit(self) -> int:
@@ -70,13 +73,21 @@ class Catalog:
         for table in self.tables.values():
             yield from table.columns.values()
 
-    def tiers(self) -> "list[GpuTier | RamTier]":
-        """The caches, closest first."""
-        return [self.gpu, self.host] if self.gpu else [self.host]
+    def caches(self) -> list[Cache]:
+        """Closest first."""
+        return [self.gpu, self.ram] if self.gpu else [self.ram]
+
+    def closest(self, column: Column) -> Cache:
+        """Where a lookup of the column begins."""
+        return self.gpu if self.gpu and column.placement.gpu else self.ram
+
+    def read(self, column: Column, keys: Array) -> Stored:
+        """The newest bytes of distinct keys, in whichever tier they are."""
+        return self.closest(column).read(column, keys, self.ram.workers)
 
     def holds_all(self, column: Column) -> bool:
         """Whether its closest cache has every row, and no eviction is in sight."""
-        slots = (self.gpu if self.gpu and column.placement.gpu else self.host).slots
+        slots = self.closest(column).slots
         return not slots.overflowed and slots.held(column.number)[0] >= column.count
 
     def sweep(self, strays: bool = False) -> None:
@@ -108,8 +119,8 @@ class Catalog:
             self._forget(column, None)
             column.lay_out({**column.fields, name: size})
             column.disk = disk
-            for tier in self.tiers():
-                tier.slots.add_column(column.number, column.width)
+            for cache in self.caches():
+                cache.slots.add_column(column.number, column.width)
 
     def touch(self, column: Column, keys: Array) -> None:
         """Note that the rows of some keys have changed, while `reading` is exclusive."""
@@ -207,7 +218,7 @@ class Catalog:
         later, feed = (state, disk) if number >= now else (column.state, column.disk)
         if number != now and later.horizon > min(number, now):
             return False
-        if not any(tier.slots.held(column.number)[0] for tier in self.tiers()):
+        if not any(cache.slots.held(column.number)[0] for cache in self.caches()):
             return True
         try:
             for scan in (column.disk.scan(since=now), feed.scan(since=min(number, now))):
@@ -219,11 +230,9 @@ class Catalog:
         return True
 
     def _forget(self, column: Column, keys: Array | None, spare: int = 0) -> None:
-        with self.host.latch.exclusive():
-            self.host.changes += 1
-            self.host.slots.forget(column.number, keys, spare)
-        if self.gpu and column.placement.gpu:
-            self.gpu.forget(column, keys, spare)
+        # RAM goes first, since the GPU takes its misses from there.
+        for cache in reversed(self.caches()) if column.placement.gpu else [self.ram]:
+            cache.forget(column, keys, spare)
 
     def _open_table(self, name: str, table: TableState, kept: dict[str, Column]) -> LiveTable:
         columns = {
@@ -237,8 +246,8 @@ class Catalog:
         placement = self.options.placement(table) if role == ROWS else _HOST_ONLY
         column = Column(self.folder, state, number, placement)
         self._numbers.add(number)
-        for tier in self.tiers():
-            tier.slots.add_column(number, column.width)
+        for cache in self.caches():
+            cache.slots.add_column(number, column.width)
         return column
 
     def _close_column(self, column: Column) -> None:

@@ -4,19 +4,21 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any, TypeVar
 
 from embertier.errors import CorruptionError, Error, StateError
 from embertier.store.catalog import Catalog
-from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import Blob, Version
-from embertier.store.options import Options
+from embertier.store.files.folder import Action, Folder
+from embertier.store.files.manifest import Blob, Edit, Version, random_name
+from embertier.store.options import Opening, Options
 from embertier.store.system import forking
 from embertier.store.system.signals import uninterrupted
 from embertier.store.system.workers import Workers
+from embertier.store.tiers.disk import DiskTier
 from embertier.store.tiers.placing import settle_placement
 from embertier.store.tiers.ram import RamTier
+from embertier.store.tiers.tier import Tier
 from embertier.store.upkeep import history, hotset
 from embertier.store.upkeep.compaction import Compactor
 from embertier.store.upkeep.warming import Warmer
@@ -30,32 +32,33 @@ _HOT_SET_SECONDS = 300.0
 class Engine:
     """Arguments arrive here already checked."""
 
-    def __init__(
-        self, path: Path, options: Options, readonly: bool, at: str | None, turn: int = 0
-    ) -> None:
-        gpu = remote = None
+    def __init__(self, opening: Opening, options: Options) -> None:
+        path, readonly, at, turn, writer_id = opening
+        below: Tier = DiskTier()
+        gpu = self.redis = None
         if options.remote is not None:
-            from embertier.store.tiers.remote import Remote
+            from embertier.store.tiers.remote import RedisTier
 
-            remote = Remote(options.remote)
-        host = RamTier(options.ram_bytes, options.threads, remote)
+            below = self.redis = RedisTier(options.remote, below)
+        ram = RamTier(options.ram_bytes, options.threads, below)
         if options.gpu_bytes:
             from embertier.store.tiers.gpu import GpuTier
 
-            gpu = GpuTier(options.gpu_bytes, options.device, host)
-        caches = {"ram": host.slots} | ({"gpu": gpu.slots} if gpu else {})
+            gpu = GpuTier(options.gpu_bytes, options.device, ram)
+        caches = {"ram": ram.slots} | ({"gpu": gpu.slots} if gpu else {})
 
         def accept(version: Version) -> None:
             settle_placement(options, caches, version, not readonly)
 
-        self.folder = Folder(path, not readonly, turn, lambda manifest: accept(manifest.head))
-        self.catalog = Catalog(self.folder, options, host, gpu)
+        self.folder = Folder(
+            options.storage, path, not readonly, turn, lambda manifest: accept(manifest.head)
+        )
+        self.catalog = Catalog(self.folder, options, ram, gpu, writer_id or random_name())
         self.writer = Writer(self.catalog)
         self.compactor = Compactor(self.catalog)
         self.warmer = Warmer(self.catalog)
         # Each is called as a commit begins, and may still write.
         self.participants: list[Callable[[], None]] = []
-        self.peers: Any = None  # if this is a shard, what layers and optimizers go through
         self.at = at
         self._tagged: tuple[list[Blob], Version] = [], Version()  # as it was last read
         self._depth = 0
@@ -63,9 +66,9 @@ class Engine:
         try:
             if readonly:
                 accept(self._on_newest(self.newest))
-            self._on_newest(self.follow)
+            self._on_newest(self._follow)
         except BaseException:
-            self.folder.unlock()
+            self.folder.close()
             raise
         forking.watch(self)
 
@@ -103,17 +106,28 @@ class Engine:
             except Error:
                 return True
 
-    def follow(self) -> None:
+    def _follow(self) -> None:
         if self._differs(version := self.newest()):
             self.catalog.move_to(version)
         self.catalog.store_id = self.folder.manifest.store
+
+    def try_to_follow(self) -> bool:
+        """Move to `newest`, unless a writer has removed one of its files since."""
+        try:
+            with self.catalog.writing:
+                self._follow()
+        except CorruptionError:
+            if not self.folder.reload():
+                raise
+            return False
+        return True
 
     def refresh(self) -> int:
         with self.catalog.writing:
             self.catalog.check_usable()
             if not self.folder.writable:
                 self.folder.reload()
-                self._on_newest(self.follow)
+                self._on_newest(self._follow)
             return self.catalog.version.number
 
     @contextmanager
@@ -133,7 +147,10 @@ class Engine:
         if files_changed:
             self.compactor.keep_up()
 
-    def commit(self, meta: dict[str, Any] | None, files: Files, tag: str | None) -> int:
+    def commit(
+        self, meta: dict[str, Any] | None, files: Files, tag: str | None, agree: Action | None
+    ) -> int:
+        """`agree` is as in `Folder.publish`, here and below."""
         catalog, folder = self.catalog, self.folder
         with self.writing():
             try:
@@ -147,15 +164,16 @@ class Engine:
                     if content is not None:
                         blobs[name] = folder.write_blob(content, ".bin")
                 version = replace(version, files=blobs, meta=version.meta if meta is None else meta)
-                attached = catalog.map_attached(version)
-                tags = folder.manifest.tags | ({tag: folder.write_tag(version)} if tag else {})
-                ready = folder.prepare(replace(folder.manifest, head=version, tags=tags))
-                folder.publish(ready, lambda: catalog.mark_committed(version, attached))
+                self._publish(version, {tag: version} if tag else {}, agree)
             finally:
                 catalog.sweep()
             if time.monotonic() > self._hot_set_saved + _HOT_SET_SECONDS:
                 self._save_hot_set()
             return version.number
+
+    def _publish(self, version: Version, tags: dict[str, Version], agree: Action | None) -> None:
+        take_on = partial(self.catalog.mark_committed, version, self.catalog.map_attached(version))
+        self.folder.publish(Edit(version, tags), take_on, agree)
 
     @contextmanager
     def amending(self) -> Iterator[None]:
@@ -172,9 +190,7 @@ class Engine:
                 yield
                 files = {column.state.uid: column.files for column in catalog.columns()}
                 version = catalog.version.with_columns(lambda c: replace(c, files=files[c.uid]))
-                attached = catalog.map_attached(version)
-                ready = folder.prepare(replace(folder.manifest, head=version))
-                folder.publish(ready, lambda: catalog.mark_committed(version, attached))
+                self._publish(version, {}, None)
             finally:
                 for column in catalog.columns():
                     column.files = column.state.files
@@ -189,18 +205,16 @@ class Engine:
                 if self.folder.writable:
                     self.catalog.sweep()
 
-    def set_tag(self, name: str, keep: bool) -> None:
+    def set_tag(self, name: str, keep: bool, agree: Action | None) -> None:
         with self.writing():
-            folder, tags = self.folder, dict(self.folder.manifest.tags)
-            if keep:
-                tags[name] = folder.write_tag(self.catalog.version)
-            else:
-                folder.tag(name)
-                del tags[name]
-            folder.publish(folder.prepare(replace(folder.manifest, tags=tags)))
+            if not keep:
+                self.folder.tag(name)  # which raises if there is none
+            self.folder.publish(
+                Edit(tags={name: self.catalog.version if keep else None}), None, agree
+            )
             self.catalog.sweep()
 
-    def restore(self, name: str) -> int:
+    def restore(self, name: str, agree: Action | None) -> int:
         catalog, folder = self.catalog, self.folder
         with self.writing():
             tagged = folder.tagged(name)
@@ -211,8 +225,7 @@ class Engine:
             try:
                 version = history.restored(catalog, tagged)
                 held = history.map_files(folder, version)  # a lost file must stop the commit
-                ready = folder.prepare(replace(folder.manifest, head=version))
-                folder.publish(ready, lambda: catalog.move_to(version))
+                folder.publish(Edit(version), lambda: catalog.move_to(version), agree)
                 del held
             finally:
                 catalog.sweep()
@@ -265,12 +278,12 @@ class Engine:
             catalog.unusable, catalog.tables, catalog.attached = reason, {}, {}
             if self.folder.writable:
                 catalog.sweep()
-            self.folder.unlock()
+            self.folder.close()
             self.warmer.close()
-            catalog.host.workers.close()
-            catalog.host.slots.release()
-            if catalog.host.remote:
-                catalog.host.remote.link.close()
+            catalog.ram.workers.close()
+            catalog.ram.slots.release()
+            if self.redis:
+                self.redis.link.close()
             if catalog.gpu:
                 catalog.gpu.close()
             catalog.gpu = None
@@ -289,10 +302,10 @@ class Engine:
     def become_child(self) -> None:
         """The parent's threads and its GPU context do not exist here."""
         catalog = self.catalog
-        self.folder.unlock(inherited=True)
+        self.folder.close()
         self.folder.read_only_because = "was inherited through fork(), so it is read-only here"
         self.compactor, self.warmer = Compactor(catalog), Warmer(catalog)
-        catalog.host.workers = Workers(catalog.options.threads)
+        catalog.ram.workers = Workers(catalog.options.threads)
         self._parents_gpu, catalog.gpu = catalog.gpu, None  # kept, as freeing it would call CUDA
         if self._parents_gpu and self._parents_gpu.dirty_bytes:
             self._shut_down("was forked while its newest rows were on the GPU; commit first")

@@ -5,10 +5,11 @@ row of key + i * _STEP. Being ordinary rows, ids are cached, committed and erase
 """
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
-from embertier.errors import BadValueError
+from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.cpu.hashing import Distinct, hash_strings
 from embertier.kernels.layout import Array
 from embertier.store.files.runs import RunSet
@@ -28,6 +29,26 @@ class Strings:
 
     text: Array
     offsets: Array
+
+    @classmethod
+    def of(cls, values: list[Any]) -> Self:
+        try:
+            if values and isinstance(values[0], bytes):  # as from HDF5, TensorFlow and Triton
+                values = list(map(bytes.decode, values))
+            encoded = list(map(str.encode, values))
+        except TypeError:
+            kind = bytes if isinstance(values[0], bytes) else str
+            other = next(value for value in values if not isinstance(value, kind))
+            raise BadTypeError(
+                f"string keys must all be strings, and {other!r:.60} is not"
+            ) from None
+        except (UnicodeEncodeError, UnicodeDecodeError) as error:
+            raise BadValueError(
+                f"the key {error.object!r:.60} is not valid Unicode or UTF-8"
+            ) from None
+        offsets = np.zeros(len(encoded) + 1, np.int64)
+        np.cumsum(np.fromiter(map(len, encoded), np.int64, len(encoded)), out=offsets[1:])
+        return cls(np.frombuffer(bytearray().join(encoded), np.uint8), offsets)
 
     def hashes(self) -> Array:
         keys = np.empty(len(self.offsets) - 1, np.int64)
@@ -58,17 +79,12 @@ def heads(disk: RunSet, keys: Array, workers: Workers) -> Array:
     return keys
 
 
-def _read(host: RamTier, column: Column, keys: Array) -> tuple[Array, Array]:
-    rows = np.empty((len(keys), _WIDTH), np.uint8)
-    return rows, host.read(column, keys, rows, np.ones(len(keys), np.int64))
-
-
-def _lengths(host: RamTier, column: Column, keys: Array) -> tuple[Array, Array]:
-    firsts, found = _read(host, column, keys)
+def _lengths(ram: RamTier, column: Column, keys: Array) -> tuple[Array, Array]:
+    firsts, found, _ = ram.lookup_stored(column, keys)
     return firsts.view("<u2")[found, 0].astype(np.int64), found
 
 
-def remember(host: RamTier, column: Column, keys: Array, strings: Strings) -> Change:
+def remember(ram: RamTier, column: Column, keys: Array, strings: Strings) -> Change:
     """The change that stores the strings that are new. Two strings with one hash are refused."""
     lengths = np.diff(strings.offsets)
     if lengths.max(initial=0) > MAX_ID_BYTES:
@@ -80,7 +96,7 @@ def remember(host: RamTier, column: Column, keys: Array, strings: Strings) -> Ch
     places = np.repeat(firsts * _WIDTH + 2, lengths) + _counting(lengths)
     rows.reshape(-1)[places] = strings.text[strings.offsets[0] : strings.offsets[-1]]
     distinct = Distinct(chunk_keys)
-    stored, found = _read(host, column, distinct.keys)
+    stored, found, _ = ram.lookup_stored(column, distinct.keys)
     kept = np.where(found[:, None], stored, rows[distinct.last])
     if (clash := (kept[distinct.inverse] != rows).any(axis=1)).any():
         culprit = strings[int(np.searchsorted(firsts, clash.argmax(), "right")) - 1]
@@ -88,16 +104,16 @@ def remember(host: RamTier, column: Column, keys: Array, strings: Strings) -> Ch
     return Change(column, distinct.keys[~found], rows, distinct.last[~found])
 
 
-def forget(host: RamTier, column: Column, keys: Array) -> Change:
+def forget(ram: RamTier, column: Column, keys: Array) -> Change:
     """The change that removes the strings of distinct keys."""
-    lengths, found = _lengths(host, column, keys)
+    lengths, found = _lengths(ram, column, keys)
     return Change(column, Distinct(_chunks(keys[found], lengths)[0]).keys)
 
 
-def recall(host: RamTier, column: Column, keys: Array) -> list[str | None]:
-    lengths, found = _lengths(host, column, keys)
+def recall(ram: RamTier, column: Column, keys: Array) -> list[str | None]:
+    lengths, found = _lengths(ram, column, keys)
     chunk_keys, firsts = _chunks(keys[found], lengths)
-    text = _read(host, column, chunk_keys)[0].tobytes()
+    text = ram.lookup_stored(column, chunk_keys).rows.tobytes()
     spans = zip((firsts * _WIDTH + 2).tolist(), lengths.tolist(), strict=True)
     strings = (text[start : start + length].decode() for start, length in spans)
     return [next(strings) if known else None for known in found.tolist()]

@@ -5,9 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from embertier.errors import BadTypeError, BadValueError
+from embertier.store.files.local import LocalStorage
+from embertier.store.files.storage import Storage
 from embertier.store.plans import Plan, usable_gpu
 from embertier.store.system import cgroups
 
@@ -91,8 +94,18 @@ def _parse_placement(given: Any, has_gpu: bool, is_planned: bool) -> dict[str, P
     return placements
 
 
+class Opening(NamedTuple):
+    path: Path
+    readonly: bool
+    at: str | None = None  # the tag that a reader shows
+    turn: int = 0  # that the other shards have reached, if this is one
+    writer_id: str = ""  # that they record their commits under
+
+
 class Options:
     """The checked arguments of `open`, with their defaults filled in."""
+
+    storage: Storage = LocalStorage()
 
     def __init__(
         self,

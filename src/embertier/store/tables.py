@@ -1,36 +1,21 @@
 """Writes and scans of one table, across all its columns."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from embertier.errors import BadValueError, ResyncError, StateError
-from embertier.kernels.cpu.encode import encode
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import FLOAT32, Array
 from embertier.store import ids
 from embertier.store.engine import Engine
-from embertier.store.files.manifest import IDS, ROWS, SEEN
+from embertier.store.files.manifest import IDS, ROWS
 from embertier.store.files.runs import RunSet
-from embertier.store.tiers.column import HIT_TIERS, Change, Column, LiveTable
+from embertier.store.tiers.column import HIT_TIERS, Change, Changes, LiveTable, TableStats
 
-
-def encoded(column: Column, keys: Array, rows: Array) -> Array:
-    """The stored bytes of finite float32 rows [n, dim], with fresh training state."""
-    if column.dtype == FLOAT32 and not column.fields:
-        return rows.view(np.uint8)
-    stored = np.zeros((len(rows), column.width), np.uint8)
-    if column.dtype == FLOAT32:
-        stored[:, : column.row_width] = rows.view(np.uint8)
-    elif (bad := encode(column.dtype, rows, stored)) >= 0:
-        raise BadValueError(
-            f"row {bad} (key {keys[bad]}) has values up to {np.abs(rows[bad]).max():g}, which "
-            f"overflow {column.state.dtype}; scale them down or use a wider dtype"
-        )
-    if SEEN in column.fields:
-        column.seen_in(stored)[:] = column.steps[SEEN]
-    return stored
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def upsert(
@@ -38,24 +23,20 @@ def upsert(
 ) -> None:
     """The caller is inside `engine.writing()`, as for `delete`."""
     distinct = Distinct(keys)
-    changes = [Change(table.rows, distinct.keys, encoded(table.rows, keys, rows), distinct.last)]
+    changes = [Change(table.rows, distinct.keys, table.rows.encode(keys, rows), distinct.last)]
     if strings:
         with engine.catalog.reading.shared():
-            changes.append(ids.remember(engine.catalog.host, table.columns[IDS], keys, strings))
+            changes.append(ids.remember(engine.catalog.ram, table.columns[IDS], keys, strings))
     engine.writer.apply(changes)
 
 
-def upsert_on_gpu(engine: Engine, table: LiveTable, keys: Array, rows: Any) -> bool:
-    """Write float32 rows [n, dim] that are on the GPU over its cached rows, if all is in order."""
+def upsert_on_gpu(engine: Engine, table: LiveTable, keys: Array, rows: "Tensor") -> bool:
+    """Write float32 rows [n, dim] that are on the GPU over its cached rows, if it has them all."""
     catalog, column = engine.catalog, table.rows
-    if not (catalog.gpu and column.placement.gpu and column.dtype == FLOAT32 and len(keys)):
-        return False
-    if column.fields or not catalog.gpu.device.holds(rows) or str(rows.dtype) != "torch.float32":
-        return False
-    if rows.shape != (len(keys), column.dim) or not rows.isfinite().all():
+    if not catalog.gpu or column.dtype != FLOAT32 or column.fields or not len(keys):
         return False
     with catalog.reading.exclusive():
-        if written := catalog.gpu.overwrite(column, keys, rows.detach().contiguous()):
+        if written := catalog.gpu.overwrite(column, keys, rows):
             catalog.touch(column, keys)
     return written
 
@@ -65,7 +46,7 @@ def delete(engine: Engine, table: LiveTable, keys: Array) -> None:
     keys = Distinct(keys).keys
     with engine.catalog.reading.shared():
         changes = [
-            ids.forget(engine.catalog.host, column, keys) if role == IDS else Change(column, keys)
+            ids.forget(engine.catalog.ram, column, keys) if role == IDS else Change(column, keys)
             for role, column in table.columns.items()
         ]
     engine.writer.apply(changes)
@@ -91,7 +72,7 @@ def scan(engine: Engine, name: str) -> Iterator[tuple[Array, Array]]:
     )
 
 
-def changes(engine: Engine, name: str, since: int) -> Iterator[tuple[Array, Array, Array]]:
+def changes(engine: Engine, name: str, since: int) -> Iterator[Changes]:
     with engine.catalog.writing:
         column, version = engine.catalog.table(name).rows, engine.catalog.version
         state = column.state
@@ -106,8 +87,8 @@ def changes(engine: Engine, name: str, since: int) -> Iterator[tuple[Array, Arra
         return map(column.decode_records, disk.scan(since))
 
 
-def describe(engine: Engine, table: LiveTable) -> dict[str, Any]:
-    tiers = {"gpu": engine.catalog.gpu, "ram": engine.catalog.host}
+def describe(engine: Engine, table: LiveTable) -> TableStats:
+    tiers = {"gpu": engine.catalog.gpu, "ram": engine.catalog.ram}
     held = {
         name: {
             role: tier.slots.held(c.number) if tier else (0, 0) for role, c in table.columns.items()
@@ -133,7 +114,7 @@ def are_cached(engine: Engine, name: str, keys: Array) -> Array:
         column = catalog.table(name).rows
         if catalog.holds_all(column):
             return ~cached
-        for tier in catalog.tiers():
-            with tier.latch.shared():
-                cached |= tier.slots.words(column.number, keys) != 0
+        for cache in catalog.caches():
+            with cache.latch.shared():
+                cached |= cache.slots.words(column.number, keys) != 0
     return cached

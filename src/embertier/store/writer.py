@@ -14,9 +14,9 @@ from embertier.store.files.manifest import Run
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import empty_batch, row_addresses, write_run
 from embertier.store.tiers.column import Change, Column
+from embertier.store.tiers.merges import waits_for_deletions
 from embertier.store.tiers.sizing import cost_of
 from embertier.store.tiers.slots import Demand
-from embertier.store.upkeep.merges import waits_for_deletions
 
 # So much of a full cache may wait to be written. In training, the dirty rows are the hot ones.
 _DIRTY_SHARE, _TRAINING_DIRTY_SHARE = 0.25, 0.6
@@ -33,8 +33,7 @@ class Writer:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._host, self._slots = catalog.host, catalog.host.slots
-        self._dirty_rows = self._dirty_bytes = 0  # upper bounds
+        self._ram, self._slots = catalog.ram, catalog.ram.slots
         self._dirty_share = _DIRTY_SHARE
 
     def apply(self, changes: Sequence[Change], spill: bool = True) -> None:
@@ -55,7 +54,7 @@ class Writer:
         small = size <= self._slots.arena_bytes // _BYPASS_SHARE
         if self._apply_cached(changes, growth, evict=small and self._excess(size) <= 0):
             return
-        if small and spill and self._dirty_rows:
+        if small and spill and self._ram.dirty_rows:
             self._relieve(size)
             if self._apply_cached(changes, growth, evict=True):
                 return
@@ -70,20 +69,13 @@ class Writer:
         if self._slots.overflowed and self._excess(0) > 0:
             self._relieve(0)
 
-    def claim(self, column: Column, keys: Array) -> Array:
-        """The addresses of rows in RAM, or 0, to change in place while `reading` is exclusive."""
-        addresses, fresh = self._slots.claim(column.number, keys)
-        self._note_dirty(column, fresh)
-        self._catalog.pending = True
-        return addresses
-
     def spill(self, columns: Iterable[Column]) -> None:
         """Write the dirty rows in RAM to spill runs. Lookups go on meanwhile."""
         for column in columns:
             if column.dirty:
                 self._spill(column)
-        self._dirty_rows = sum(len(column.dirty) for column in self._catalog.columns())
-        self._dirty_bytes = sum(map(_dirty_bytes, self._catalog.columns()))
+        self._ram.dirty_rows = sum(len(column.dirty) for column in self._catalog.columns())
+        self._ram.dirty_bytes = sum(map(_dirty_bytes, self._catalog.columns()))
         self._catalog.sweep()
 
     def write_back(self, among: tuple[Column, Array] | None = None) -> None:
@@ -98,7 +90,7 @@ class Writer:
         self.spill(columns)
 
     def _excess(self, size: int) -> float:
-        return self._dirty_bytes + size - self._dirty_share * self._slots.arena_bytes
+        return self._ram.dirty_bytes + size - self._dirty_share * self._slots.arena_bytes
 
     def _relieve(self, size: int) -> None:
         """Spill the fullest columns only, which makes few files and large ones."""
@@ -110,19 +102,14 @@ class Writer:
         self.spill(chosen)
 
     def _bound_key_lists(self) -> None:
-        if 8 * self._dirty_rows > self._slots.arena_bytes // _KEY_LIST_SHARE + _KEY_LIST_BYTES:
+        if 8 * self._ram.dirty_rows > self._slots.arena_bytes // _KEY_LIST_SHARE + _KEY_LIST_BYTES:
             self.spill(self._catalog.columns())
-
-    def _note_dirty(self, column: Column, fresh: Array) -> None:
-        column.dirty.frombytes(fresh.tobytes())
-        self._dirty_rows += len(fresh)
-        self._dirty_bytes += len(fresh) * cost_of(column.width)
 
     def _growth(self, change: Change) -> int:
         """How the count of rows will change. A deletion is cut down to the keys that exist."""
         if change.added is not None:
             return change.added
-        exist = self._host.exist(change.column, change.keys)
+        exist = self._ram.exist(change.column, change.keys)
         if change.rows is None:
             change.keys = change.keys[exist]
             return -len(change.keys)
@@ -148,7 +135,7 @@ class Writer:
             for change, added in zip(changes, growth, strict=True):
                 column = change.column
                 pin = PINNED if column.placement.whole == "ram" else 0
-                self._note_dirty(column, change.keys[self._put(change, added, DIRTY | pin)])
+                self._ram.note_dirty(column, change.keys[self._put(change, added, DIRTY | pin)])
             self._tell_gpu(changes)
         return True
 
@@ -215,7 +202,7 @@ class Writer:
         for start in range(0, len(keys), len(out)):
             piece = keys[start : start + len(out)]
             new = np.append(not start or piece[0] != keys[start - 1], piece[1:] != piece[:-1])
-            with self._host.latch.shared():  # a reader's admission may move rows
+            with self._ram.latch.shared():  # a reader's admission may move rows
                 words = self._slots.words(column.number, piece)
                 dirty = new & (words & DIRTY != 0)
                 sources = self._slots.addresses(words[dirty])
@@ -230,9 +217,9 @@ class Writer:
             hashing.to_keys(keys)
             spills = column.spills + self._run(column, self._dirty_records(column, keys))
             disk = self._view(column, spills)
-            with self._host.latch.exclusive():
+            with self._ram.latch.exclusive():
                 column.spills, column.disk = spills, disk
-                self._host.changes += 1
+                self._ram.changes += 1
                 self._slots.clean(column.number, keys, keep=column.placement.ram)
         except BaseException:
             column.dirty.frombytes(keys.tobytes())

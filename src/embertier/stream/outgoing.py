@@ -6,42 +6,41 @@ from typing import Any
 
 import numpy as np
 
+from embertier.api.store import Store
 from embertier.errors import BadValueError
 from embertier.formats.names import hps_topic
-from embertier.kernels.layout import RECORD_HEAD
 from embertier.search.attributes import PREFIX
-from embertier.search.saved import DESCRIPTION, Description
-from embertier.store.engine import Engine
 from embertier.store.files.manifest import IDS, ROWS, Blob, random_name
-from embertier.store.files.segment import keys_in, stamps_in
-from embertier.store.tiers.column import Column
 from embertier.stream import messages
 from embertier.stream.sending import Message, Refused
 
 
-def files_of(engine: Engine) -> dict[str, dict[str, Blob]]:
+def files_of(store: Store) -> dict[str, dict[str, Blob]]:
     """The files that travel, by table: its attributes, and under "" the commit's own."""
-    own = {
-        name: {n: blob for n, blob in table.rows.files.items() if n.startswith(PREFIX)}
-        for name, table in engine.catalog.tables.items()
+    status = store._backend.status
+    attributes = {
+        table: {name: b for name, b in status.state(table).files.items() if name.startswith(PREFIX)}
+        for table in store
     }
-    return {"": engine.catalog.version.files, **own}
+    return {"": status.version.files, **attributes}
 
 
 class Outgoing:
-    def __init__(self, engine: Engine, since: int) -> None:
-        self._engine, self._since = engine, since
+    """The store is a reader."""
+
+    def __init__(self, store: Store, since: int) -> None:
+        self._store, self._backend, self._since = store, store._backend, since
+        self._version = store._backend.status.version
         self.counts = dict.fromkeys(("rows", "deletes", "files"), 0)
 
-    def _feed(self, column: Column) -> Iterator[Any]:
-        """If the feed no longer reaches back so far, all that the column has."""
-        return column.disk.scan(-1 if self._since < column.state.horizon else self._since)
+    def _start(self, table: str, role: str) -> int:
+        """If a column's feed no longer reaches back so far, all that it has is sent."""
+        return 0 if self._since < self._version.tables[table].columns[role].horizon else self._since
 
     def ours(self, topic: str, sent: set[str]) -> Iterator[Message]:
         """`sent` names the files that replicas have. One partition keeps all in order."""
-        catalog = self._engine.catalog
-        stamp = {"store": catalog.store_id, "since": self._since, "commit": catalog.version.number}
-        stamp["attempt"] = random_name()[:16]
+        stamp = {"store": self._backend.status.store_id, "since": self._since}
+        stamp |= {"commit": self._version.number, "attempt": random_name()[:16]}
         for number, (header, *payload) in zip(count(), self._parts(sent)):
             yield topic, 0, messages.encode({**stamp, "number": number, **header}, *payload)
 
@@ -49,25 +48,24 @@ class Outgoing:
         """Its size is the user's doing, and it would be refused only after all the rows."""
         if (size := len(messages.encode(self._end()))) > most_bytes:
             raise Refused(
-                f"the meta and the list of files of version {self._engine.catalog.version.number} "
+                f"the meta and the list of files of version {self._version.number} "
                 f"take {size:,} bytes, and a message may have {most_bytes:,}; commit large values "
                 "in files= and not in meta, or raise the setting message.max.bytes and the topic's "
                 "max.message.bytes"
             )
 
     def _parts(self, sent: set[str]) -> Iterator[tuple[Any, ...]]:
-        catalog, folder, files = self._engine.catalog, self._engine.folder, files_of(self._engine)
-        tables = {name: self._form(name) for name in catalog.tables}
-        yield ({"kind": "begin", "tables": tables, "writers": catalog.version.writers},)
-        for name, table in catalog.tables.items():
+        tables = {name: self._form(name) for name in self._version.tables}
+        yield ({"kind": "begin", "tables": tables, "writers": self._version.writers},)
+        for name, table in self._version.tables.items():
             for role in (IDS, ROWS):  # a row never shows before its string does
                 if role in table.columns:
-                    yield from self._records(table.columns[role], {"table": name, "role": role})
-        for table_name, own in files.items():
-            for name, blob in own.items():
+                    yield from self._records(name, role)
+        for table_name, blobs in files_of(self._store).items():
+            for name, blob in blobs.items():
                 if blob.name not in sent:
                     self.counts["files"] += 1
-                    content = folder.map(blob.name, blob.size).whole(blob.crc)
+                    content = self._backend.status.read(blob)
                     for start in range(0, max(blob.size, 1), messages.PAYLOAD_BYTES):
                         piece = content[start : start + messages.PAYLOAD_BYTES]
                         yield {"kind": "file", "table": table_name, "name": name}, piece
@@ -76,31 +74,28 @@ class Outgoing:
     def _end(self) -> dict[str, Any]:
         listed = {
             table: {name: [blob.size, blob.crc] for name, blob in blobs.items()}
-            for table, blobs in files_of(self._engine).items()
+            for table, blobs in files_of(self._store).items()
             if blobs
         }
-        return {"kind": "end", "files": listed, "meta": self._engine.catalog.version.meta}
+        return {"kind": "end", "files": listed, "meta": self._version.meta}
 
     def _form(self, name: str) -> dict[str, Any]:
-        table = self._engine.catalog.table(name)
-        state, metric = table.rows.state, ""
-        if DESCRIPTION in state.files:
-            metric = Description.among(self._engine.folder, state.files).metric
-        whole = [role for role, own in table.columns.items() if self._since < own.state.horizon]
-        form = {"dim": state.dim, "dtype": state.dtype, "default": state.default}
-        return {**form, "key_type": table.key_type, "index": metric, "whole": whole}
+        table, columns = self._store[name], self._version.tables[name].columns
+        form = {field: getattr(table, field) for field in ("dim", "dtype", "default", "key_type")}
+        whole = [role for role, column in columns.items() if self._since < column.horizon]
+        return {**form, "index": self._backend.indexes.metric(name), "whole": whole}
 
-    def _records(self, column: Column, about: Mapping[str, str]) -> Iterator[tuple[Any, ...]]:
-        step = messages.PAYLOAD_BYTES // (8 + column.row_width)
-        for batch in self._feed(column):
-            dead = stamps_in(batch) & 1 == 1
-            for kind, records in (("rows", batch[~dead]), ("deletes", batch[dead])):
-                width = column.row_width if kind == "rows" else 0
-                self.counts[kind] += len(records) * (about["role"] == ROWS)
-                for start in range(0, len(records), step):
-                    own = records[start : start + step]
-                    rows = own[:, RECORD_HEAD : RECORD_HEAD + width]
-                    yield {"kind": kind, **about}, keys_in(own).tobytes(), rows.tobytes()
+    def _records(self, table: str, role: str) -> Iterator[tuple[Any, ...]]:
+        for keys, rows, dead in self._backend.records.changes(
+            table, role, self._start(table, role)
+        ):
+            step = messages.PAYLOAD_BYTES // (8 + rows.shape[1])
+            for kind, chosen, payload in (("rows", ~dead, rows), ("deletes", dead, rows[:, :0])):
+                header, picks = {"kind": kind, "table": table, "role": role}, np.flatnonzero(chosen)
+                self.counts[kind] += len(picks) * (role == ROWS)
+                for start in range(0, len(picks), step):
+                    part = picks[start : start + step]
+                    yield header, keys[part].tobytes(), payload[part].tobytes()
 
     def hps(
         self, model: str, key_type: str, partitions: Mapping[str, int], also_by_remainder: bool
@@ -109,10 +104,10 @@ class Outgoing:
 
         Nothing orders two partitions, so a key must go to each one that may have an older row.
         """
-        for name, table in self._engine.catalog.tables.items():
-            topic = hps_topic(model, name)
-            step = (messages.HPS_BYTES - 8) // (8 + 4 * table.rows.dim)
-            for keys, rows, deleted in map(table.rows.decode_records, self._feed(table.rows)):
+        for name in self._store:
+            topic, table = hps_topic(model, name), self._store[name]
+            step = (messages.HPS_BYTES - 8) // (8 + 4 * table.dim)
+            for keys, rows, deleted in table.changes(self._start(name, ROWS)):
                 if key_type == "uint32" and (keys[~deleted] >> 32).any():
                     raise BadValueError(
                         f"table {name!r} has keys that do not fit uint32; see --hps-keys"
@@ -122,13 +117,9 @@ class Outgoing:
                 homes = messages.hps_partitions(keys, partitions[name])
                 others = keys % partitions[name] if also_by_remainder else homes
                 for partition in np.union1d(homes, others).tolist():
-                    picks = np.flatnonzero(
-                        ((homes == partition) | (others == partition)) & ~deleted
-                    )
+                    is_due = (homes == partition) | (others == partition)
+                    picks = np.flatnonzero(is_due & ~deleted)
                     for start in range(0, len(picks), step):
                         part = picks[start : start + step]
-                        yield (
-                            topic,
-                            partition,
-                            messages.encode_hps(keys[part], rows[part], key_type),
-                        )
+                        message = messages.encode_hps(keys[part], rows[part], key_type)
+                        yield topic, partition, message

@@ -104,7 +104,9 @@ class Publisher(AbstractContextManager["Publisher"]):
         self._store = embertier.open(path, ram="1MiB", readonly=True)
         self._brokers, self._hps, self._hps_keys = brokers, hps, hps_keys
         self.topic = kafka.check_topic(
-            hps_topic(hps, "") if hps else topic or kafka.own_topic(self._store._catalog.store_id)
+            hps_topic(hps, "")
+            if hps
+            else topic or kafka.own_topic(self._store._backend.status.store_id)
         )
         newest = self._store.version
         self._since = None if since is None else whole_number(since, "since", 0, newest)
@@ -146,7 +148,7 @@ class Publisher(AbstractContextManager["Publisher"]):
                 stop.wait(next(waits) if getattr(error, "errno", None) else _RETRY_SECONDS)
 
     def _publish(self, stop: threading.Event | None) -> dict[str, int]:
-        engine, version = self._store._engine, self._store.refresh()
+        version = self._store.refresh()
         with self._turn() as path:
             cursor = _Cursor.read(path, self._since)
             if (since := cursor.version) > version:
@@ -154,11 +156,11 @@ class Publisher(AbstractContextManager["Publisher"]):
                     f"version {since} was published, but the store is at {version}, as after going "
                     "back to a backup; publish a snapshot of it, to new replicas"
                 )
-            outgoing = Outgoing(engine, since)
+            outgoing = Outgoing(self._store, since)
             if since < version:
                 self._sender.send(self._messages(outgoing, cursor), stop)
                 cursor.files = {
-                    b.name for blobs in files_of(engine).values() for b in blobs.values()
+                    b.name for blobs in files_of(self._store).values() for b in blobs.values()
                 }
             if since < version or self._since is not None:
                 cursor.version = self._since = version  # so a full disk makes it send nothing twice

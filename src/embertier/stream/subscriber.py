@@ -33,7 +33,7 @@ _log = logging.getLogger("embertier")
 
 
 def saved_state(store: Store) -> dict[str, Any]:
-    if SUBSCRIBER not in store._catalog.version.files:
+    if SUBSCRIBER not in store._backend.status.version.files:
         return {}
     state: dict[str, Any] = json.loads(store.read_file(SUBSCRIBER))
     check_format("the replica's progress", state["format"], FORMAT)
@@ -41,7 +41,7 @@ def saved_state(store: Store) -> dict[str, Any]:
 
 
 def _first_progress(store: Store) -> Progress:
-    manifest = store._engine.folder.manifest
+    manifest = store._backend.status.manifest
     writers = list(manifest.head.writers)
     if manifest.origin:
         return Progress(manifest.origin.store, manifest.origin.version, writers=writers)
@@ -79,7 +79,7 @@ class Subscriber(AbstractContextManager["Subscriber"]):
         if not isinstance(store, Store):
             raise BadTypeError(f"a subscriber takes an open store, not {store!r:.60}")
         kafka.check_hps_keys(hps_keys)
-        store._engine.folder.check_writable()
+        store._backend.status.check_writable()
         self._store, self._hps, self._hps_keys, self._skip_lost = store, hps, hps_keys, skip_lost
         state = saved_state(store)
         progress = Progress(**state["progress"]) if state else _first_progress(store)
@@ -88,7 +88,9 @@ class Subscriber(AbstractContextManager["Subscriber"]):
             raise BadValueError(
                 "an empty store does not know its source; start from a snapshot, or name the topic"
             )
-        self.topic = kafka.check_topic(topic or kafka.own_topic(source or store._catalog.store_id))
+        self.topic = kafka.check_topic(
+            topic or kafka.own_topic(source or store._backend.status.store_id)
+        )
         self._counts, self._lag, self._log_at = Counter[str](), 0.0, 0.0
         self._alarm: Error | None = None
         self._after_loss = False
@@ -182,7 +184,7 @@ class Subscriber(AbstractContextManager["Subscriber"]):
 
     def _commit(self) -> None:
         incoming = self._incoming
-        if self._safe != self._saved or self._store._catalog.pending:
+        if self._safe != self._saved or self._store._backend.status.is_pending:
             state = {"format": FORMAT, **self._safe, "progress": asdict(self._safe["progress"])}
             self._store.commit(
                 incoming.meta, files={**incoming.attach, SUBSCRIBER: json.dumps(state).encode()}

@@ -30,9 +30,8 @@ def _sightings(column: Column) -> Iterator[Array]:
 
 
 def _unseen(engine: Engine, column: Column, keys: Array, since: int) -> Array:
-    engine.writer.write_back((column, keys))
     with engine.catalog.reading.shared():
-        stored, found = engine.catalog.host.peek(column, keys)
+        stored, found, _ = engine.catalog.read(column, keys)
     unseen: Array = keys[found & (column.seen_in(stored) <= since)]
     return unseen
 
@@ -53,7 +52,7 @@ def _expire(engine: Engine, table: LiveTable, after: int) -> None:
         schedule: Schedule | None = column.derived.get(SEEN)
         if schedule is None or now - after >= schedule.made_at:
             engine.writer.flush([column])
-            schedule = column.derived[SEEN] = Schedule(engine.folder.data, now, _sightings(column))
+            schedule = column.derived[SEEN] = Schedule(engine.folder, now, _sightings(column))
         for due in schedule.take(now - after):
             for keys in np.split(due, range(size, len(due), size)):
                 unseen = _unseen(engine, column, keys, now - after)

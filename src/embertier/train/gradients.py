@@ -74,9 +74,14 @@ class RowGradients:
 
     def addresses(self) -> tuple[int, int, int, int]:
         """Their fields in a step's job. They are on the host."""
-        if not isinstance(own := self._values, Terms):
-            return address(own), 0, 0, 0
-        return 0, address(own.ends), address(own.terms), len(own.scales) and address(own.scales)
+        if not isinstance(values := self._values, Terms):
+            return address(values), 0, 0, 0
+        return (
+            0,
+            address(values.ends),
+            address(values.terms),
+            len(values.scales) and address(values.scales),
+        )
 
     def is_finite(self) -> Any:
         """A bool, or a tensor of one that does not make the host wait for its device yet."""
@@ -88,5 +93,5 @@ class RowGradients:
 
 
 def are_finite(gradients: Sequence[RowGradients]) -> bool:
-    answers = [own.is_finite() for own in gradients]
+    answers = [table.is_finite() for table in gradients]
     return all(answers)

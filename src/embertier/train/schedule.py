@@ -1,13 +1,12 @@
 """Keys by the step at which they were last seen, in a scratch file that has no name."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
 from embertier.errors import storage_errors
 from embertier.kernels.layout import Array
+from embertier.store.files.folder import Folder
 
 _CHUNK_KEYS = 1 << 18
 
@@ -27,10 +26,10 @@ def _chunks(batches: Iterable[Array]) -> Iterator[Array]:
 class Schedule:
     """Made from int64 batches [2, n] of steps and keys. It is whole for steps before `made_at`."""
 
-    def __init__(self, folder: Path, made_at: int, batches: Iterable[Array]) -> None:
+    def __init__(self, folder: Folder, made_at: int, batches: Iterable[Array]) -> None:
         self.made_at = made_at
         self._chunks: list[Array] = []  # each in order of steps
-        with storage_errors(folder), tempfile.TemporaryFile(dir=folder) as file:
+        with storage_errors(folder.data), folder.storage.scratch(folder.data) as file:
             ends = []
             for chunk in _chunks(batches):
                 file.write(chunk.take(np.argsort(chunk[0]), axis=1).data)

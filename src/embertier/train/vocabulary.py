@@ -3,17 +3,16 @@
 import hashlib
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embertier.errors import BadValueError
 from embertier.kernels.cpu import hashing, optimize
 from embertier.kernels.layout import INT8, MAX_WIDTH, RECORD_HEAD, Array
-from embertier.store import tables
 from embertier.store.catalog import Catalog
 from embertier.store.engine import Engine
-from embertier.store.files.manifest import COUNTS, ROWS, SEEN
+from embertier.store.files.manifest import COUNTS, SEEN
 from embertier.store.tiers.column import Change, Column, LiveTable
 
 MAX_MIN_COUNT = 1 << 24  # counts are float32
@@ -79,15 +78,14 @@ def prepare(engine: Engine, name: str, vocabulary: Vocabulary) -> LiveTable:
 
 def _sighted(column: Column, keys: Array, rows: Array, added: int) -> Change:
     """The change that writes float32 rows, as seen in the coming step."""
-    stored = tables.encoded(column, keys, rows)
+    stored = column.encode(keys, rows)
     if SEEN in column.fields:
         column.seen_in(stored)[:] += 1
     return Change(column, keys, stored, np.arange(len(keys)), added)
 
 
 def _counts(engine: Engine, column: Column, keys: Array) -> Array:
-    stored = np.empty((len(keys), column.width), np.uint8)
-    found = engine.catalog.host.read(column, keys, stored, np.ones(len(keys), np.int64))
+    stored, found, _ = engine.catalog.ram.lookup_stored(column, keys)
     return np.where(found, stored.view(np.float32)[:, 0], 0).astype(np.int64)
 
 
@@ -99,8 +97,8 @@ def hashed_ids(catalog: Catalog, column: Column) -> float:
 
     with catalog.reading.shared():
         dirty = np.unique(np.array(column.dirty, np.int64))
-        new, is_new = catalog.host.peek(column, dirty)
-        old, is_old = column.disk.read(dirty, catalog.host.workers)
+        new, is_new, _ = catalog.read(column, dirty)
+        old, is_old = column.disk.read(dirty, catalog.ram.workers)
         on_disk = sum(total(batch[:, RECORD_HEAD:]) for batch in column.disk.scan())
     return on_disk - total(old[is_old]) + total(new[is_new])
 
@@ -155,15 +153,18 @@ def admit(
     return admitted, created.rows, [created, *changes]
 
 
-def collision_rate(counts: dict[str, int]) -> float:
-    """The share of the hashed ids that came to a row which another had already."""
-    ids = counts.get(COUNTS, 0)
-    return max(ids - counts[ROWS], 0) / max(ids, 1)
+class Hashing(NamedTuple):
+    rows: int
+    ids: int  # that were hashed onto them
+
+    @property
+    def collision_rate(self) -> float:
+        """The share of the ids that came to a row which another had already."""
+        return max(self.ids - self.rows, 0) / max(self.ids, 1)
 
 
-def hashing_counts(catalog: Catalog, name: str) -> dict[str, int]:
-    """A table's rows, and the ids that were hashed onto them."""
+def hashing_of(catalog: Catalog, name: str) -> Hashing:
     with catalog.writing:
         table = catalog.table(name)
         ids = hashed_ids(catalog, table.columns[COUNTS]) if COUNTS in table.columns else 0
-        return {ROWS: table.rows.count, COUNTS: round(ids)}
+        return Hashing(table.rows.count, round(ids))

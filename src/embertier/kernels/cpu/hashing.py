@@ -1,5 +1,8 @@
 """Hashes of keys and strings, and deduplication."""
 
+from functools import cached_property
+from itertools import pairwise
+
 import numpy as np
 
 from embertier.kernels.cpu.jit import inline, kernel
@@ -108,7 +111,8 @@ class Distinct:
     """
 
     def __init__(self, keys: Array, bounds: Array | None = None) -> None:
-        longest = len(keys) if bounds is None else int(np.diff(bounds).max())
+        self.sizes: list[int] = [len(keys)] if bounds is None else np.diff(bounds).tolist()
+        longest = max(self.sizes)
         self.bounds: Array = np.array([0, longest] if bounds is None else bounds)
         results = np.empty((4, len(keys)), np.int64)
         _dedupe(keys, self.bounds, np.zeros(min(3 * longest, 2**32 - 1), np.uint32), results)
@@ -117,6 +121,11 @@ class Distinct:
         self.last: Array = results[1, :size]  # where each was last seen
         self.repeats: Array = results[2, :size]
         self.inverse: Array = results[3]  # self.keys[inverse] == keys
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """Of each part among the distinct keys."""
+        return [slice(*span) for span in pairwise(self.bounds.tolist())]
 
 
 @inline

@@ -4,9 +4,8 @@ Data files never change once written. A manifest names only files that are durab
 removed only after a durable manifest has stopped naming it.
 """
 
-import fcntl
-import logging
-import os
+import errno
+import re
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -25,11 +24,9 @@ from embertier.errors import (
 )
 from embertier.kernels.cpu import merge
 from embertier.store.files import shards
-from embertier.store.files.folder_lock import LOCK as LOCK
-from embertier.store.files.folder_lock import lock, was_written_here
-from embertier.store.files.local import MappedFile, flush_to_device
 from embertier.store.files.manifest import (
     Blob,
+    Edit,
     Manifest,
     Tag,
     Version,
@@ -37,14 +34,36 @@ from embertier.store.files.manifest import (
     load_version,
     random_name,
 )
-from embertier.store.files.shards import MANIFEST, PREPARED
-from embertier.store.system import mounts
+from embertier.store.files.shards import DATA, MANIFEST, PREPARED
+from embertier.store.files.storage import LOCK, MappedFile, Storage
 
-DATA = "data"
-_DATA_PATTERN = "[0-9a-f]" * 32 + ".*"
+Action = Callable[[], None]
+_DATA_FILE = re.compile(r"[0-9a-f]{32}\.")
 _COPY_BYTES = 8 << 20
 
-_log = logging.getLogger("embertier")
+
+def check_kind(storage: Storage, path: Path, writable: bool) -> None:
+    """Refuse a path that is no store, and that a writer could not make one."""
+    if (entry := storage.entry(path)) and not entry.is_folder:
+        raise BadValueError(f"{path} is a file; a store is a folder")
+    names = set(storage.names(path))
+    if MANIFEST in names or shards.survey(storage, path):
+        return
+    names -= {folder.name for folder in shards.folders_in(storage, path)}  # with no commit yet
+    if DATA in names and any(map(_DATA_FILE.match, storage.names(path / DATA))):
+        raise damaged(path / MANIFEST, "it is missing")
+    if names - {PREPARED, LOCK, "lost+found"}:
+        raise BadValueError(f"{path} is not empty and is not a store; use another folder")
+    if not writable:
+        raise BadValueError(f"there is no store at {path}")
+
+
+def make_for_good(storage: Storage, path: Path) -> None:
+    """Make a folder and its parents so that a power cut does not undo that."""
+    absent = [level for level in (path, *path.parents) if not storage.entry(level)]
+    storage.make_folder(path)
+    for level in absent:
+        storage.sync(level.parent)
 
 
 class Folder:
@@ -57,150 +76,124 @@ class Folder:
 
     def __init__(
         self,
+        storage: Storage,
         path: Path,
         writable: bool,
         turn: int = 0,
         accept: Callable[[Manifest], None] = lambda _: None,
     ) -> None:
-        self.path = path.absolute()
-        self.data = self.path / DATA
+        self.storage, self.path, self.writable = storage, path.absolute(), writable
+        self.data, self.manifest = self.path / DATA, Manifest(random_name())
         # After a failed fsync or a half-made commit, nothing on disk can be trusted.
         self.failure: BaseException | None = None
         self.read_only_because = "was opened with readonly=True"
-        self._lock: BinaryIO | None = None
+        self._lock, self._turn = ExitStack(), turn
         self._mapped: weakref.WeakValueDictionary[str, MappedFile] = weakref.WeakValueDictionary()
         self._unsynced: set[str] = set()
         self._tag_files: dict[Blob, set[str]] = {}
         self._in_use: set[str] = set()
-        self._text, self._turn = b"", turn
         self._fingerprint: object = None  # of the files that were last read
         self._shards: dict[Path, Manifest] = {}
-        self._on_nfs = False  # and a reader, whose files a writer may remove
-        # Set for a change that all shards make. It returns once all have prepared theirs.
-        self.vote: Callable[[], None] | None = None
         with storage_errors(self.path):
-            self.check_kind(self.path, writable)
+            check_kind(storage, self.path, writable)
             try:
                 if writable:
                     self._take_over(accept)
                 else:
                     self.reload()
-                    self._mind_nfs()
+                    storage.warn_reader(self.path)
             except BaseException:
-                self.unlock()
+                self.close()
                 raise
 
-    @staticmethod
-    def check_kind(path: Path, writable: bool) -> None:
-        if path.exists() and not path.is_dir():
-            raise BadValueError(f"{path} is a file; a store is a folder")
-        names = {entry.name for entry in path.iterdir()} if path.exists() else set()
-        if MANIFEST in names or shards.survey(path):
-            return
-        names -= {own.name for own in shards.folders_in(path)}  # which never had a commit
-        if DATA in names and any((path / DATA).glob(_DATA_PATTERN)):
-            raise damaged(path / MANIFEST, "it is missing")
-        if names - {PREPARED, LOCK, "lost+found"}:
-            raise BadValueError(f"{path} is not empty and is not a store; use another folder")
-        if not writable:
-            raise BadValueError(f"there is no store at {path}")
-
-    def _mind_nfs(self) -> None:
-        self._on_nfs = mounts.is_on_nfs(self.path)
-        if self._on_nfs and not was_written_here(self.path):
-            _log.warning(
-                "%s is on NFS, where a writer on another host can remove files under this reader, "
-                "which then fails or gets SIGBUS; beside a writer, read a snapshot on a local disk",
-                self.path,
-            )
-
     def _take_over(self, accept: Callable[[Manifest], None]) -> None:
-        def look() -> None:
-            if (self.path / MANIFEST).exists() or shards.survey(self.path):
+        storage, path = self.storage, self.path
+
+        def look() -> bool:
+            if exists := bool(storage.entry(path / MANIFEST) or shards.survey(storage, path)):
                 self.reload()
                 accept(self.manifest)
+            return exists
 
-        created = [level for level in (self.path, *self.path.parents) if not level.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_for_good(storage, path)
         look()  # refuse what is not ours before adding a file to it
-        self._lock = lock(self.path)
-        look()  # another writer may have been here meanwhile
-        if not (self.path / MANIFEST).exists() and shards.survey(self.path):
+        self._lock.enter_context(storage.lock(path))
+        if not look():  # another writer may have been here meanwhile
+            self.publish(Edit())
+            self.sync(path.parent)
+        elif self._shards:
             self._take_in_shards()
-        if not (self.path / MANIFEST).exists():
-            self.publish(self.prepare(Manifest(random_name())))
-            for level in {self.path, *created}:
-                self.sync(level.parent)
-        self.reload()
-        if self._text != (self.path / MANIFEST).read_bytes():
-            self.publish((self.manifest, self._text))  # which the other shards have done
-        self.data.mkdir(exist_ok=True)
-        self.sync(self.path)  # the last writer may have died between its rename and this
-        shards.check_superseded(self.path, self.manifest, shards.survey(self.path))
-        shards.remove(self.path)
+        elif self._turn and shards.read(storage, path, self._turn)[1]:
+            storage.rename(path / PREPARED, path / MANIFEST)  # as the other shards have done
+        storage.make_folder(self.data)
+        self.sync(path)  # the last writer may have died between its rename and this
+        shards.check_superseded(path, self.manifest, shards.survey(storage, path))
+        shards.remove(storage, path)
         self.sweep(strays=True)
 
     def _take_in_shards(self) -> None:
-        """Their files are linked where the file system can, and then no row is copied."""
-        with ExitStack() as held:
-            for folder in shards.whole_set(self.path):
-                held.enter_context(lock(folder))
+        """Their files are linked where the storage can, and then no row is copied."""
+        with ExitStack() as locks:
+            for folder in self._shards:
+                locks.enter_context(self.storage.lock(folder))
             self.reload()
-            self.data.mkdir(exist_ok=True)
+            self.storage.make_folder(self.data)
             tagged = {name: self.tagged(name) for name in self.manifest.tags}
             for version in (self.manifest.head, *tagged.values()):
                 for name in version.file_names():
-                    if not (self.data / name).exists():
-                        place = self._place_of(name)
-                        self.take(MappedFile(place, place.stat().st_size), link=True)
+                    if not self.storage.entry(self.data / name):
+                        self.take(self.map(name), link=True)
             self.sync(self.data)
-            self._shards, tags = {}, {name: self.write_tag(own) for name, own in tagged.items()}
-            self.publish(self.prepare(replace(self.manifest, tags=tags)))
+            self._shards = {}
+            self.publish(Edit(tags=tagged))
 
-    @property
-    def writable(self) -> bool:
-        return self._lock is not None
-
-    def unlock(self, inherited: bool = False) -> None:
-        """Stop being the writer. A forked child only lets go of its `inherited` descriptor."""
-        if self._lock:
-            if not inherited:  # a child that has not closed its copy yet must not keep the lock
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
-            self._lock.close()
-            self._lock = None
+    def close(self) -> None:
+        """Stop being the writer. What is mapped stays readable."""
+        self.writable = False
+        self._lock.close()
 
     def reload(self) -> bool:
         """Read the manifest if it has changed, and say whether it has."""
-        if (fingerprint := shards.fingerprint(self.path)) == self._fingerprint:
+        storage, path = self.storage, self.path
+        if (fingerprint := shards.fingerprint(storage, path)) == self._fingerprint:
             return False
-        before = self._text, self._shards
-        if not (self.path / MANIFEST).exists() and (found := shards.whole_set(self.path)):
+        before = self.manifest, self._shards
+        if not storage.entry(path / MANIFEST) and (found := shards.whole_set(storage, path)):
             parts = list(found.values())
             head = shards.joined([part.head for part in parts])
-            self.manifest = replace(parts[-1], head=head, shard=None)
-            self._text, self._shards = b"", found
+            self.manifest, self._shards = replace(parts[-1], head=head, shard=None), found
         else:
-            (self.manifest, self._text), self._shards = shards.read(self.path, self._turn), {}
+            self.manifest, self._shards = shards.read(storage, path, self._turn)[0], {}
         self._fingerprint = fingerprint
-        return (self._text, self._shards) != before
+        return (self.manifest, self._shards) != before
 
-    def _place_of(self, name: str) -> Path:
-        places = (folder / DATA / name for folder in self._shards)
-        return next(filter(Path.exists, places), self.data / name)
-
-    def map(self, name: str, size: int) -> MappedFile:
-        mapped = self._mapped.get(name)
-        if mapped is None:
-            mapped = self._mapped[name] = MappedFile(self._place_of(name), size, self._on_nfs)
+    def map(self, name: str, size: int | None = None) -> MappedFile:
+        """A data file, which must have that size if one is given."""
+        if (mapped := self._mapped.get(name)) is None:
+            places = (folder / DATA / name for folder in self._shards)
+            with storage_errors(self.data / name):
+                place = next(filter(self.storage.entry, places), self.data / name)
+                if size is None and (entry := self.storage.entry(place)):
+                    size = entry.size
+                try:
+                    mapped = self._mapped[name] = self.storage.map(place, size or 0)
+                except FileNotFoundError:
+                    raise damaged(place, "it is missing") from None
         return mapped
+
+    def read(self, blob: Blob) -> memoryview:
+        """All its bytes, checked and not copied."""
+        return self.map(blob.name, blob.size).whole(blob.crc)
 
     def files_of_tag(self, name: str) -> list[Blob]:
         return [self.tag(name).file, *(shard.tags[name].file for shard in self._shards.values())]
 
     def tagged(self, name: str) -> Version:
-        files = [(self.map(blob.name, blob.size), blob.crc) for blob in self.files_of_tag(name)]
-        own, *parts = (load_version(file.read(crc), file.path) for file, crc in files)
-        return shards.joined(parts) if parts else own
+        whole, *parts = (
+            load_version(bytes(self.read(blob)), self.data / blob.name)
+            for blob in self.files_of_tag(name)
+        )
+        return shards.joined(parts) if parts else whole
 
     def tag(self, name: str) -> Tag:
         if name not in self.manifest.tags:
@@ -221,7 +214,7 @@ class Folder:
     def create(self, name: str) -> Iterator[BinaryIO]:
         """Write a new data file, which becomes durable when a manifest first names it."""
         try:
-            with storage_errors(self.data / name), (self.data / name).open("xb") as file:
+            with storage_errors(self.data / name), self.storage.create(self.data / name) as file:
                 yield file
         except BaseException:
             self.remove([name])
@@ -235,7 +228,7 @@ class Folder:
         """
         if link:
             with suppress(OSError):  # another file system, one with no links, or the file is gone
-                os.link(file.path, self.data / file.path.name)
+                self.storage.link(file.path, self.data / file.path.name)
                 return
         with self.create(draft := random_name() + ".copy") as copy:
             for start in range(0, file.size, _COPY_BYTES):
@@ -245,7 +238,7 @@ class Folder:
                 copy.write(file.view(start, stop))
         self.sync(self.data / draft)
         with storage_errors(self.data):
-            (self.data / draft).replace(self.data / file.path.name)
+            self.storage.rename(self.data / draft, self.data / file.path.name)
         self._unsynced.remove(draft)
 
     def adopt(self, names: Iterable[str]) -> None:
@@ -259,27 +252,20 @@ class Folder:
         self.adopt([blob.name])
         return blob
 
-    def write_tag(self, version: Version) -> Tag:
-        blob = self.write_blob(dump(version), ".tag")
-        self._tag_files[blob] = version.file_names()
-        return Tag(version.number, blob)
-
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
             self._unsynced.discard(name)
             with suppress(OSError):  # the next writer sweeps what is left
-                (self.data / name).unlink()
+                self.storage.remove(self.data / name)
 
     def sync(self, path: Path) -> None:
         with storage_errors(path):
-            descriptor = os.open(path, os.O_RDONLY)
             try:
-                flush_to_device(descriptor)
+                self.storage.sync(path)
             except OSError as error:
-                self.failure = error
+                if error.errno not in (errno.EMFILE, errno.ENFILE):  # then no flush was begun
+                    self.failure = error
                 raise
-            finally:
-                os.close(descriptor)
 
     def sync_files(self, names: Iterable[str]) -> None:
         waiting = self._unsynced.intersection(names)
@@ -297,35 +283,49 @@ class Folder:
             names |= self._tag_files[tag.file] | {tag.file.name}
         return names
 
-    def prepare(self, manifest: Manifest) -> tuple[Manifest, bytes]:
-        """Make a manifest and all that it names durable, without anyone seeing it yet."""
-        self.check_writable()
-        self.sync_files(self._named_by(manifest))
-        if self.vote and (shard := manifest.shard):
-            manifest = replace(manifest, shard=replace(shard, turn=shard.turn + 1))
-        text = dump(manifest)
-        with storage_errors(self.path / PREPARED):
-            (self.path / PREPARED).write_bytes(text)
-        self.sync(self.path / PREPARED)
-        if self.vote:
-            self.sync(self.path)
-            self.vote()
-        return manifest, text
+    def _edited(self, edit: Edit) -> Manifest:
+        tags = dict(self.manifest.tags)
+        for name, version in edit.tags.items():
+            if version is None:
+                del tags[name]
+            else:
+                tags[name] = Tag(version.number, self.write_blob(dump(version), ".tag"))
+                self._tag_files[tags[name].file] = version.file_names()
+        old = self.manifest
+        store, head = edit.store or old.store, edit.head or old.head
+        return Manifest(store, head, tags, edit.origin or old.origin, edit.shard or old.shard)
 
-    def publish(
-        self, prepared: tuple[Manifest, bytes], then: Callable[[], None] | None = None
-    ) -> None:
-        """`then` brings the caller's own state in line. Until it has, no file may be swept."""
+    def publish(self, edit: Edit, then: Action | None = None, agree: Action | None = None) -> None:
+        """Make a new manifest durable, with all that it names, and then visible in one step.
+
+        Every commit, restore, compaction, tag, snapshot and change of shards ends here. `agree`
+        is for a change that several shards make: it is called between the two phases, and raises
+        to call the change off. `then` brings the caller's state in line, before any sweep.
+        """
+        self.check_writable()
+        manifest, prepared = self._edited(edit), self.path / PREPARED
+        if agree and (shard := manifest.shard):
+            manifest = replace(manifest, shard=replace(shard, turn=shard.turn + 1))
+        self.sync_files(self._named_by(manifest))
+        with storage_errors(prepared), self.storage.create(prepared) as file:
+            file.write(dump(manifest))
+        self.sync(prepared)
+        if agree:
+            self.sync(self.path)
+            agree()
         try:
             with storage_errors(self.path):
-                (self.path / PREPARED).replace(self.path / MANIFEST)
+                self.storage.rename(prepared, self.path / MANIFEST)
             self.sync(self.path)
-            self.manifest, self._text = prepared
+            self.manifest = manifest
             if then:
                 then()
         except BaseException as error:
             # Either manifest may be the true one, if it was renamed here or on another shard.
-            if self.vote or not os.path.lexists(self.path / PREPARED):
+            is_unsure = True
+            with suppress(OSError):
+                is_unsure = bool(agree) or not self.storage.entry(prepared)
+            if is_unsure:
                 self.failure = error
             raise
 
@@ -338,7 +338,7 @@ class Folder:
             return
         in_use = self._named_by(self.manifest).union(spills)
         if strays:
-            self._in_use.update(file.name for file in self.data.glob(_DATA_PATTERN))
+            self._in_use.update(filter(_DATA_FILE.match, self.storage.names(self.data)))
         self.remove(self._in_use - in_use)
         self._in_use = in_use
         self._tag_files = {t: names for t, names in self._tag_files.items() if t.name in in_use}

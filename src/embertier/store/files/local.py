@@ -1,35 +1,27 @@
-"""Mappings: of memory, and read-only and checked ones of a store's files."""
+"""Storage on the file system."""
 
-import ctypes
 import errno
 import fcntl
-import mmap
+import logging
 import os
-import sys
-import weakref
-import zlib
-from contextlib import suppress
+import shutil
+import socket
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-import numpy as np
+from embertier.errors import LockedError
+from embertier.store.files.mapping import map_file
+from embertier.store.files.storage import LOCK, Entry, MappedFile
+from embertier.store.system.mounts import is_nfs
 
-from embertier.errors import CorruptionError, damaged, storage_errors
-from embertier.store.system.mounts import kernel_text
-
-# Linux lets a process have only so many mappings, and thousands of tables can have more files.
-MAX_MAPPINGS = int(kernel_text(Path("/proc/sys/vm/max_map_count")) or sys.maxsize)
-_SMALL_BYTES = 64 << 10
-_mappings: set[int] = set()  # the addresses of those of all open stores
-
-# Python's own mmap keeps a descriptor open for each mapping, and a store has thousands of files.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_log = logging.getLogger("embertier")
 
 
-def flush_to_device(descriptor: int) -> None:
+def _flush_to_device(descriptor: int) -> None:
     os.fsync(descriptor)
     if hasattr(fcntl, "F_FULLFSYNC"):  # macOS, where fsync stops at the drive's own cache
         try:
@@ -39,101 +31,90 @@ def flush_to_device(descriptor: int) -> None:
                 raise
 
 
-def mappings_share() -> float:
-    """How much of the process's limit on mappings the stores' files take."""
-    return len(_mappings) / MAX_MAPPINGS
+def _last_writer(folder: Path) -> str:
+    with suppress(OSError), (folder / LOCK).open(errors="replace") as file:
+        return file.readline(400).rstrip("\n")
+    return ""
 
 
-def _unmap(address: int, size: int) -> None:
-    _mappings.discard(address)
-    _libc.munmap(address, size)
-
-
-class MappedFile:
-    """An immutable file of known size. It stays readable after a writer removes it.
-
-    On NFS that holds only for a writer on this host. Once a quarter of the process's mappings are
-    taken, a small file is read into memory instead.
-    """
-
-    def __init__(self, path: Path, size: int, on_nfs: bool = False) -> None:
-        self.path, self.size, self._on_nfs = path, size, on_nfs
-        self.address = 0
-        self.checked = False  # for its user, to check the content once
-        self._name = os.fsencode(path)
-        with storage_errors(path):
-            try:
-                file = path.open("rb", buffering=0)
-            except FileNotFoundError:
-                raise damaged(path, "it is missing") from None
-            with file:
-                status = os.fstat(file.fileno())
-                self._inode = status.st_ino
-                self._expect(status.st_size)
-                if 0 < size <= _SMALL_BYTES and mappings_share() > 1 / 4:
-                    self._copy = np.frombuffer(file.readall(), np.uint8).copy()
-                    self._expect(len(self._copy))
-                    self.address, self._on_nfs = self._copy.ctypes.data, False
-                elif size:
-                    self._map(file.fileno())
-
-    def _map(self, descriptor: int) -> None:
-        if mappings_share() > 7 / 8:  # with none left, not even a thread could start
-            raise OSError(
-                errno.ENOMEM,
-                f"the open stores have more files than the {MAX_MAPPINGS} memory mappings of a "
-                "process allow; raise the sysctl vm.max_map_count, or open fewer tables in one "
-                "process, and compact() them",
-            )
-        self.address = _libc.mmap(None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-        if self.address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        _mappings.add(self.address)
-        weakref.finalize(self, _unmap, self.address, self.size).atexit = False
-        _libc.madvise(self.address, self.size, mmap.MADV_RANDOM)
-
-    def _expect(self, size: int) -> None:
-        if size != self.size:
-            raise damaged(self.path, f"it has {size} bytes instead of {self.size}")
-
-    def check_size(self) -> None:
-        """Touching a mapping past the end of its file kills the process, so look first."""
+class LocalStorage:
+    def entry(self, path: Path) -> Entry | None:
         try:
-            self._expect(os.stat(self._name).st_size)  # noqa: PTH116  (on the miss path)
-        except OSError as error:  # if it was compacted away, the mapping keeps it whole
-            if error.errno not in (errno.ENOENT, errno.ESTALE):
-                raise
-            if self._on_nfs:
-                self._name = os.fsencode(self._kept_by_nfs())
+            status = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        identity = status.st_ino, status.st_mtime_ns
+        return Entry(status.st_size, stat.S_ISDIR(status.st_mode), status.st_nlink > 1, identity)
 
-    def _kept_by_nfs(self) -> Path:
-        """A file that is removed on the host that has it mapped is only renamed."""
-        for hidden in self.path.parent.glob(".nfs*"):
-            with suppress(OSError):
-                if hidden.stat().st_ino == self._inode:
-                    return hidden
-        raise CorruptionError(
-            f"{self.path} was removed by another host, and NFS does not keep it for this reader; "
-            "refresh(), or read a snapshot on a local disk"
-        )
+    def names(self, folder: Path) -> list[str]:
+        try:
+            return [path.name for path in folder.iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
-    def view(self, start: int = 0, stop: int | None = None) -> memoryview:
-        """Some bytes of the file, which stays mapped while the view lives."""
-        size = (self.size if stop is None else stop) - start
-        if not size:
-            return memoryview(b"")
-        letters = (ctypes.c_char * size).from_address(self.address + start)
-        letters.file = self  # type: ignore[attr-defined]
-        return memoryview(letters).cast("B")
+    def open(self, path: Path) -> BinaryIO:
+        return path.open("rb")
 
-    def whole(self, crc: int) -> memoryview:
-        """All the bytes, checked and not copied."""
-        self.check_size()
-        if self.address in _mappings:
-            _libc.madvise(self.address, self.size, mmap.MADV_NORMAL)
-        if zlib.crc32(self.view()) != crc:
-            raise damaged(self.path, "its checksum does not match")
-        return self.view()
+    def map(self, path: Path, size: int) -> MappedFile:
+        return map_file(path, size)
 
-    def read(self, crc: int) -> bytes:
-        return bytes(self.whole(crc))
+    def create(self, path: Path) -> BinaryIO:
+        path.unlink(missing_ok=True)  # another folder may share its bytes
+        return path.open("xb")
+
+    def scratch(self, folder: Path) -> BinaryIO:
+        return tempfile.TemporaryFile(dir=folder)
+
+    def make_folder(self, path: Path) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+
+    def link(self, source: Path, target: Path) -> None:
+        os.link(source, target)
+
+    def rename(self, source: Path, target: Path) -> None:
+        source.replace(target)
+
+    def remove(self, path: Path) -> None:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    def sync(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            _flush_to_device(descriptor)
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def lock(self, folder: Path, token: str = "") -> Iterator[None]:
+        process = os.getpid()
+        writer = f"process {process} on {socket.gethostname()}"
+        with (folder / LOCK).open("a+b", buffering=0) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                other = _last_writer(folder) or "another process"
+                raise LockedError(
+                    f"{folder} is open for writing in {'this very ' * (other == writer)}{other}; "
+                    "close it there, or open it with readonly=True"
+                ) from None
+            with suppress(OSError):  # a full disk must not keep out the writer who would free it
+                file.truncate(0)
+                file.write(f"{writer}\n{token}".encode())
+            try:
+                yield
+            finally:
+                # A forked child shares the lock. It must neither end it, nor keep it alive.
+                if os.getpid() == process:
+                    fcntl.flock(file, fcntl.LOCK_UN)
+
+    def warn_reader(self, folder: Path) -> None:
+        is_written_here = _last_writer(folder).endswith(f" on {socket.gethostname()}")
+        if not is_written_here and is_nfs(folder.stat().st_dev):
+            _log.warning(
+                "%s is on NFS, where a writer on another host can remove files under this reader, "
+                "which then fails or gets SIGBUS; beside a writer, read a snapshot on a local disk",
+                folder,
+            )

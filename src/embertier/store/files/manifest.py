@@ -3,7 +3,7 @@
 import json
 import secrets
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,10 @@ class ColumnState:
 class TableState:
     key_type: str
     columns: dict[str, ColumnState]
+
+    @property
+    def rows(self) -> ColumnState:
+        return self.columns[ROWS]
 
 
 @dataclass(frozen=True)
@@ -153,6 +157,17 @@ class Manifest:
     store: str
     head: Version = field(default_factory=Version)
     tags: dict[str, Tag] = field(default_factory=dict)
+    origin: Origin | None = None
+    shard: Shard | None = None
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A change to a manifest. What it leaves out stays as it is."""
+
+    head: Version | None = None
+    tags: Mapping[str, Version | None] = field(default_factory=dict)  # None removes a tag
+    store: str | None = None
     origin: Origin | None = None
     shard: Shard | None = None
 

@@ -12,7 +12,6 @@ from embertier.errors import damaged
 from embertier.kernels.cpu import merge, records
 from embertier.kernels.layout import ABSENT, RECORD_EXTRA, RECORD_HEAD, Array
 from embertier.store.files.folder import Folder
-from embertier.store.files.local import flush_to_device
 from embertier.store.files.manifest import FORMAT_VERSION, Run, Segment, random_name
 
 MAX_BYTES = 256 << 20  # so one step of a compaction needs little spare disk
@@ -138,7 +137,7 @@ def write_segment(
                 if not (held := (held + taken) % len(unwritten)):
                     file.write(unwritten.data)
                     if paced and not file.tell() % _PACE_BYTES:
-                        flush_to_device(file.fileno())
+                        folder.storage.sync(folder.data / name)
             count, newest, tombstones = count + len(batch), max(newest, commit), tombstones + dead
             if count >= most:
                 break

@@ -4,10 +4,9 @@ Each shard is a store. All prepare a change, and publish it once all have. So a 
 soon as one shard has published it, and any other then has it at least prepared.
 """
 
-import os
 import re
-import shutil
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,8 +21,9 @@ from embertier.store.files.manifest import (
     Version,
     load_manifest,
 )
+from embertier.store.files.storage import Storage
 
-MANIFEST, PREPARED = "MANIFEST", "MANIFEST.next"
+MANIFEST, PREPARED, DATA, HOT = "MANIFEST", "MANIFEST.next", "data", "HOT"
 _NAME = re.compile(r"shard-\d+-\d+")
 DERIVED = ".codes", ".changed"  # a column's files that go by one shard's rows, and can be remade
 
@@ -32,49 +32,42 @@ def name_of(generation: int, number: int) -> str:
     return f"shard-{generation}-{number}"
 
 
-def folders_in(root: Path) -> list[Path]:
-    return [own for own in sorted(root.glob("shard-*")) if _NAME.fullmatch(own.name)]
+def folders_in(storage: Storage, root: Path) -> list[Path]:
+    return [root / name for name in sorted(storage.names(root)) if _NAME.fullmatch(name)]
 
 
-def read(folder: Path, turn: int = 0) -> tuple[Manifest, bytes]:
-    """A store's manifest. A shard that has yet to publish `turn` gives the one it has prepared."""
+def read(storage: Storage, folder: Path, turn: int = 0) -> tuple[Manifest, bool]:
+    """A store's manifest, and whether it is only prepared, by a shard that is short of `turn`."""
     for name in (MANIFEST, PREPARED, MANIFEST):  # it may be published meanwhile
-        if name == MANIFEST or (folder / name).exists():
-            with storage_errors(folder / name):
-                text = (folder / name).read_bytes()
-            manifest = load_manifest(text, folder / name)
+        if name == MANIFEST or storage.entry(folder / name):
+            with storage_errors(folder / name), storage.open(folder / name) as file:
+                manifest = load_manifest(file.read(), folder / name)
             if (manifest.shard.turn if manifest.shard else 0) >= turn:
-                return manifest, text
+                return manifest, name == PREPARED
     raise damaged(folder, "it lacks a commit that the other shards have")
 
 
-def _identity(file: Path) -> tuple[object, ...] | None:
-    """Inodes are reused and clocks are coarse, so the first line's checksum is part of it."""
-    try:
-        descriptor = os.open(file, os.O_RDONLY)
-    except FileNotFoundError:
-        return None
-    try:
-        status = os.fstat(descriptor)
-        return status.st_ino, status.st_size, status.st_mtime_ns, os.read(descriptor, 32)
-    finally:
-        os.close(descriptor)
-
-
-def fingerprint(root: Path) -> object:
+def fingerprint(storage: Storage, root: Path) -> object:
     """What is cheap to find, and differs after any commit or change of tags in a store."""
+
+    def of(folder: Path) -> object:
+        # Inodes are reused and clocks are coarse, so the first line's checksum is part of it.
+        with suppress(FileNotFoundError), storage.open(folder / MANIFEST) as file:
+            return file.read(32), storage.entry(folder / MANIFEST)
+        return None
+
     with storage_errors(root):
-        return _identity(root / MANIFEST) or {f: _identity(f / MANIFEST) for f in folders_in(root)}
+        return of(root) or {folder: of(folder) for folder in folders_in(storage, root)}
 
 
-def survey(root: Path) -> list[Manifest]:
+def survey(storage: Storage, root: Path) -> list[Manifest]:
     """What the shards here have published."""
-    found = (read(own)[0] for own in folders_in(root) if (own / MANIFEST).exists())
-    return [own for own in found if own.shard]
+    begun = (folder for folder in folders_in(storage, root) if storage.entry(folder / MANIFEST))
+    return [manifest for folder in begun if (manifest := read(storage, folder)[0]).shard]
 
 
 def newest(shards: Iterable[Shard | None]) -> Shard | None:
-    return max(filter(None, shards), key=lambda own: (own.generation, own.turn), default=None)
+    return max(filter(None, shards), key=lambda shard: (shard.generation, shard.turn), default=None)
 
 
 def missing(root: Path, shard: Shard, number: int) -> CorruptionError:
@@ -84,46 +77,46 @@ def missing(root: Path, shard: Shard, number: int) -> CorruptionError:
     )
 
 
-def whole_set(root: Path) -> dict[Path, Manifest]:
+def whole_set(storage: Storage, root: Path) -> dict[Path, Manifest]:
     """All the shards of the last change, in order; or none if the store is not sharded."""
-    if not (last := newest(own.shard for own in survey(root))):
+    if not (last := newest(manifest.shard for manifest in survey(storage, root))):
         return {}
     folders = [root / name_of(last.generation, number) for number in range(last.count)]
     for number, folder in enumerate(folders):
-        if not folder.exists():
+        if not storage.entry(folder):
             raise missing(root, last, number)
-    manifests = {folder: read(folder, last.turn)[0] for folder in folders}
-    if len({own.store for own in manifests.values()}) > 1:
+    manifests = {folder: read(storage, folder, last.turn)[0] for folder in folders}
+    if len({manifest.store for manifest in manifests.values()}) > 1:
         raise BadValueError(f"{root} has shards of several stores; keep those of one")
-    turns = {own.shard and own.shard.turn for own in manifests.values()}
-    return manifests if len(turns) == 1 else whole_set(root)  # a writer has moved on meanwhile
+    turns = {manifest.shard and manifest.shard.turn for manifest in manifests.values()}
+    return manifests if len(turns) == 1 else whole_set(storage, root)  # a writer has moved on
 
 
 def check_superseded(root: Path, kept: Manifest, others: Iterable[Manifest]) -> None:
     """What a change of layout leaves behind, if it is cut short, is no newer than its result."""
-    if any(own.store != kept.store or own.head.number > kept.head.number for own in others):
+    if any(other.store != kept.store or other.head.number > kept.head.number for other in others):
         raise BadValueError(
             f"{root} has both shards and a MANIFEST, or several of these, which are not the same "
             "commit of one store; move away those that are out of date"
         )
 
 
-def remove(root: Path, keep: Shard | None = None) -> None:
-    for folder in folders_in(root):
+def remove(storage: Storage, root: Path, keep: Shard | None = None) -> None:
+    for folder in folders_in(storage, root):
         if not keep or not folder.name.startswith(name_of(keep.generation, 0)[:-1]):
             with storage_errors(folder):
-                (folder / MANIFEST).unlink(missing_ok=True)
-                shutil.rmtree(folder)
+                storage.remove(folder / MANIFEST)
+                storage.remove(folder)
 
 
 def _column(parts: Sequence[ColumnState]) -> ColumnState:
     last = parts[-1]
     return replace(
         last,
-        count=sum(own.count for own in parts),
-        horizon=max(own.horizon for own in parts),
-        runs=tuple(run for own in parts for run in own.runs),
-        steps={n: max(own.steps.get(n, 0) for own in parts) for p in parts for n in p.steps},
+        count=sum(part.count for part in parts),
+        horizon=max(part.horizon for part in parts),
+        runs=tuple(run for part in parts for run in part.runs),
+        steps={n: max(p.steps.get(n, 0) for p in parts) for part in parts for n in part.steps},
         files={name: blob for name, blob in last.files.items() if not name.endswith(DERIVED)},
     )
 
@@ -133,8 +126,8 @@ def joined(versions: Sequence[Version]) -> Version:
     tables = {}
     for name, table in versions[-1].tables.items():
         replicated = table.columns[ROWS].home == EVERYWHERE
-        parts = [own.tables[name].columns for own in versions[-1 if replicated else 0 :]]
-        roles = dict.fromkeys(role for own in parts for role in own)
-        columns = {role: _column([own[role] for own in parts if role in own]) for role in roles}
+        parts = [version.tables[name].columns for version in versions[-1 if replicated else 0 :]]
+        roles = dict.fromkeys(role for part in parts for role in part)
+        columns = {role: _column([part[role] for part in parts if role in part]) for role in roles}
         tables[name] = TableState(table.key_type, columns)
     return replace(versions[-1], tables=tables)

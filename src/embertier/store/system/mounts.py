@@ -41,5 +41,5 @@ def mounts(*kinds: str) -> list[Mount]:
     return found
 
 
-def is_on_nfs(path: Path) -> bool:
-    return any(mount.device == path.stat().st_dev for mount in mounts("nfs", "nfs4"))
+def is_nfs(device: int) -> bool:
+    return any(mount.device == device for mount in mounts("nfs", "nfs4"))

@@ -5,17 +5,19 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from embertier.errors import BadValueError
 from embertier.kernels.cpu import gather
+from embertier.kernels.cpu.encode import encode
 from embertier.kernels.layout import DTYPES, FLOAT32, RECORD_HEAD, Array
 from embertier.store.files.folder import Folder
-from embertier.store.files.local import MappedFile
 from embertier.store.files.manifest import COUNTS, ROWS, SEEN, ColumnState, Run
 from embertier.store.files.runs import RunSet
-from embertier.store.files.segment import found_addresses, keys_in, stamps_in
+from embertier.store.files.segment import found_addresses, keys_in, row_addresses, stamps_in
+from embertier.store.files.storage import MappedFile
 from embertier.store.options import Placement
 from embertier.store.tiers.sizing import stride_for
 from embertier.store.tiers.watch import Watch
@@ -23,6 +25,45 @@ from embertier.store.tiers.watch import Watch
 HIT_TIERS = ("gpu", "ram", "remote", "disk", "missing")
 GPU, RAM, REMOTE, DISK, MISSING = range(5)
 _ALL_KEYS = 1 << 40
+
+
+class Form(NamedTuple):
+    """Columns of one form can share a kernel's call."""
+
+    dtype: int
+    dim: int
+
+
+class TableInfo(NamedTuple):
+    """All that a table is made with."""
+
+    name: str
+    dim: int
+    dtype: str
+    default: float
+    key_type: str
+
+    @property
+    def form(self) -> Form:
+        return Form(DTYPES.index(self.dtype), self.dim)
+
+
+class TableStats(TypedDict):
+    """The dicts are by tier."""
+
+    rows: int
+    hits: dict[str, int]
+    cached_rows: dict[str, int]
+    bytes: dict[str, int]
+    segments: int
+
+
+class Changes(NamedTuple):
+    """A batch of the change feed."""
+
+    keys: Array
+    rows: Array
+    deleted: Array
 
 
 class Column:
@@ -35,7 +76,7 @@ class Column:
         self.placement = placement
         self.dim, self.row_width = state.dim, state.row_width
         self.dtype = DTYPES.index(state.dtype)
-        self.form = self.dtype, self.dim
+        self.form = Form(self.dtype, self.dim)
         self.dirty = array("q")  # every key that is dirty in RAM, and perhaps some that were
         self.admitting = True  # off while stale rows are being dropped
         self.watches: weakref.WeakSet[Watch] = weakref.WeakSet()
@@ -63,15 +104,15 @@ class Column:
         width = self.width = self.row_width + sum(fields.values())
         self.stride = stride_for(width)
         # The kernels' jobs, for decoded rows and for stored bytes.
-        own = self.number, _ALL_KEYS
-        self.job: Array = np.array([[self.dtype, self.dim, width, self._default, *own]])
-        self.raw_job: Array = np.array([[FLOAT32, width // 4, width, 0, *own]])
+        every_key = self.number, _ALL_KEYS
+        self.job: Array = np.array([[self.dtype, self.dim, width, self._default, *every_key]])
+        self.raw_job: Array = np.array([[FLOAT32, width // 4, width, 0, *every_key]])
 
     def has_fields_of(self, state: ColumnState) -> bool:
         return list(self.fields.items()) == list(state.fields.items())
 
     def next_state(self) -> ColumnState:
-        """What a commit would record. Every dirty row has been spilled."""
+        """As it is now. Its runs are whole, for a commit, once every dirty row is spilled."""
         runs, steps = self.state.runs + self.spills, dict(self.steps)
         return replace(
             self.state,
@@ -95,11 +136,31 @@ class Column:
         keys, self.dirty = np.frombuffer(self.dirty, np.int64), array("q")
         return keys
 
-    def decode_records(self, batch: Array) -> tuple[Array, Array, Array]:
-        """The keys, float32 rows and tombstone flags of a batch of records."""
+    def encode(self, keys: Array, rows: Array) -> Array:
+        """The stored bytes of finite float32 rows [n, dim], with fresh training state."""
+        if self.dtype == FLOAT32 and not self.fields:
+            return rows.view(np.uint8)
+        stored = np.zeros((len(rows), self.width), np.uint8)
+        if self.dtype == FLOAT32:
+            stored[:, : self.row_width] = rows.view(np.uint8)
+        elif (bad := encode(self.dtype, rows, stored)) >= 0:
+            raise BadValueError(
+                f"row {bad} (key {keys[bad]}) has values up to {np.abs(rows[bad]).max():g}, which "
+                f"overflow {self.state.dtype}; scale them down or use a wider dtype"
+            )
+        if SEEN in self.fields:
+            self.seen_in(stored)[:] = self.steps[SEEN]
+        return stored
+
+    def rounded(self, rows: Array) -> Array:
+        """Float32 rows as it would give them back."""
+        stored = self.encode(np.arange(len(rows)), np.ascontiguousarray(rows))
+        return self.decode(row_addresses(stored))
+
+    def decode_records(self, batch: Array) -> Changes:
         deleted = (stamps_in(batch) & 1).astype(bool)
         sources = found_addresses(batch, ~deleted, RECORD_HEAD)
-        return keys_in(batch), self.decode(sources), deleted
+        return Changes(keys_in(batch), self.decode(sources), deleted)
 
     def decode(self, sources: Array) -> Array:
         """The float32 rows at some addresses."""
@@ -117,6 +178,8 @@ class LiveTable:
 
     def __post_init__(self) -> None:
         self.rows = self.columns[ROWS]
+        state = self.rows.state
+        self.info = TableInfo(self.name, state.dim, state.dtype, state.default, self.key_type)
         self.trained = [self.columns[role] for role in (ROWS, COUNTS) if role in self.columns]
 
 

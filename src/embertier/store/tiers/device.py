@@ -50,8 +50,8 @@ class Device:
                 self._stream = stream
                 yield
 
-    def floats(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.float32, device=self.where)
+    def floats(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.where)
 
     def holds(self, values: object) -> bool:
         return isinstance(values, torch.Tensor) and values.device == self.where

@@ -6,13 +6,14 @@ an atomic to be right, and a batch of hits waits for the device once, to learn t
 """
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from embertier.errors import BadValueError, StateError
+from embertier.kernels.cpu import optimize as jobs
 from embertier.kernels.cpu import policy
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import (
@@ -28,12 +29,14 @@ from embertier.kernels.layout import (
     Array,
 )
 from embertier.store.system.locks import SharedLock
+from embertier.store.system.workers import Workers
 from embertier.store.tiers import pieces
 from embertier.store.tiers.column import GPU, Change, Column
 from embertier.store.tiers.device import Device
 from embertier.store.tiers.ram import RamTier
 from embertier.store.tiers.sizing import cost_of
 from embertier.store.tiers.slots import SlotMap
+from embertier.store.tiers.tier import Fetched, PreparedStep, RowUpdate, Stored
 
 # isort: split
 # After `device`, which explains what to install if these are missing.
@@ -52,12 +55,12 @@ _SMALL_INDEX = 1 << 20  # entries whose hit counts are cheap to fetch before eve
 class GpuTier:
     """Every read of a column that is placed here comes through here, one call at a time."""
 
-    def __init__(self, budget_bytes: int, device: Any, host: RamTier) -> None:
+    def __init__(self, budget_bytes: int, device: Any, ram: RamTier) -> None:
         self.device = Device(device)
         self.slots = SlotMap(budget_bytes, holds_rows=False, move=self._move)
         self.latch = SharedLock()
         self.dirty_bytes = 0  # an upper bound
-        self.host = host
+        self.ram = ram
         self._dirty: dict[Column, array[int]] = {}
         self._unfetched_hits = 0
         self._index = self._hits = torch.empty(0)
@@ -106,37 +109,53 @@ class GpuTier:
             self._arena = self._index = self._hits = torch.empty(0)
         self.slots.release()
 
-    def lookup(
+    def put(self, values: Array) -> Tensor:
+        return self.device.put(values)
+
+    def read(self, column: Column, keys: Array, workers: Workers) -> Stored:
+        stored = self.ram.read(column, keys, workers)
+        dirty, rows = self._dirty_copies(column, keys)
+        stored.rows[dirty] = rows
+        return stored
+
+    def lookup(self, column: Column, keys: Any, out: Any) -> Fetched:
+        if not self.device.holds(out):
+            out = self.device.floats(len(keys), column.dim)
+        return Fetched(out, self._lookup([column], [keys], [out.view(-1)])[0])
+
+    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Any]) -> list[Tensor]:
+        outs = [
+            self.device.floats(len(part), column.dim)
+            for column, part in zip(columns, keys, strict=True)
+        ]
+        self._lookup(columns, keys, [out.view(-1) for out in outs])
+        return outs
+
+    def _lookup(
         self, columns: Sequence[Column], keys: Sequence[Any], outs: Sequence[Tensor]
     ) -> list[Tensor]:
         """Fill each flat float32 `out`. Returns each key's slot, ABSENT if it has no row."""
         with self.turn():
             on_device = [self.device.put(part) for part in keys]
             slots, missed = self._probe(columns, on_device)
-            for column, own, out in zip(columns, slots, outs, strict=True):
+            for column, places, out in zip(columns, slots, outs, strict=True):
                 # Begun before the misses are known, so the device works while the host waits.
-                gather.gather(column.job[0], self._arena, self._arena, own, out)
+                gather.gather(column.job[0], self._arena, self._arena, places, out)
             counts = self.device.get(missed).tolist()
             staged = [
                 self._stage(*job) for job in zip(columns, on_device, slots, counts, strict=False)
             ]
-            for column, own, out, rows in zip(columns, slots, outs, staged, strict=True):
+            for column, places, out, rows in zip(columns, slots, outs, staged, strict=True):
                 if rows:
-                    gather.gather(column.job[0], self._arena, rows.on_device, own, out)
+                    gather.gather(column.job[0], self._arena, rows.on_device, places, out)
             for column, rows in zip(columns, staged, strict=True):  # last, as it moves rows
                 self._admit(column, rows)
             return slots
 
-    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Any]) -> list[Any]:
-        """Each column's rows, [keys, dim]."""
-        outs = [self.device.floats(len(k) * c.dim) for c, k in zip(columns, keys, strict=True)]
-        self.lookup(columns, keys, outs)
-        return [out.view(len(k), c.dim) for c, k, out in zip(columns, keys, outs, strict=True)]
-
     def pool(
-        self, column: Column, keys: Any, offsets: Any, weights: Any, mean: bool, out: Tensor
-    ) -> bool:
-        """Pool into flat float32 `out`. False, with nothing done, for bad offsets or weights."""
+        self, column: Column, keys: Any, offsets: Any, weights: Any, mean: bool
+    ) -> Tensor | None:
+        out = self.device.floats(len(offsets) - 1, column.dim)
         with self.turn():
             keys, offsets = self.device.put(keys), self.device.put(offsets)
             weights = None if weights is None else self.device.put(weights)
@@ -153,7 +172,7 @@ class GpuTier:
                 staged = rows.on_device if rows else self._arena
                 gather.pool(column.job[0], self._arena, staged, slots, offsets, weights, mean, out)
                 self._admit(column, rows)
-            return not refused
+            return None if refused else out
 
     def _pool_in_pieces(
         self, column: Column, keys: Tensor, uncached: Tensor, bags: Any, out: Tensor
@@ -163,7 +182,7 @@ class GpuTier:
         offsets, weights = (None if given is None else device.get(given) for given in bags[:2])
         assert offsets is not None
         most = _STAGED_BYTES // max(column.width, 4 * dim) + 1
-        sums, rows = out.zero_().view(-1, dim), device.floats((1 + most) * dim).view(-1, dim)
+        sums, rows = out.zero_(), device.floats(1 + most, dim)
         decoded = (
             self._arena,
             rows.view(torch.int32),
@@ -182,11 +201,16 @@ class GpuTier:
         if bags[2]:
             sums /= device.put(pieces.mean_divisors(offsets))
 
-    def read(self, column: Column, keys: Array, uses: Array, out: Tensor, flags: int) -> Array:
-        """Decode distinct keys that are on the host, and say which have a row.
+    def gather(self, columns: Sequence[Column], batch: Distinct, flags: int) -> Fetched:
+        """The host's index finds the keys, so this never waits for the device."""
+        rows, slots = self.device.floats(len(batch.keys), columns[0].dim), np.empty_like(batch.keys)
+        for column, span in zip(columns, batch.spans, strict=True):
+            slots[span] = self._gather(
+                column, batch.keys[span], batch.repeats[span], rows[span], flags
+            )
+        return Fetched(rows, slots)
 
-        The host's index finds them, so this never waits for the device.
-        """
+    def _gather(self, column: Column, keys: Array, uses: Array, out: Tensor, flags: int) -> Array:
         with self.turn():
             flags, slots = self.slots.allowed(flags, column.width, len(keys)), np.empty_like(keys)
             self.slots.use(column.number, keys, flags, slots)
@@ -198,7 +222,7 @@ class GpuTier:
             staged = rows.on_device if rows else self._arena
             gather.gather(column.job[0], self._arena, staged, self.device.put(slots), out)
             self._admit(column, rows, flags)
-            return np.not_equal(slots, ABSENT)
+            return slots
 
     def load(self, column: Column, keys: Array, uses: Array, flags: int) -> None:
         """Offer distinct keys to the cache without a lookup."""
@@ -211,20 +235,27 @@ class GpuTier:
                 rows.uses = uses[lacking]
                 self._admit(column, rows, flags)
 
-    def prepare_step(
-        self, column: Column, job: Array, keys: Array, gradients: Any, picks: Array
-    ) -> Callable[[], None]:
-        """Do all that can fail, and give the call that updates the cached rows of keys[picks]."""
-        with self.turn():
-            work = self.device.put(np.stack([self._claim(column, keys[picks]), keys[picks], picks]))
-            given = column.dtype, job, self._arena, work, self.device.put(gradients)
-            optimize.step(*given, 0)  # compiles it
+    def prepare_step(self, updates: Sequence[RowUpdate]) -> PreparedStep:
+        rest, launches = [], []
+        for column, gradients, rule in updates:
+            cached = self.slots.words(column.number, gradients.keys) != 0
+            rest.append(RowUpdate(column, gradients.only(~cached), rule))
+            if len(picks := np.flatnonzero(cached)):
+                with self.turn():
+                    keys, job = gradients.keys[picks], np.array((0,) * 7 + rule, jobs.JOB)
+                    work = self.device.put(np.stack([self._claim(column, keys), keys, picks]))
+                    given = column.dtype, job, self._arena, work, self.device.put(gradients.values)
+                    optimize.step(*given, 0)  # compiles it
+                launches.append((*given, len(picks)))
+        below = self.ram.prepare_step(rest)
 
-        def launch() -> None:
-            with self.turn():
-                optimize.step(*given, len(picks))
+        def run() -> None:
+            below.run()
+            for launch in launches:
+                with self.turn():
+                    optimize.step(*launch)
 
-        return launch
+        return PreparedStep(below.uncached, run)
 
     def apply(self, change: Change) -> None:
         """Bring the cached copies in line with a write to the host."""
@@ -268,16 +299,20 @@ class GpuTier:
         step = _FLUSH_BYTES // column.width
         for start in range(0, len(keys), step):
             piece = Distinct(keys[start : start + step]).keys
-            with self.turn():
-                words = self.slots.words(column.number, piece)
-                dirty = words & DIRTY != 0
-                if not dirty.any():
-                    continue
-                slots = self.device.put(_slots_in(words[dirty]))
-                out = self.device.floats(len(slots) * column.width // 4)
-                gather.gather(column.raw_job[0], self._arena, self._arena, slots, out)
-                rows = self.device.get(out).view(np.uint8).reshape(-1, column.width)
-            yield Change(column, piece[dirty], rows, np.arange(len(rows)), added=0, is_news=False)
+            dirty, rows = self._dirty_copies(column, piece)
+            if len(rows):
+                yield Change(column, piece[dirty], rows, np.arange(len(rows)), 0, is_news=False)
+
+    def _dirty_copies(self, column: Column, keys: Array) -> tuple[Array, Array]:
+        """Which keys are dirty here, and their uint8 rows on the host."""
+        with self.turn():
+            words = self.slots.words(column.number, keys)
+            if not (dirty := words & DIRTY != 0).any():
+                return dirty, np.empty((0, column.width), np.uint8)
+            slots = self.device.put(_slots_in(words[dirty]))
+            out = self.device.floats(len(slots), column.width // 4)
+            gather.gather(column.raw_job[0], self._arena, self._arena, slots, out)
+            return dirty, self.device.get(out).view(np.uint8)
 
     def forget(self, column: Column, keys: Array | None, spare: int = 0) -> None:
         with self.turn():
@@ -390,7 +425,7 @@ class _Staged:
         pinned = tier.device.pinned(border + 8 * size)
         buffer = pinned.numpy()
         rows = buffer[: size * width].reshape(size, width)
-        self.found = tier.host.read(column, keys, rows, uses)
+        self.found = tier.ram.lookup_stored(column, keys, rows, uses).found
         self.places = np.where(self.found, -1 - np.arange(size) * width, ABSENT)
         buffer[border:].view(np.int64)[:] = self.places
         sent = tier.device.send(pinned)

@@ -1,114 +1,94 @@
-"""Reads on the host: from the RAM tier, and from the remote tier or disk for what it lacks."""
+"""The RAM tier: lookups and pools, straight from the cached rows."""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from embertier.kernels.cpu import gather
 from embertier.kernels.cpu.hashing import Distinct
-from embertier.kernels.layout import ABSENT, FLOAT32, GONE, MISS, PINNED, Array
-from embertier.store.files.runs import RunSet
+from embertier.kernels.layout import ABSENT, FLOAT32, MISS, Array
 from embertier.store.files.segment import found_addresses, row_addresses
-from embertier.store.system.locks import SharedLock
 from embertier.store.system.memory import buffer
-from embertier.store.system.workers import Workers
 from embertier.store.tiers import pieces
 from embertier.store.tiers.column import RAM, Column
-from embertier.store.tiers.slots import SlotMap
-
-if TYPE_CHECKING:
-    from embertier.store.tiers.remote import Remote
+from embertier.store.tiers.ram_batch import Addresses, prepare_step
+from embertier.store.tiers.ram_cache import RamCache
+from embertier.store.tiers.tier import Fetched, PreparedStep, RowUpdate, Stored
 
 _GRAIN_KEYS = 8192  # fewer are not worth waking a thread for
-_EXIST_BYTES = 8 << 20
 _NO_WEIGHTS = np.empty(0, np.float32)
 
 
 class _Misses:
-    """The rows that a probe did not find, read from disk. `sources` is pointed at them."""
+    """The rows that a probe did not find, read from below. `sources` is pointed at them."""
 
-    def __init__(self, column: Column, keys: Array, sources: Array, host: "RamTier") -> None:
+    def __init__(self, column: Column, keys: Array, sources: Array, ram: RamCache) -> None:
         self.places = np.flatnonzero(sources == MISS)
         self.distinct = Distinct(keys[self.places])
-        self.rows, self.found, self.remote = host.fetch(
-            column.disk, self.distinct.keys, host.workers
-        )
+        self.rows, self.found, self.remote = ram.below.read(column, self.distinct.keys, ram.workers)
         addresses = found_addresses(self.rows, self.found)
         self.sources = sources[self.places] = addresses[self.distinct.inverse]
 
 
-class RamTier:
-    """Callers keep writes out for the length of a call, so what is read from disk stays true.
+class RamTier(RamCache):
+    """It answers from its slots, and offers them the rows that it had to read from below."""
 
-    The latch guards the cache itself. It is not held while the disk is read, so one thread's
-    misses do not hold up another's hits.
-    """
+    def put(self, values: Array) -> Array:
+        return values
 
-    def __init__(self, budget_bytes: int, threads: int, remote: "Remote | None") -> None:
-        self.slots = SlotMap(budget_bytes, holds_rows=True)
-        self.latch = SharedLock()
-        self.workers = Workers(threads)
-        self.remote = remote
-        self.changes = 0  # moves on when a reader may have evicted a row
-
-    def fetch(
-        self, disk: RunSet, keys: Array, workers: Workers
-    ) -> tuple[Array, Array, Array | None]:
-        """As `RunSet.read`, through the remote tier if there is one, with the keys that it had."""
-        if self.remote and self.remote.link.is_up:
-            rows, found, settled = self.remote.read(disk, keys, workers)
-            return rows, found, settled & found
-        return *disk.read(keys, workers), None
-
-    def lookup(self, column: Column, keys: Array, out: Array) -> Array:
-        """Fill flat float32 `out`. Returns a number for each key, ABSENT if it has no row."""
+    def lookup(self, column: Column, keys: Array, out: Any) -> Fetched:
+        if out is not None and getattr(out, "is_cpu", True):
+            flat = np.asarray(out).reshape(-1)
+        else:
+            flat = buffer(len(keys) * column.dim)
+            out = flat.reshape(len(keys), column.dim)
         sources = np.empty(len(keys), np.int64)
-        if self._probe(column.job, keys, sources, out):
-            self._complete(column, column.job, keys, sources, out)
+        if self._probe(column.job, keys, sources, flat):
+            self._complete(column, column.job, keys, sources, flat)
         else:
             column.hits[RAM] += len(keys)
-        return sources
+        return Fetched(out, sources)
 
-    def lookup_many(
-        self, columns: Sequence[Column], keys: Sequence[Array], out: Array
-    ) -> list[Array]:
-        """Fill flat float32 `out` from columns of one form, and give each one's part of it."""
+    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Array]) -> list[Array]:
         jobs = np.concatenate([column.job for column in columns])
         jobs[:, -1] = sizes = list(map(len, keys))
         joined = np.concatenate(keys)
-        sources = np.empty(len(joined), np.int64)
+        sources, out = np.empty(len(joined), np.int64), buffer(len(joined) * columns[0].dim)
         lacking = self._probe(jobs, joined, sources, out)
         rows, parts, stop = out.reshape(-1, columns[0].dim), [], 0
         for column, part, size in zip(columns, keys, sizes, strict=True):
             start, stop = stop, stop + size
             parts.append(rows[start:stop])
-            if lacking and size and (own := sources[start:stop]).min() <= ABSENT:
-                self._complete(column, column.job, part, own, parts[-1].reshape(-1))
+            if lacking and size and sources[start:stop].min() <= ABSENT:
+                self._complete(column, column.job, part, sources[start:stop], parts[-1].reshape(-1))
             else:
                 column.hits[RAM] += size
         return parts
 
-    def read(self, column: Column, keys: Array, out: Array, uses: Array) -> Array:
-        """Copy stored bytes into uint8 out [n, width], and say which keys have a row.
-
-        Key i counts as `uses[i]` requests.
-        """
-        sources, words = np.empty(len(keys), np.int64), out.reshape(-1).view(np.float32)
+    def lookup_stored(
+        self, column: Column, keys: Array, out: Array | None = None, uses: Array | None = None
+    ) -> Stored:
+        """A lookup of the stored bytes, into `out` if given. Key i counts as `uses[i]` requests."""
+        rows = np.empty((len(keys), column.width), np.uint8) if out is None else out
+        sources, words = np.empty(len(keys), np.int64), rows.reshape(-1).view(np.float32)
         self._probe(column.raw_job, keys, sources, words)
         self._complete(column, column.raw_job, keys, sources, words, uses)
-        return np.not_equal(sources, ABSENT)
+        return Stored(rows, sources != ABSENT)
 
     def pool(
-        self,
-        column: Column,
-        keys: Array,
-        offsets: Array,
-        weights: Array | None,
-        mean: bool,
-        out: Array,
-    ) -> None:
+        self, column: Column, keys: Array, offsets: Array, weights: Array | None, mean: bool
+    ) -> Array:
+        out = buffer((len(offsets) - 1) * column.dim)
+        if not self._pool_at_once(column, keys, offsets, weights, mean, out):
+            self._pool_in_pieces(column, keys, offsets, weights, mean, out)
+        return out.reshape(-1, column.dim)
+
+    def _pool_at_once(
+        self, column: Column, keys: Array, offsets: Array, weights: Any, mean: bool, out: Array
+    ) -> bool:
+        """False if that would hold too many rows."""
         sources, most = np.empty(len(keys), np.int64), pieces.HELD_BYTES // column.width
         scales, kernel = _NO_WEIGHTS if weights is None else weights, gather.pool[column.dtype]
         bags = column.job[0], keys, sources, offsets, scales, mean, out
@@ -119,12 +99,11 @@ class RamTier:
                 threads = self.workers.wake(len(keys), _GRAIN_KEYS)
                 lacking += kernel(threads, first, last, self.slots.state, *bags)
         if lacking > most or not spans:
-            self._pool_in_pieces(column, keys, offsets, weights, mean, out)
-            return
+            return False
         self.slots.hits += len(keys) - lacking
         if not lacking:
             column.hits[RAM] += len(keys)
-            return
+            return True
         misses = _Misses(column, keys, sources, self)
         self._count(column, sources, misses, None)
         for first, last in spans:
@@ -137,15 +116,10 @@ class RamTier:
                     evicted = _Misses(column, keys[span], sources[span], self)  # noqa: F841  (holds the rows)
                 kernel(threads, first, last, 0, *bags)
         self._admit_misses(column, misses, misses.distinct.repeats)
+        return True
 
     def _pool_in_pieces(
-        self,
-        column: Column,
-        keys: Array,
-        offsets: Array,
-        weights: Array | None,
-        mean: bool,
-        out: Array,
+        self, column: Column, keys: Array, offsets: Array, weights: Any, mean: bool, out: Array
     ) -> None:
         """Decode some rows at a time and add them to their bags, however long those are."""
         dim, uncached = column.dim, np.empty(len(keys), bool)
@@ -169,41 +143,12 @@ class RamTier:
         if mean:
             sums /= pieces.mean_divisors(offsets)
 
-    def exist(self, column: Column, keys: Array) -> Array:
-        """Which distinct keys have a row. This neither counts as a use nor admits."""
-        with self.latch.shared():
-            words = self.slots.words(column.number, keys)
-        exist: Array = (words != 0) & (words & GONE == 0)
-        uncached, step = np.flatnonzero(words == 0), _EXIST_BYTES // column.width
-        for start in range(0, len(uncached), step):
-            places = uncached[start : start + step]
-            exist[places] = column.disk.read(keys[places], self.workers)[1]
-        return exist
+    def gather(self, columns: Sequence[Column], batch: Distinct, flags: int) -> Fetched:
+        rows = Addresses(self, columns, batch, flags)
+        return Fetched(rows.use(columns[0].decode), rows.addresses)
 
-    def peek(self, column: Column, keys: Array) -> tuple[Array, Array]:
-        """The uint8 rows of distinct keys, and which have one. The cache stays as it is."""
-        rows = np.empty((len(keys), column.width), np.uint8)
-        with self.latch.shared():
-            words = self.slots.words(column.number, keys)
-            sources = self.slots.addresses(words)
-            flat = rows.reshape(-1).view(np.float32)
-            places = np.arange(len(keys))
-            gather.decode[FLOAT32](0, 0, len(keys), column.raw_job[0], sources, places, flat)
-        found = sources != ABSENT
-        rows[words == 0], found[words == 0] = column.disk.read(keys[words == 0], self.workers)
-        return rows, found
-
-    def want(self, column: Column, keys: Array, flags: int) -> tuple[Array, RunSet]:
-        """Flag the cached keys. Gives the places of the others, and where to read them."""
-        with self.latch.exclusive():
-            self.slots.flag(column.number, keys, add=flags)
-            return np.flatnonzero(self.slots.words(column.number, keys) == 0), column.disk
-
-    def set_aside(self, size_bytes: int) -> bool:
-        """Keep so much of the budget for others, if enough rows can be evicted."""
-        with self.latch.exclusive():
-            self.changes += 1
-            return self.slots.set_aside(size_bytes)
+    def prepare_step(self, updates: Sequence[RowUpdate]) -> PreparedStep:
+        return prepare_step(self, updates)
 
     def _probe(self, jobs: Array, keys: Array, sources: Array, out: Array) -> int:
         slots, size, kernel = self.slots, len(keys), gather.lookup[jobs.item(0)]
@@ -257,27 +202,3 @@ class RamTier:
         if not found.all():
             keys, uses, rows = keys[found], uses[found], rows[found]
         self.admit(column, keys, uses, rows, 0)
-
-    def admit(
-        self,
-        column: Column,
-        keys: Array,
-        uses: Array,
-        rows: Array,
-        flags: int,
-        source: RunSet | None = None,
-    ) -> bool:
-        """Offer rows to the cache.
-
-        A caller that let writes in since it read them names their `source`, and gets False if they
-        may be out of date.
-        """
-        if len(keys) and column.placement.ram:
-            with self.latch.exclusive():
-                if source not in (None, column.disk):
-                    return False
-                if column.admitting:
-                    self.changes += 1
-                    flags |= PINNED if column.placement.whole == "ram" else 0
-                    self.slots.admit(column.number, keys, uses, rows, flags)
-        return True

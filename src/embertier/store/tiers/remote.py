@@ -12,7 +12,9 @@ from embertier.kernels.cpu import fetch
 from embertier.kernels.layout import Array
 from embertier.store.files.runs import RunSet
 from embertier.store.system.workers import Workers
+from embertier.store.tiers.column import Column
 from embertier.store.tiers.redis_link import Link
+from embertier.store.tiers.tier import Stored, Tier
 
 EXPIRY_SECONDS = 3600
 _HASHES = 32  # for each segment: enough to spread over a cluster, and few enough for large commands
@@ -25,12 +27,15 @@ def _groups(homes: Array, numbers: Array, picks: Array) -> list[Array]:
     return np.split(picks[order], np.flatnonzero(np.diff(names[order])) + 1) if len(picks) else []
 
 
-class Remote:
-    def __init__(self, url: object) -> None:
-        self.link = Link(url)
+class RedisTier:
+    def __init__(self, url: object, below: Tier) -> None:
+        self.link, self._below = Link(url), below
 
-    def read(self, disk: RunSet, keys: Array, workers: Workers) -> tuple[Array, Array, Array]:
-        """As `RunSet.read`, and which keys Redis answered. It is given the others' records."""
+    def read(self, column: Column, keys: Array, workers: Workers) -> Stored:
+        """Redis is given the records that it lacked."""
+        if not self.link.is_up:
+            return self._below.read(column, keys, workers)
+        disk = column.disk
         rows = np.empty((len(keys), disk.width), np.uint8)
         found, settled = np.zeros((2, len(keys)), bool)
         homes, numbers = disk.locate(keys)
@@ -43,7 +48,7 @@ class Remote:
             rows[left], found[left] = disk.read(keys[left], workers)
             if len(left) and self.link.takes_writes:
                 self._put(disk, homes, numbers, left)
-        return rows, found, settled
+        return Stored(rows, found, settled & found)
 
     @staticmethod
     def _name(disk: RunSet, home: int, number: int) -> str:
@@ -60,27 +65,34 @@ class Remote:
     ) -> None:
         groups = _groups(homes, numbers, picks)
         commands = [
-            ("HMGET", self._name(disk, homes[own[0]], numbers[own[0]]), *numbers[own].tolist())
-            for own in groups
+            (
+                "HMGET",
+                self._name(disk, homes[group[0]], numbers[group[0]]),
+                *numbers[group].tolist(),
+            )
+            for group in groups
         ]
-        for own, reply in zip(groups, self.link.read(commands), strict=True):
-            file = disk.files[homes[own[0]]]
-            if isinstance(reply, list) and len(reply) == len(own):
+        for group, reply in zip(groups, self.link.read(commands), strict=True):
+            file = disk.files[homes[group[0]]]
+            if isinstance(reply, list) and len(reply) == len(group):
                 whole = [
                     isinstance(copy, bytes) and len(copy) == file.record_bytes for copy in reply
                 ]
                 copies = np.frombuffer(bytearray().join(compress(reply, whole)), np.uint8)
-                places = numbers[own[whole]] + file.layout.salt
+                places = numbers[group[whole]] + file.layout.salt
                 fetch.accept(
-                    copies.reshape(-1, file.record_bytes), places, keys, own[whole], answers
+                    copies.reshape(-1, file.record_bytes), places, keys, group[whole], answers
                 )
 
     def _put(self, disk: RunSet, homes: Array, numbers: Array, picks: Array) -> None:
         groups = []
-        for own in _groups(homes, numbers, picks):
-            file, name = disk.files[homes[own[0]]], self._name(disk, homes[own[0]], numbers[own[0]])
+        for group in _groups(homes, numbers, picks):
+            file, name = (
+                disk.files[homes[group[0]]],
+                self._name(disk, homes[group[0]], numbers[group[0]]),
+            )
             stored = file.file.view(file.layout.records, file.layout.starts)
-            copies = np.frombuffer(stored, f"V{file.record_bytes}")[numbers[own]].tolist()
-            pairs = chain.from_iterable(zip(numbers[own].tolist(), copies, strict=True))
+            copies = np.frombuffer(stored, f"V{file.record_bytes}")[numbers[group]].tolist()
+            pairs = chain.from_iterable(zip(numbers[group].tolist(), copies, strict=True))
             groups.append([("HSET", name, *pairs), ("EXPIRE", name, EXPIRY_SECONDS)])
         self.link.write(groups)

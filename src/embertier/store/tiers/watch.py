@@ -19,6 +19,7 @@ class Watch:
         self.version = version
         self.quiet = True
         self.see_feed = False  # the keys are not all here; the feed after `version` has the rest
+        self.lacks_deletions = False  # even in the feed, so the keys that are left must be listed
         self.lost = False  # writes were undone, or the column is gone
         self._keys = array("q")
 

@@ -12,19 +12,18 @@ from dataclasses import replace
 
 from embertier.errors import Error
 from embertier.store.catalog import Catalog
-from embertier.store.files.local import mappings_share
-from embertier.store.files.manifest import ColumnState, Run
+from embertier.store.files.manifest import ColumnState, Edit, Run
+from embertier.store.files.mapping import mappings_share
 from embertier.store.files.runs import LOWEST_HASH, RunSet
 from embertier.store.files.segment import write_segment
 from embertier.store.system.memory import trim_heap
 from embertier.store.system.signals import uninterrupted
 from embertier.store.system.workers import Workers
+from embertier.store.tiers import merges
 from embertier.store.tiers.column import Column
-from embertier.store.upkeep import layering, merges
+from embertier.store.tiers.merges import Erasing, Merge, position
+from embertier.store.upkeep import layering
 from embertier.store.upkeep.layering import Rewritten
-from embertier.store.upkeep.merges import MAX_RUNS as MAX_RUNS
-from embertier.store.upkeep.merges import MAX_SPACE as MAX_SPACE
-from embertier.store.upkeep.merges import Erasing, Merge, position
 
 _RETRY_SECONDS, _TRIM_SECONDS = 30.0, 0.5
 
@@ -122,14 +121,14 @@ class Compactor:
         """Move the tags to the new runs. Those of the last commit get all its files."""
         self._catalog.check_usable()
         folder = self._catalog.folder
-        head, tags = folder.manifest.head, dict(folder.manifest.tags)
-        for name in tags:
+        head, moved = folder.manifest.head, {}
+        for name in folder.manifest.tags:
             before = folder.tagged(name)
             after = head if before.number == head.number else layering.moved(before, rewritten)
             if after != before:
-                tags[name] = folder.write_tag(after)
-        if tags != folder.manifest.tags:
-            folder.publish(folder.prepare(replace(folder.manifest, tags=tags)))
+                moved[name] = after
+        if moved:
+            folder.publish(Edit(tags=moved))
             self._catalog.sweep()
 
     def _run(self) -> None:
@@ -226,10 +225,8 @@ class Compactor:
         """Tell those who rely on the feed that it lacks some uncommitted deletions, if it may."""
         if not merges.may_forget_keys(column):
             return False
-        if behind := [watch for watch in column.watches if watch.see_feed and not watch.lost]:
-            with self._catalog.reading.exclusive():
-                for watch in behind:
-                    watch.moved(onward=False)
+        for watch in column.watches:
+            watch.lacks_deletions |= watch.see_feed
         return True
 
     def _install(self, merge: Merge, after: Merge, horizon: int) -> None:
@@ -251,4 +248,4 @@ class Compactor:
         if state == column.state:
             take_on()
         else:
-            folder.publish(folder.prepare(replace(folder.manifest, head=version)), take_on)
+            folder.publish(Edit(version), take_on)

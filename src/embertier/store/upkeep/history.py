@@ -11,11 +11,11 @@ from embertier.kernels.cpu import records
 from embertier.kernels.layout import Array
 from embertier.store.catalog import Catalog
 from embertier.store.files.folder import Folder
-from embertier.store.files.local import MappedFile
 from embertier.store.files.manifest import (
     COUNTS,
     Blob,
     ColumnState,
+    Edit,
     Manifest,
     Origin,
     Segment,
@@ -29,6 +29,7 @@ from embertier.store.files.segment import (
     write_run,
     write_segment,
 )
+from embertier.store.files.storage import MappedFile
 from embertier.store.upkeep import hotset
 
 
@@ -45,7 +46,7 @@ def restored(catalog: Catalog, tagged: Version) -> Version:
         old = RunSet(folder, then.width, then.runs)
         for batch in RunSet(folder, then.width, now.runs).scan(since=tagged.number):
             keys = keys_in(batch)
-            rows, found = old.read(keys, catalog.host.workers)
+            rows, found = old.read(keys, catalog.ram.workers)
             records.fill(keys, found_addresses(rows, found), commit, batch)
             yield batch
 
@@ -73,7 +74,7 @@ def map_files(
 
 def snapshot(catalog: Catalog, path: Path, optimizer_state: bool, copy: bool) -> None:
     """With `copy`, the target ends up sharing no file with any other folder."""
-    source = catalog.folder
+    source, storage = catalog.folder, catalog.folder.storage
     with catalog.writing:
         catalog.check_usable()
         version, store = catalog.version, catalog.store_id
@@ -92,36 +93,35 @@ def snapshot(catalog: Catalog, path: Path, optimizer_state: bool, copy: bool) ->
             )
 
     def transfer(file: MappedFile, verify: Callable[[], object]) -> None:
-        place = target.data / file.path.name
-        if not place.exists() or (copy and _is_shared(place)):
+        if not (entry := storage.entry(target.data / file.path.name)) or (copy and entry.is_shared):
             file.check_size()
             if copy:  # damage must not take the place of a sound backup
                 verify()
             target.take(file, link=not copy)
 
-    target = Folder(path, writable=True, accept=accept)
+    target = Folder(storage, path, writable=True, accept=accept)
     try:
         files = {file.segment.name: file for file in segments}
         for segment, narrow in zip(whole.segments(), version.segments(), strict=True):
             if narrow == segment:
                 transfer(files[segment.name].file, files[segment.name].verify)
-            elif not (target.data / narrow.name).exists():
+            elif not storage.entry(target.data / narrow.name):
                 uncut = RunSet(source, narrow.width, [(replace(segment, low=segment.first),)])
                 write_segment(target, narrow.width, uncut.scan(), narrow)
         for blob, file in blobs.items():
             transfer(file, partial(file.whole, blob.crc))
         target.sync(target.data)
-        origin = Origin(store, version.number)
-        target.publish(target.prepare(replace(target.manifest, head=version, origin=origin)))
+        target.publish(Edit(head=version, origin=Origin(store, version.number)))
         if copy:
             target.sweep()
-            for place in filter(_is_shared, list(target.data.iterdir())):  # which its own tags keep
-                target.take(MappedFile(place, place.stat().st_size), link=False)
+            for name in storage.names(target.data):  # which its own tags keep
+                if (entry := storage.entry(target.data / name)) and entry.is_shared:
+                    target.take(target.map(name), link=False)
             target.sync(target.data)
         hotset.copy(source, target)
     finally:
         target.sweep(strays=True)
-        target.unlock()
+        target.close()
 
 
 def _without_counts(version: Version) -> Version:
@@ -144,7 +144,3 @@ def _without_state(column: ColumnState) -> ColumnState:
     runs = tuple(tuple(map(narrowed, run)) for run in column.runs)
     steps = {name: n for name, n in column.steps.items() if name not in column.fields}
     return replace(column, runs=runs, fields={}, steps=steps)
-
-
-def _is_shared(file: Path) -> bool:
-    return file.stat().st_nlink > 1

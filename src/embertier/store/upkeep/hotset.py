@@ -22,9 +22,9 @@ from embertier.kernels.layout import (
 )
 from embertier.store.catalog import Catalog
 from embertier.store.files.folder import Folder
+from embertier.store.files.shards import HOT
 from embertier.store.tiers.slots import SlotMap
 
-HOT = "HOT"
 _HEADER = b"EMBTRHOT" + struct.pack("<I", 1)
 _BLOCK = struct.Struct("<16sII")  # a column's uid, the number of keys, CRC-32
 _STEP_BUCKETS = 1 << 15
@@ -34,12 +34,12 @@ _STEP_BUCKETS = 1 << 15
 def _replacing(folder: Folder) -> Iterator[BinaryIO]:
     draft = folder.path / f"{HOT}.next"
     try:
-        with draft.open("wb") as file:
+        with folder.storage.create(draft) as file:
             yield file
         folder.sync(draft)
-        draft.replace(folder.path / HOT)
+        folder.storage.rename(draft, folder.path / HOT)
     finally:
-        draft.unlink(missing_ok=True)
+        folder.storage.remove(draft)
 
 
 def _block(uid: bytes, payload: bytes) -> bytes:
@@ -71,40 +71,41 @@ def save(catalog: Catalog) -> None:
     """Write down what the caches hold. The caller holds `writing`."""
     uids = {column.number: column.state.uid for column in catalog.columns()}
     with suppress(OSError), _rewriting(catalog.folder) as write:
-        for tier in catalog.tiers():
-            for start in range(0, tier.slots.buckets, _STEP_BUCKETS):
-                with tier.latch.shared():
-                    keys, words = _entries(tier.slots, start)
+        for cache in catalog.caches():
+            for start in range(0, cache.slots.buckets, _STEP_BUCKETS):
+                with cache.latch.shared():
+                    keys, words = _entries(cache.slots, start)
                 numbers = words >> COLUMN_SHIFT & MAX_COLUMNS
                 for number in np.unique(numbers).tolist():
-                    own = numbers == number
-                    write(uids[number], keys[own], words[own] >> COUNT_SHIFT & MAX_COUNT)
+                    picks = numbers == number
+                    write(uids[number], keys[picks], words[picks] >> COUNT_SHIFT & MAX_COUNT)
 
 
 def prune(catalog: Catalog) -> None:
     """Take the keys that no longer have a row off the list. The caller holds `writing`."""
     columns = {column.state.uid: column for column in catalog.columns()}
-    if not (catalog.folder.path / HOT).exists():
+    if not catalog.folder.storage.entry(catalog.folder.path / HOT):
         return
     with _rewriting(catalog.folder) as write, suppress(CorruptionError):
         for uid, keys, uses in load(catalog.folder):
             if uid in columns:
-                exist = catalog.host.exist(columns[uid], keys)
+                exist = catalog.ram.exist(columns[uid], keys)
                 write(uid, keys[exist], uses[exist])
 
 
 def copy(source: Folder, target: Folder) -> None:
-    with suppress(OSError), (source.path / HOT).open("rb") as original, _replacing(target) as file:
-        shutil.copyfileobj(original, file)
+    path = source.path / HOT
+    with suppress(OSError), source.storage.open(path) as old, _replacing(target) as new:
+        shutil.copyfileobj(old, new)
 
 
 def load(folder: Folder) -> Iterator[tuple[str, Array, Array]]:
     """Blocks of (column uid, keys, counts of uses)."""
     path = folder.path / HOT
-    if not path.exists():
+    if not folder.storage.entry(path):
         return
     error = damaged(path, "its checksum does not match; it only lists hot keys, and may be deleted")
-    with storage_errors(path), path.open("rb") as file:
+    with storage_errors(path), folder.storage.open(path) as file:
         if file.read(len(_HEADER)) != _HEADER:
             raise error
         while len(head := file.read(_BLOCK.size)) == _BLOCK.size:
@@ -115,9 +116,6 @@ def load(folder: Folder) -> Iterator[tuple[str, Array, Array]]:
             if not count:
                 return
             keys = np.frombuffer(payload, np.int64, count).copy()
-            yield (
-                uid.hex(),
-                keys,
-                np.frombuffer(payload, np.uint8, count, 8 * count).astype(np.int64),
-            )
+            uses = np.frombuffer(payload, np.uint8, count, 8 * count).astype(np.int64)
+            yield uid.hex(), keys, uses
     raise error

@@ -14,7 +14,7 @@ from embertier.store.catalog import Catalog
 from embertier.store.files.manifest import ColumnState, Run, Version
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import keys_in, stamps_in, write_segment
-from embertier.store.upkeep.merges import Erasing, has_waste
+from embertier.store.tiers.merges import Erasing, has_waste
 
 Runs = tuple[Run, ...]
 Rewritten = dict[str, dict[Runs, ColumnState]]  # by a column's uid and its former runs
@@ -72,7 +72,7 @@ class Layering:
     """It only reads files that never change, and adds the new ones to the catalog's `pinned`."""
 
     def __init__(self, catalog: Catalog, family: list[Member]) -> None:
-        folder, self._workers = catalog.folder, catalog.host.workers
+        folder, self._workers = catalog.folder, catalog.ram.workers
         self._catalog, self._folder, self._family = catalog, folder, family
         self._width = max(s.width for member in family for run in member.state.runs for s in run)
         self._disks = [RunSet(folder, self._width, member.state.runs) for member in family]

@@ -18,12 +18,12 @@ from embertier.store.files.manifest import (
     ROWS,
     Blob,
     ColumnState,
+    Edit,
     TableState,
     Version,
     random_name,
 )
 from embertier.store.files.segment import keys_in, row_addresses, stamps_in, write_run
-from embertier.store.tables import encoded
 from embertier.store.tiers.column import Column
 from embertier.store.upkeep import hotset
 from embertier.store.upkeep.history import map_files
@@ -41,12 +41,6 @@ def _live(column: Column) -> Iterator[Array]:
     return (batch[stamps_in(batch) & 1 == 0] for batch in column.disk.scan())
 
 
-def rounded(column: Column, rows: Array) -> Array:
-    """Float32 rows as a column would give them back."""
-    stored = encoded(column, np.arange(len(rows)), np.ascontiguousarray(rows))
-    return column.decode(row_addresses(stored))
-
-
 class Draft:
     """A store at `path` that can show any choice of dtypes, and writes each table's only once.
 
@@ -54,7 +48,7 @@ class Draft:
     """
 
     def __init__(self, source: Catalog, path: Path, replaced: Mapping[str, bytes]) -> None:
-        self._source, self._folder = source, Folder(path, writable=True)
+        self._source, self._folder = source, Folder(source.folder.storage, path, writable=True)
         self._held = map_files(source.folder, source.version)[1]
         self._written: dict[tuple[str, str], ColumnState] = {}
         self._files = {
@@ -74,7 +68,7 @@ class Draft:
         for batch in _live(column) if dtype != column.state.dtype else ():
             rows = column.decode_records(batch)[1]
             try:
-                change = rounded(target, rows) - (rows := rows.astype(np.float64))
+                change = target.rounded(rows) - (rows := rows.astype(np.float64))
             except BadValueError:  # it overflows
                 return math.inf
             errors = np.linalg.norm(change, axis=1) / np.linalg.norm(rows, axis=1).clip(1e-300)
@@ -88,7 +82,7 @@ class Draft:
         def recoded(batch: Array) -> Array:
             keys, rows = keys_in(batch), batch[:, RECORD_HEAD:]
             if dtype != state.dtype:
-                rows = encoded(target, keys, column.decode_records(batch)[1])
+                rows = target.encode(keys, column.decode_records(batch)[1])
             out = np.empty((len(keys), target.width + RECORD_EXTRA), np.uint8)
             records.fill(keys, row_addresses(rows), _COMMIT, out)
             return out
@@ -96,8 +90,8 @@ class Draft:
         if (state.uid, dtype) not in self._written:
             run = write_run(self._folder, target.width, map(recoded, _live(column)))
             files = {
-                n: self._copy(own)
-                for n, own in state.files.items()
+                n: self._copy(blob)
+                for n, blob in state.files.items()
                 if not n.endswith(shards.DERIVED)
             }
             self._written[state.uid, dtype] = replace(
@@ -111,20 +105,21 @@ class Draft:
             name: TableState(
                 table.key_type,
                 {
-                    role: self._column(own, dtypes[name] if role == ROWS else own.state.dtype)
-                    for role, own in table.columns.items()
+                    role: self._column(column, dtypes[name] if role == ROWS else column.state.dtype)
+                    for role, column in table.columns.items()
                     if role != COUNTS
                 },
             )
             for name, table in self._source.tables.items()
         }
-        version, folder = Version().followed_by(tables, random_name()), self._folder
-        version = replace(version, meta=self._source.version.meta, files=self._files)
-        folder.publish(folder.prepare(replace(folder.manifest, head=version)))
+        version = Version().followed_by(tables, random_name())
+        self._folder.publish(
+            Edit(replace(version, meta=self._source.version.meta, files=self._files))
+        )
 
     def close(self) -> None:
         """The next writer removes the files that were not chosen."""
         try:
             hotset.copy(self._source.folder, self._folder)
         finally:
-            self._folder.unlock()
+            self._folder.close()

@@ -10,12 +10,14 @@ import numpy as np
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import WANTED, Array
 from embertier.store.catalog import Catalog
+from embertier.store.files.manifest import ColumnState
 from embertier.store.files.segment import keys_in
 from embertier.store.system.signals import uninterrupted
 from embertier.store.system.workers import Workers, start
 from embertier.store.tiers.column import Column
 from embertier.store.upkeep import hotset
 
+Chooser = Callable[[ColumnState, Array], Array | slice]
 _MAX_WAITING = 64
 _STEP_BYTES = 8 << 20
 _PIECE_BYTES, _LEAST_PIECE = 512 << 10, 512  # large buffers would stay in this thread's heap
@@ -51,9 +53,7 @@ class Warmer:
                 self._places.release()
         return free
 
-    def warm(
-        self, share: Callable[[Column, Array], Array | slice] = lambda *_: slice(None)
-    ) -> None:
+    def warm(self, share: Chooser) -> None:
         """Load the tables that are placed wholly in a cache, then the remembered hot set.
 
         `share` picks from a column's keys those to load.
@@ -61,12 +61,12 @@ class Warmer:
         columns = {column.state.uid: column for column in self._catalog.columns()}
         for column in columns.values():
             for batch in column.disk.scan() if column.placement.whole else ():
-                keys = (keys := keys_in(batch))[share(column, keys)]
+                keys = (keys := keys_in(batch))[share(column.state, keys)]
                 self._load(column, keys, np.ones(len(keys), np.int64))
         for uid, keys, uses in hotset.load(self._catalog.folder):
             if uid in columns:
-                step, own = _STEP_BYTES // columns[uid].width, share(columns[uid], keys)
-                keys, uses = keys[own], uses[own]
+                step, picks = _STEP_BYTES // columns[uid].width, share(columns[uid].state, keys)
+                keys, uses = keys[picks], uses[picks]
                 for first in range(0, len(keys), step):
                     piece = slice(first, first + step)
                     self._load(columns[uid], keys[piece], uses[piece])
@@ -80,9 +80,9 @@ class Warmer:
             # Unless it is held, a row needs one use more than its lookup adds, to last until then.
             self._load(column, distinct.keys, distinct.repeats + (not hold), WANTED)
             with self._catalog.reading.shared():
-                for tier in self._catalog.tiers() if not hold and self._is_live(column) else ():
-                    with tier.latch.exclusive():
-                        tier.slots.flag(column.number, distinct.keys, clear=WANTED)
+                for cache in self._catalog.caches() if not hold and self._is_live(column) else ():
+                    with cache.latch.exclusive():
+                        cache.slots.flag(column.number, distinct.keys, clear=WANTED)
 
     def _is_live(self, column: Column) -> bool:
         """False once it was dropped, or the store closed."""
@@ -90,7 +90,7 @@ class Warmer:
 
     def _load(self, column: Column, keys: Array, uses: Array, flags: int = 0) -> None:
         catalog = self._catalog
-        on_host = catalog.host.slots.allowed(flags, column.width, len(keys))
+        on_host = catalog.ram.slots.allowed(flags, column.width, len(keys))
         step = max(_PIECE_BYTES // column.width, _LEAST_PIECE)
         for first in range(0, len(keys) if column.placement.ram else 0, step):
             piece = keys[first : first + step], uses[first : first + step]
@@ -103,13 +103,13 @@ class Warmer:
 
     def _load_on_host(self, column: Column, keys: Array, uses: Array, flags: int) -> bool:
         """No lock is held while the disk is read, so a writer never waits for that."""
-        host, reading = self._catalog.host, self._catalog.reading
+        ram, reading = self._catalog.ram, self._catalog.reading
         with reading.shared():
             if not self._is_live(column):
                 return True
-            lacking, disk = host.want(column, keys, flags)
-        rows, found, _ = host.fetch(disk, keys[lacking], _ALONE)
+            lacking, disk = ram.want(column, keys, flags)
+        rows, found, _ = ram.below.read(column, keys[lacking], _ALONE)
         picks = lacking[found]
         with reading.shared():
             offer = keys[picks], uses[picks], rows[found], flags
-            return not self._is_live(column) or host.admit(column, *offer, source=disk)
+            return not self._is_live(column) or ram.admit(column, *offer, source=disk)

@@ -1,0 +1,168 @@
+"""The backend of one folder: a whole store, or one shard of a sharded one."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from embertier.api.indexes import LocalIndexes, Share
+from embertier.api.records import Records
+from embertier.api.rows import LocalRows
+from embertier.api.status import Status
+from embertier.errors import BadTypeError, StateError
+from embertier.kernels.cpu.jit import is_compiling
+from embertier.store import ids, tables
+from embertier.store.engine import Engine, Files
+from embertier.store.files.folder import Action
+from embertier.store.files.manifest import IDS, ROWS
+from embertier.store.options import Opening, Options
+from embertier.store.tiers.column import TableInfo, TableStats
+from embertier.store.upkeep import history
+from embertier.store.upkeep.warming import Chooser
+from embertier.train.training import LocalTraining
+
+_log = logging.getLogger("embertier")
+
+
+def _finalize(engine: Engine, status: Status) -> None:
+    """Close a store that nothing refers to any more. Like a crash, this commits nothing."""
+    if status.is_pending:
+        _log.warning("%s was never closed, so its uncommitted writes are dropped", status.path)
+    if threading.current_thread().name.startswith("embertier-") or is_compiling():
+        # The collector ran on a thread that may hold the locks which closing needs.
+        threading.Thread(target=engine.close, args=(True,)).start()
+    else:
+        engine.close(discard=True)
+
+
+class LocalBackend:
+    """`agree` is for a change that several of these make together, as in `Folder.publish`."""
+
+    is_sharded = False
+
+    def __init__(self, opening: Opening, options: Options, share: Share | None = None) -> None:
+        engine = self._engine = Engine(opening, options)
+        self._catalog, self.status = engine.catalog, Status(engine)
+        weakref.finalize(self, _finalize, engine, self.status)
+        self.rows, self.training = LocalRows(engine), LocalTraining(engine)
+        self.indexes = LocalIndexes(engine, share)
+        self.records = Records(engine, self.indexes)
+
+    def __reduce__(self) -> NoReturn:
+        raise BadTypeError(
+            "a store cannot be pickled; open it in the other process with readonly=True"
+        )
+
+    def checking(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def writing(self) -> AbstractContextManager[object]:
+        return self._engine.writing()
+
+    def create_table(self, info: TableInfo) -> None:
+        spec = info.dim, info.dtype, info.default
+        columns = {ROWS: spec, IDS: ids.SPEC} if info.key_type == "str" else {ROWS: spec}
+        self._catalog.add_columns(info.name, info.key_type, columns)
+
+    def drop_table(self, table: str) -> None:
+        with self.writing():
+            self._catalog.drop_table(table)
+        self.indexes.tidy()
+
+    def commit(
+        self,
+        meta: dict[str, Any] | None,
+        files: Files,
+        tag: str | None,
+        agree: Action | None = None,
+    ) -> int:
+        return self._engine.commit(meta, files, tag, agree)
+
+    def rollback(self) -> None:
+        self._engine.rollback()
+        self.indexes.tidy()
+
+    def refresh(self) -> int:
+        version = self._engine.refresh()
+        self.indexes.tidy()
+        return version
+
+    def set_tag(self, name: str, keep: bool, agree: Action | None = None) -> None:
+        self._engine.set_tag(name, keep, agree)
+
+    def restore(self, name: str, agree: Action | None = None) -> int:
+        version = self._engine.restore(name, agree)
+        self.indexes.tidy()
+        return version
+
+    def snapshot(self, path: Path, optimizer_state: bool, copy: bool) -> None:
+        history.snapshot(self._catalog, path, optimizer_state, copy)
+
+    def compact(self) -> None:
+        try:
+            self.indexes.compact()  # first, so that a tag of this version gets the new files
+        finally:
+            self._engine.compact()
+
+    def verify(self) -> None:
+        self._engine.verify()
+
+    def warm(self, choose: Chooser = lambda *_: slice(None)) -> None:
+        self._catalog.check_usable()
+        self._engine.warmer.warm(choose)
+
+    def stats(self) -> dict[str, TableStats]:
+        with self._catalog.reading.shared():
+            self._catalog.check_usable()
+            stats = {n: tables.describe(self._engine, t) for n, t in self._catalog.tables.items()}
+            for name, table in stats.items():
+                for tier, size in self.indexes.held_bytes(name).items():
+                    table["bytes"][tier] += size
+        return stats
+
+    def has_pending(self) -> bool:
+        return self.status.is_pending
+
+    def close(self, discard: bool) -> None:
+        self._engine.close(discard)
+        self.indexes.tidy()
+
+    def abandon(self) -> None:
+        self.close(discard=True)
+
+    # The rest is what it takes for several of these to be one store.
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it refuses all writes, because what is on disk is not known."""
+        return bool(self._engine.folder.failure)
+
+    def fail(self, error: BaseException) -> None:
+        self._engine.folder.failure = error
+
+    def identify(self, table: str, uid: str, home: int) -> None:
+        """Inside `writing`, for a table that was just made."""
+        for role, column in self._catalog.table(table).columns.items():
+            column.state = replace(column.state, uid=uid if role == ROWS else uid[::-1], home=home)
+
+    def set_stamps(self, stamps: Mapping[str, int]) -> None:
+        for name, stamp in stamps.items():
+            if (column := self._catalog.table(name).rows).stamp != stamp:
+                column.stamp, self._catalog.pending = stamp, True
+
+    def newest(self) -> tuple[str, int]:
+        """The first half of `refresh`: the store's id, and the version that it would move to."""
+        if not (folder := self._engine.folder).storage.entry(folder.path):
+            raise StateError(f"{self.status.path} has been sharded anew or joined; open it again")
+        folder.reload()
+        return folder.manifest.store, self._engine.newest().number
+
+    def follow(self) -> bool:
+        """The second half. False if compaction has replaced a file meanwhile."""
+        moved = self._engine.try_to_follow()
+        self.indexes.tidy()
+        return moved

@@ -1,0 +1,81 @@
+"""The rows of the store of this process. A read begins at its table's closest cache."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from embertier.api.keys import Keys
+from embertier.kernels.layout import Array
+from embertier.store import ids, tables
+from embertier.store.engine import Engine
+from embertier.store.files.manifest import IDS
+from embertier.store.tiers.column import Changes
+from embertier.store.tiers.tier import Fetched, Values
+
+if TYPE_CHECKING:
+    import torch
+
+
+class LocalRows:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._catalog = engine, engine.catalog
+
+    def reading(self, pools: bool = False) -> AbstractContextManager[object]:
+        return self._catalog.reading.shared()
+
+    def device(self, table: str) -> "torch.device | None":
+        gpu = self._catalog.gpu
+        return gpu.device.where if gpu and self._catalog.table(table).rows.placement.gpu else None
+
+    def lookup(self, table: str, keys: Values, out: "Values | None") -> Fetched:
+        column = self._catalog.table(table).rows
+        return self._catalog.closest(column).lookup(column, keys, out)
+
+    def lookup_many(self, keys: Mapping[str, Values]) -> dict[str, Values]:
+        """One pass for the tables on the GPU, and one for each form among the others."""
+        catalog, groups, rows = self._catalog, defaultdict(list), dict(keys)
+        for name, part in keys.items():
+            column = catalog.table(name).rows
+            on_gpu = catalog.gpu and column.placement.gpu
+            groups[None if on_gpu else column.form].append((name, column, part))
+        for group in groups.values():
+            names, columns, parts = zip(*group, strict=True)
+            found = catalog.closest(columns[0]).lookup_many(columns, parts)
+            rows.update(zip(names, found, strict=True))
+        return rows
+
+    def ids(self, table: str, keys: Array) -> list[str | None]:
+        return ids.recall(self._catalog.ram, self._catalog.table(table).columns[IDS], keys)
+
+    def pool(
+        self, table: str, keys: Values, offsets: Values, weights: "Values | None", mean: bool
+    ) -> "Values | None":
+        column = self._catalog.table(table).rows
+        return self._catalog.closest(column).pool(column, keys, offsets, weights, mean)
+
+    def upsert(self, table: str, keys: Keys, rows: Values) -> None:
+        live = self._catalog.table(table)
+        if not isinstance(rows, np.ndarray):
+            if not keys.strings and tables.upsert_on_gpu(self._engine, live, keys.flat, rows):
+                return
+            rows = rows.numpy(force=True)
+        tables.upsert(self._engine, live, keys.flat, keys.strings, rows)
+
+    def delete(self, table: str, keys: Array) -> None:
+        tables.delete(self._engine, self._catalog.table(table), keys)
+
+    def count(self, table: str) -> int:
+        return self._catalog.table(table).rows.count
+
+    def prefetch(self, table: str, keys: Array) -> Future[None]:
+        return self._engine.warmer.prefetch([(self._catalog.table(table).rows, keys)])
+
+    def scan(self, table: str) -> Iterator[tuple[Array, Array]]:
+        return tables.scan(self._engine, table)
+
+    def changes(self, table: str, since: int) -> Iterator[Changes]:
+        return tables.changes(self._engine, table, since)

@@ -1,0 +1,131 @@
+"""The rows of a sharded store. Each rank brings its own keys, and gets its own answers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from embertier.api.keys import Keys
+from embertier.api.local import LocalBackend
+from embertier.distributed.calls import Calls
+from embertier.distributed.messages import Mail
+from embertier.distributed.shard import ShardCalls
+from embertier.distributed.training import ShardedTraining
+from embertier.kernels.layout import ABSENT, Array
+from embertier.store.tiers.column import Changes
+from embertier.store.tiers.tier import Fetched, Values
+from embertier.train.bags import Bags
+from embertier.train.passes import Call
+from embertier.train.pooling import Group
+from embertier.train.vocabulary import Vocabulary
+
+_AS_THEY_ARE = Vocabulary(0, 0.0, 1, None, None)
+
+
+class ShardedRows:
+    """No table has a device here, so all values are arrays."""
+
+    def __init__(
+        self,
+        local: LocalBackend,
+        calls: Calls,
+        shard: ShardCalls,
+        training: ShardedTraining,
+        wrote: Callable[[Iterable[str]], None],
+    ) -> None:
+        self._local, self._status, self._calls, self._shard = local, local.status, calls, shard
+        self._layout, self._training, self._wrote = shard.layout, training, wrote
+
+    def reading(self, pools: bool = False) -> AbstractContextManager[object]:
+        """An asynchronous trainer pools with the servers alone, so no other would hear of it."""
+        is_alone = pools and self._calls.is_asynchronous
+        return nullcontext() if is_alone else self._calls.sharing_refusals()
+
+    def device(self, table: str) -> None:
+        return None
+
+    def _shares(self, table: str, keys: Array, to_all_replicas: bool = False) -> list[Array]:
+        home = self._layout.home(self._status.state(table))
+        return self._layout.shares(keys, home, to_all_replicas)
+
+    def _find(self, wanted: Mapping[str, Any]) -> dict[str, Fetched]:
+        """For several tables in one exchange."""
+        routes = {name: np.unique(keys, return_inverse=True) for name, keys in wanted.items()}
+        shares = {name: self._shares(name, keys) for name, (keys, _) in routes.items()}
+        requests = [
+            [[name, routes[name][0][places[rank]]] for name, places in shares.items()]
+            for rank in range(self._layout.size)
+        ]
+        replies, results = self._calls.ask("find", Mail(requests)).messages, {}
+        for i, (name, (_, inverse)) in enumerate(routes.items()):
+            places = np.argsort(np.concatenate(shares[name]))[inverse]
+            rows, found = (np.concatenate([reply[i][j] for reply in replies]) for j in (0, 1))
+            results[name] = Fetched(rows[places], np.where(found[places], 0, ABSENT))
+        return results
+
+    def lookup(self, table: str, keys: Values, out: "Values | None") -> Fetched:
+        return self._find({table: keys})[table]
+
+    def lookup_many(self, keys: Mapping[str, Values]) -> dict[str, Values]:
+        return {name: fetched.rows for name, fetched in self._find(keys).items()}
+
+    def ids(self, table: str, keys: Array) -> list[str | None]:
+        shares = self._shares(table, keys)
+        replies = self._calls.ask("ids", Mail([[table, keys[places]] for places in shares]))
+        texts = [text for reply in replies.messages for text in reply]
+        return [texts[i] for i in np.argsort(np.concatenate(shares)).tolist()]
+
+    def pool(self, table: str, keys: Any, offsets: Any, weights: Any, mean: bool) -> Array:
+        scales = None if weights is None else torch.tensor(weights)
+        bags = Bags(keys, offsets, len(offsets) - 1, torch.device("cpu"), scales)
+        group = Group([(table, _AS_THEY_ARE)], self._status.table(table).form, [1], mean)
+        self._shard.check_whole()
+        run = self._training.begin([Call(group, bags, [False], False)], exact=True)
+        return run.forward([False])[0].bags[:, 0].numpy()
+
+    def upsert(self, table: str, keys: Keys, rows: Any) -> None:
+        self._local.records.check(table, keys.flat, rows)
+        parts = []
+        for places in self._shares(table, keys.flat, True):
+            named = list(map(keys.shown, places.tolist())) if keys.strings else keys.flat[places]
+            parts.append([named, rows[places]])
+        self._write(table, parts)
+
+    def delete(self, table: str, keys: Array) -> None:
+        self._write(table, [[keys[places], None] for places in self._shares(table, keys, True)])
+
+    def _write(self, table: str, parts: list[list[Any]]) -> None:
+        self._status.check_writable()
+        try:
+            self._calls.ask("write", Mail([[table, *part] for part in parts]))
+        finally:
+            self._wrote([table])
+
+    def count(self, table: str) -> int:
+        counts = self._calls.tell("count", [table])
+        return sum(counts[rank] for rank in self._layout.counted(self._status.state(table)))
+
+    def prefetch(self, table: str, keys: Array) -> Future[None]:
+        """It returns once the rows are loaded."""
+        done, shares = Future[None](), self._shares(table, keys)
+        self._calls.ask("prefetch", Mail([[table, keys[places]] for places in shares]))
+        done.set_result(None)
+        return done
+
+    def _share_of(self, table: str, batches: Iterator[Any]) -> Iterator[Any]:
+        """All ranks together get each row once."""
+        layout = self._layout
+        is_counted = layout.rank in layout.counted(self._status.state(table))
+        for batch in batches if layout.whole or is_counted else ():
+            picks = layout.by_hash(batch[0]) == layout.rank if layout.whole else slice(None)
+            if len(batch[0][picks]):
+                yield tuple(part[picks] for part in batch)
+
+    def scan(self, table: str) -> Iterator[tuple[Array, Array]]:
+        return self._share_of(table, self._local.rows.scan(table))
+
+    def changes(self, table: str, since: int) -> Iterator[Changes]:
+        return map(Changes._make, self._share_of(table, self._local.rows.changes(table, since)))

@@ -1,0 +1,121 @@
+"""A training batch's rows in RAM, which kernels pool from and update in place."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from embertier.kernels.cpu import optimize
+from embertier.kernels.cpu.checks import address
+from embertier.kernels.cpu.hashing import Distinct
+from embertier.kernels.layout import ABSENT, MISS, Array
+from embertier.store.files.segment import found_addresses, row_addresses
+from embertier.store.tiers.column import RAM, Change, Column
+from embertier.store.tiers.ram_cache import RamCache
+from embertier.store.tiers.tier import PreparedStep, RowUpdate, Stored
+
+T = TypeVar("T")
+_GRAIN_KEYS = 4096
+
+
+class Addresses:
+    """Where the rows of a batch's distinct keys are: in the cache, in a buffer, or ABSENT.
+
+    The caller may point the absent ones at rows of its own, and then calls `use` once.
+    """
+
+    def __init__(
+        self, ram: RamCache, columns: Sequence[Column], batch: Distinct, flags: int
+    ) -> None:
+        self._ram, self._keys = ram, batch.keys
+        self._parts = list(zip(columns, batch.spans, strict=True))
+        self._flags = ram.slots.allowed(flags, columns[0].width, len(batch.keys))
+        self._missed: list[tuple[Column, Array, Array, Stored]] = []
+        self.addresses = addresses = np.empty_like(batch.keys)
+        marks = self._flags if ram.slots.overflowed else 0  # until then, nothing is evicted
+        with ram.latch.exclusive() if marks else ram.latch.shared():
+            lacking = [
+                ram.slots.use(column.number, batch.keys[span], marks, addresses[span])
+                for column, span in self._parts
+            ]
+            self._changes = ram.changes
+        for (column, span), size, lacks in zip(self._parts, batch.sizes, lacking, strict=True):
+            if lacks:
+                self._read_missed(column, batch.keys[span], batch.repeats[span], addresses[span])
+            else:
+                column.hits[RAM] += size
+        self.were_all_cached = not self._missed
+
+    def _read_missed(self, column: Column, keys: Array, uses: Array, addresses: Array) -> None:
+        places = np.flatnonzero(addresses == MISS)
+        stored = self._ram.below.read(column, keys[places], self._ram.workers)
+        addresses[places] = found_addresses(stored.rows, stored.found)
+        read, missing = int(uses[places[stored.found]].sum()), int(uses[addresses == ABSENT].sum())
+        remote = 0 if stored.remote is None else int(uses[places[stored.remote]].sum())
+        column.count_hits(int(uses.sum()) - read - missing, remote, read - remote, missing)
+        self._missed.append((column, keys[places], uses[places], stored))
+
+    def use(self, work: Callable[[Array], T]) -> T:
+        """Work on the addresses while they are safe, and then offer the cache what it missed."""
+        ram = self._ram
+        with ram.latch.shared():
+            evicted = self._changes != ram.changes and [self._follow(*part) for part in self._parts]
+            result = work(self.addresses)
+        del evicted
+        for column, keys, uses, (rows, found, _) in self._missed:
+            ram.admit(column, keys[found], uses[found], rows[found], self._flags)
+        return result
+
+    def _follow(self, column: Column, span: slice) -> Array:
+        """Find the hits again. Gives the buffer that holds those which were evicted."""
+        slots, keys, addresses = self._ram.slots, self._keys[span], self.addresses[span]
+        hits = np.flatnonzero(slots.contains(addresses))
+        addresses[hits] = slots.addresses(slots.words(column.number, keys[hits]))
+        evicted = hits[addresses[hits] == ABSENT]
+        rows = column.disk.read(keys[evicted], self._ram.workers)[0]
+        addresses[evicted] = row_addresses(rows)
+        return rows
+
+
+def _claim(ram: RamCache, column: Column, keys: Array) -> Array:
+    """The address of each cached row, or 0. They are dirty now, so none can be evicted."""
+    addresses, fresh = ram.slots.claim(column.number, keys)
+    ram.note_dirty(column, fresh)
+    return addresses
+
+
+def _run(ram: RamCache, updates: Sequence[RowUpdate], places: Sequence[Array]) -> None:
+    by_dtype = defaultdict(list)
+    for (column, gradients, rule), addresses in zip(updates, places, strict=True):
+        arrays = address(addresses), address(gradients.keys), *gradients.addresses()
+        by_dtype[column.dtype].append((len(addresses), *arrays, *rule))
+    for dtype, jobs in by_dtype.items():
+        size = int(sum(job[0] for job in jobs))
+        threads = ram.workers.wake(size, _GRAIN_KEYS)
+        optimize.step[dtype](threads, 0, size, np.array(jobs, optimize.JOB))
+
+
+def prepare_step(ram: RamCache, updates: Sequence[RowUpdate]) -> PreparedStep:
+    updates = [RowUpdate(column, gradients.on_host(), rule) for column, gradients, rule in updates]
+    claimed = [_claim(ram, column, gradients.keys) for column, gradients, _ in updates]
+    if all(addresses.all() for addresses in claimed):
+        return PreparedStep([], partial(_run, ram, updates, claimed))
+    copies, changes = [np.zeros_like(addresses) for addresses in claimed], []
+    for (column, gradients, _), addresses, copy in zip(updates, claimed, copies, strict=True):
+        places = np.flatnonzero(addresses == 0)
+        rows, found, _ = ram.read(column, gradients.keys[places], ram.workers)
+        copy[places[found]] = row_addresses(rows)[found]
+        changes.append(
+            Change(column, gradients.keys[places[found]], rows, np.flatnonzero(found), 0)
+        )
+    _run(ram, updates, copies)
+
+    def run() -> None:
+        for (column, gradients, _), addresses in zip(updates, claimed, strict=True):
+            cached = np.flatnonzero(addresses)  # which the writing of the others may have moved
+            addresses[cached] = _claim(ram, column, gradients.keys[cached])
+        _run(ram, updates, claimed)
+
+    return PreparedStep(changes, run)

@@ -1,0 +1,155 @@
+"""The arithmetic of one fused forward and backward pass over tables of one form."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from embertier.kernels.cpu import bags as on_cpu
+from embertier.kernels.cpu.hashing import Distinct
+from embertier.kernels.layout import FLOAT32, Array
+from embertier.store.files.segment import row_addresses
+from embertier.store.system.workers import Workers
+from embertier.store.tiers.column import Form
+from embertier.store.tiers.tier import Values
+from embertier.train.bags import Bags
+from embertier.train.batch import Batch
+from embertier.train.buffers import Recycled
+from embertier.train.gradients import RowGradients, Terms
+from embertier.train.vocabulary import Vocabulary
+
+_GRAIN_KEYS = 8192
+_NO_WEIGHTS = np.empty(0, np.float32)
+
+
+class Group:
+    """Tables of one store, form, default, tier and mode.
+
+    Table i pools the next `features[i]` features.
+    """
+
+    def __init__(
+        self, tables: list[tuple[str, Vocabulary]], form: Form, features: Sequence[int], mean: bool
+    ) -> None:
+        self.tables, self.form, self.mean = tables, form, mean
+        self.outputs, self.sums = Recycled(), Recycled()
+        self.feature_bounds = np.cumsum([0, *features])
+
+    def bounds(self, bags: Bags) -> Array:
+        """The cuts between the ids of its tables."""
+        return np.asarray(bags.offsets[self.feature_bounds * bags.size])
+
+
+class Pooled(NamedTuple):
+    bags: torch.Tensor  # float32 [batch, features, dim]
+    rows: torch.Tensor | None  # of the distinct keys; present at least if they were asked for
+
+
+class Work(ABC):
+    """One call of a group. `distinct` has its keys, with a part for each table."""
+
+    def __init__(self, group: Group, bags: Bags, distinct: Distinct, workers: Workers) -> None:
+        self.group, self.distinct, self.workers = group, distinct, workers
+        self.offsets, self.inverse = bags.offsets, distinct.inverse
+        self.shape = bags.size, int(group.feature_bounds[-1]), group.form.dim
+        self.device = bags.device if bags.device.type == "cuda" else torch.device("cpu")
+        self.weights = None if bags.weights is None else bags.weights.to(self.device).contiguous()
+
+    def put(self, values: Values) -> torch.Tensor:
+        return torch.as_tensor(values).to(self.device, non_blocking=self.device.type == "cuda")
+
+    @abstractmethod
+    def pool(self, rows: Values) -> Pooled:
+        """From the float32 rows of the distinct keys."""
+
+    def pool_batch(self, batch: Batch, keep_rows: bool) -> Pooled:
+        return self.pool(batch.rows())
+
+    @abstractmethod
+    def summed(self, gradients: torch.Tensor) -> Values:
+        """The gradient of each distinct key, from those of the pooled rows."""
+
+    def spread(self, gradients: torch.Tensor, found: Array | None) -> list[RowGradients]:
+        """Each table's gradients, for the keys that have a row."""
+        sums, keys = self._sums(gradients), self.distinct.keys
+        parts = [(RowGradients(keys[span], sums(span)), span) for span in self.distinct.spans]
+        return [part if found is None else part.only(found[span]) for part, span in parts]
+
+    def _sums(self, gradients: torch.Tensor) -> Callable[[slice], Any]:
+        return self.summed(gradients).__getitem__
+
+    def of_weights(self, gradients: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        places, lengths = self.places()
+        products = (rows[self.put(self.inverse)] * gradients.flatten(0, 1)[places]).sum(1)
+        return products if lengths is None else products / lengths
+
+    def places(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """For each key, its bag's place among the pooled rows, and what a mean divides it by."""
+        size, features, _ = self.shape
+        lengths = self.put(np.diff(self.offsets))
+        bags = torch.repeat_interleave(lengths, output_size=len(self.inverse))
+        return bags % size * features + bags // size, lengths[bags] if self.group.mean else None
+
+
+class _OnCpu(Work):
+    def _wake(self) -> int:
+        return self.workers.wake(len(self.inverse), _GRAIN_KEYS)
+
+    def _bags(self) -> tuple[Array, Array, bool]:
+        scales = _NO_WEIGHTS if self.weights is None else self.weights.numpy(force=True)
+        return self.offsets, scales, self.group.mean
+
+    def _pool(self, job: Array, addresses: Array, all_found: bool) -> torch.Tensor:
+        out, span = self.group.outputs(*self.shape), (self._wake(), 0, len(self.offsets) - 1)
+        keys = addresses, self.inverse, np.empty_like(self.inverse)
+        on_cpu.pool[job.item(0)](*span, job, *keys, *self._bags(), all_found, out)
+        return torch.from_numpy(out)
+
+    def pool(self, rows: Values) -> Pooled:
+        rows, dim = self.put(rows), self.shape[2]
+        job = np.array([FLOAT32, dim, 4 * dim, 0])
+        return Pooled(self._pool(job, row_addresses(rows.numpy()), True), rows)
+
+    def pool_batch(self, batch: Batch, keep_rows: bool) -> Pooled:
+        if keep_rows or batch.on_gpu:
+            return self.pool(batch.rows())
+        return Pooled(batch.in_place(self._pool), None)
+
+    def _sums(self, gradients: torch.Tensor) -> Callable[[slice], Any]:
+        if 2 * (len(self.offsets) - 1) >= len(self.distinct.keys):
+            return super()._sums(gradients)
+        # The bags' gradients are far fewer than the rows', so the step sums those itself.
+        return Terms(self.distinct, *self._bags(), gradients.numpy().copy()).part
+
+    def summed(self, gradients: torch.Tensor) -> Array:
+        distinct, span = self.distinct, (self._wake(), 0, len(self.group.tables))
+        sums = self.group.sums(len(distinct.keys), self.shape[2])
+        parts = np.array([self.group.feature_bounds, distinct.bounds])
+        on_cpu.sum_gradients(*span, parts, self.inverse, *self._bags(), gradients.numpy(), sums)
+        return sums
+
+
+class _OnGpu(Work):
+    def pool(self, rows: Values) -> Pooled:
+        from embertier.kernels.gpu import bags as on_gpu
+
+        rows, inverse, offsets = map(self.put, (rows, self.inverse, self.offsets))
+        with torch.cuda.device_of(rows):
+            bags = on_gpu.pool(rows, inverse, offsets, self.weights, self.group.mean, self.shape[1])
+        return Pooled(bags, rows)
+
+    def summed(self, gradients: torch.Tensor) -> torch.Tensor:
+        from embertier.kernels.gpu import bags as on_gpu
+
+        (places, lengths), weights = self.places(), self.weights
+        if lengths is not None:
+            weights = (1 if weights is None else weights) / lengths.float()
+        keys = self.put(self.inverse), torch.from_numpy(self.distinct.repeats)
+        with torch.cuda.device_of(gradients):
+            return on_gpu.sum_gradients(gradients, places, weights, *keys)
+
+
+def work_for(group: Group, bags: Bags, distinct: Distinct, workers: Workers) -> Work:
+    return (_OnGpu if bags.device.type == "cuda" else _OnCpu)(group, bags, distinct, workers)

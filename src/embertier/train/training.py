@@ -1,0 +1,64 @@
+"""Training on the store of this process."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from embertier.kernels.layout import Array
+from embertier.store.engine import Engine
+from embertier.train import stepping, vocabulary
+from embertier.train.stepping import Update
+from embertier.train.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from embertier.train.passes import Call, LocalPass
+    from embertier.train.pooling import Group
+
+
+class Ids(NamedTuple):
+    """Those that a layer will be given for one of its tables."""
+
+    table: str
+    vocabulary: Vocabulary
+    ids: Array
+
+
+class LocalTraining:
+    has_servers, across = False, None
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def prepare(self, table: str, vocabulary: Vocabulary, kind: int) -> None:
+        with self._engine.writing():
+            stepping.make_room_for_state(self._engine, table, vocabulary, kind)
+
+    def begin(self, calls: "Sequence[Call]") -> "LocalPass":
+        from embertier.train.passes import LocalPass
+
+        return LocalPass(self._engine, calls)
+
+    def stage(
+        self, groups: "Sequence[Group]", batches: Sequence[Sequence[Ids]], hold: bool, depth: int
+    ) -> list[Future[None]]:
+        return self.load(chain.from_iterable(batches), hold)
+
+    def load(self, wanted: Iterable[Ids], hold: bool) -> list[Future[None]]:
+        catalog, parts = self._engine.catalog, defaultdict(list)
+        for table, words, ids in wanted:
+            if not catalog.holds_all(column := catalog.table(table).rows):
+                parts[column].append(words.keys_for(ids))
+        joined = [(column, np.concatenate(keys)) for column, keys in parts.items()]
+        return [self._engine.warmer.prefetch(joined, hold)] if joined else []
+
+    def step(self, updates: Sequence[Update], finite: bool) -> bool:
+        if finite:
+            stepping.step(self._engine, updates)
+        return finite
+
+    def hashing(self, table: str) -> vocabulary.Hashing:
+        return vocabulary.hashing_of(self._engine.catalog, table)
