@@ -104,12 +104,11 @@ def test_the_format_page_is_enough_to_read_a_store(folder):
     assert crc == zlib.crc32(data[starts:])
     assert len(data) == starts + 4 * (buckets + 1) + 2 * count + 32
     for i, key in enumerate(sorted(KEYS.tolist(), key=reference.hash_of)):
-        record, rank = (
-            struct.pack("<qq", key, 2) + rows_for([key], 2).tobytes(),
-            reference.hash_of(key),
-        )
+        record = struct.pack("<qq", key, 2) + rows_for([key], 2).tobytes()
+        hashed = reference.hash_of(key)
         check = reference.crc32c(record) ^ (int(entry["name"][:8], 16) + i) % 2**32
         assert data[64 + i * 28 :][:28] == record + struct.pack("<I", check)
-        low, high = struct.unpack_from("<II", data, starts + 4 * ((rank - first) >> shift))
+        low, high = struct.unpack_from("<II", data, starts + 4 * ((hashed - first) >> shift))
         assert low <= i < high
-        assert struct.unpack_from("<H", data, starts + 4 * (buckets + 1) + 2 * i) == (rank % 2**16,)
+        (fingerprint,) = struct.unpack_from("<H", data, starts + 4 * (buckets + 1) + 2 * i)
+        assert fingerprint == hashed % 2**16

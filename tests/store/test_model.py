@@ -68,8 +68,8 @@ def machine(dtype, most, **options):
             salts = np.array([state[name].get(key, -1) for key in keys.tolist()], np.int64)
             rows = np.full((len(keys), DIMS[name]), DEFAULT, np.float32)
             for salt in set(salts.tolist()) - {-1}:
-                own = salts == salt
-                rows[own] = as_stored(dtype, rows_for(keys[own], DIMS[name], salt))
+                salted = salts == salt
+                rows[salted] = as_stored(dtype, rows_for(keys[salted], DIMS[name], salt))
             return rows, salts >= 0
 
         def equal(self, store, state):

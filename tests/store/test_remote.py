@@ -52,9 +52,7 @@ def start_cluster(start_redis, *more):
     for i, client in enumerate(clients):
         client.execute_command("CLUSTER ADDSLOTSRANGE", 16384 * i // 3, 16384 * (i + 1) // 3 - 1)
         client.execute_command("CLUSTER MEET", "127.0.0.1", nodes[0].port, buses[0])
-    until(
-        lambda: all(own.execute_command("CLUSTER INFO")["cluster_state"] == "ok" for own in clients)
-    )
+    until(lambda: all(c.execute_command("CLUSTER INFO")["cluster_state"] == "ok" for c in clients))
     return nodes, clients
 
 
@@ -74,7 +72,7 @@ def test_replicas_share_rows_in_their_stored_precision_and_entries_expire(source
     assert (hits["remote"], hits["disk"], hits["missing"]) == (1000, 5000, 1)
     client = redis.Redis(port=server.port)
     assert all(0 < client.ttl(name) <= 3600 for name in client.scan_iter())
-    assert {len(own) for name in client.scan_iter() for own in client.hvals(name)} == {64 + 8 + 20}
+    assert {len(v) for name in client.scan_iter() for v in client.hvals(name)} == {64 + 8 + 20}
 
 
 def test_no_stale_foreign_or_damaged_row_is_served(source, start_redis):
@@ -93,7 +91,7 @@ def test_no_stale_foreign_or_damaged_row_is_served(source, start_redis):
         fields, copies = zip(*client.hgetall(name).items(), strict=True)
         spoilt = [
             np.roll(np.array(copies, object), 1),
-            [own[:20] + b"??" + own[22:] for own in copies],
+            [copy[:20] + b"??" + copy[22:] for copy in copies],
             ["x"] * len(copies),
         ]
         client.hset(
@@ -148,7 +146,7 @@ def test_a_cluster_of_three_and_the_loss_of_a_node(source, start_redis):
     nodes, clients = start_cluster(start_redis)
     url = f"redis://127.0.0.1:{free_port()},127.0.0.1:{nodes[1].port}"
     until(lambda: read(source, url)["remote"] == len(KEYS))
-    assert all(own.dbsize() for own in clients)
+    assert all(client.dbsize() for client in clients)
     with et.open(source, readonly=True, remote=url) as store:
         nodes[2].kill()
         assert_same_bits(store["t"].lookup(KEYS), as_stored("int8", rows_for(KEYS, 64)))

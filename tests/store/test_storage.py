@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import embertier as et
+from embertier.store.files import shards
 from embertier.store.files.local import LocalStorage
+from embertier.store.files.manifest import Manifest, Shard, dump
 from embertier.store.files.storage import LOCK
 from embertier.store.options import Options
-from tests.disks import MemoryDisk
+from tests.disks import Faulty, MemoryDisk
 from tests.expected import assert_holds, fill
 
 
@@ -81,6 +83,23 @@ def test_a_lock_keeps_others_out_until_it_ends(storage, path):
             with pytest.raises(et.LockedError), storage.lock(path, "refused"):
                 pass
             assert read(storage, path / LOCK).endswith(token.encode())
+
+
+@pytest.mark.parametrize("prepares_again", [False, True])
+def test_a_reader_finds_a_turn_that_a_shard_publishes_under_it(storage, path, prepares_again):
+    old, new = (Manifest("store", shard=Shard(0, 0, 2, 0, turn)) for turn in (1, 2))
+    write(storage, path / shards.MANIFEST, dump(old))
+    write(storage, path / shards.PREPARED, dump(new))
+    opened = []
+
+    def publish_before_the_second(call):
+        opened.append(call)
+        if len(opened) == 2:
+            storage.rename(path / shards.PREPARED, path / shards.MANIFEST)
+            if prepares_again:
+                write(storage, path / shards.PREPARED, b"")
+
+    assert shards.read(Faulty(storage, publish_before_the_second, ["open"]), path, 2)[0] == new
 
 
 def test_a_power_cut_keeps_only_what_was_synced():

@@ -83,3 +83,8 @@ def test_a_prepared_step_changes_nothing_until_it_runs(opened):
     store._backend._engine.writer.apply(step.uncached, spill=False)
     step.run()
     assert_reads(*opened, ROWS - np.float32(0.5))
+
+
+def test_a_step_with_no_update_leaves_nothing_to_commit(empty):
+    empty._backend.training.step([], True)
+    assert not empty._backend.has_pending()

@@ -41,14 +41,11 @@ class Plan:
                 f'{path} is no plan that this version reads; expected {{"format": {FORMAT}, '
                 '"placement": {"item": "ram"}}, as `plan --out` writes'
             )
-        known = [own for own in fields(cls) if own.name in given]
-        for own in known:
-            if own.type is not Any and not isinstance(
-                given[own.name],
-                dict if own.default_factory is dict else own.type,  # type: ignore[arg-type]
-            ):
-                raise BadValueError(f"in {path}, {own.name} cannot be {given[own.name]!r:.60}")
-        return cls(**{own.name: given[own.name] for own in known})
+        kinds = {f.name: dict if f.default_factory is dict else f.type for f in fields(cls)}
+        for name, kind in kinds.items():
+            if name in given and kind is not Any and not isinstance(given[name], kind):  # type: ignore[arg-type]
+                raise BadValueError(f"in {path}, {name} cannot be {given[name]!r:.60}")
+        return cls(**{name: given[name] for name in kinds if name in given})
 
 
 def usable_gpu(planned_bytes: int, device: Any) -> int:

@@ -72,7 +72,7 @@ def step(engine: Engine, updates: Sequence[Update]) -> None:
         engine.writer.make_way()
         with catalog.reading.exclusive():
             work = [_for_rows(t.rows, u) for t, u in zip(tables, updates, strict=True)]
-            catalog.pending = True  # rows are dirty from here on, even if the step then fails
+            catalog.pending |= bool(work)  # rows are dirty from here on, even if the step fails
             uncached, run = catalog.caches()[0].prepare_step(work)
             if uncached:
                 engine.writer.apply(uncached, spill=False)

@@ -38,10 +38,11 @@ def folders_in(storage: Storage, root: Path) -> list[Path]:
 
 def read(storage: Storage, folder: Path, turn: int = 0) -> tuple[Manifest, bool]:
     """A store's manifest, and whether it is only prepared, by a shard that is short of `turn`."""
-    for name in (MANIFEST, PREPARED, MANIFEST):  # it may be published meanwhile
-        if name == MANIFEST or storage.entry(folder / name):
-            with storage_errors(folder / name), storage.open(folder / name) as file:
-                manifest = load_manifest(file.read(), folder / name)
+    for name in (MANIFEST, PREPARED, MANIFEST):
+        # A prepared one may be published meanwhile, and the next may be half written.
+        passing = (FileNotFoundError, CorruptionError) if name == PREPARED else ()
+        with storage_errors(folder / name), suppress(*passing), storage.open(folder / name) as file:
+            manifest = load_manifest(file.read(), folder / name)
             if (manifest.shard.turn if manifest.shard else 0) >= turn:
                 return manifest, name == PREPARED
     raise damaged(folder, "it lacks a commit that the other shards have")
