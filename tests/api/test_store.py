@@ -4,12 +4,15 @@ import gc
 import json
 import os
 import pickle
+import signal
 import sys
 
 import numpy as np
 import pytest
+import torch
 
 import embertier as et
+from embertier import nn
 from tests import processes
 from tests.expected import assert_holds, assert_same_bits, files_in, fill, rows_for
 
@@ -190,3 +193,24 @@ def test_500_tables_need_few_descriptors(path):
             print(len(list(store)))
     """
     assert processes.run(script, path) == "500\n"
+
+
+def test_a_signal_waits_for_the_end_of_a_save(path):
+    """Else its handler could write rows that the saved weights do not go with."""
+    model, versions = torch.nn.Linear(1, 1), []
+    model.register_state_dict_pre_hook(lambda *_: signal.raise_signal(signal.SIGUSR1))
+    with et.open(path) as store:
+        before = signal.signal(signal.SIGUSR1, lambda *_: versions.append(store.version))
+        try:
+            nn.save(store, model)
+        finally:
+            signal.signal(signal.SIGUSR1, before)
+    assert versions == [1]
+
+
+def test_neither_a_store_nor_what_refers_to_it_is_pickled(path):
+    with et.open(path) as store:
+        table = fill(store, "t", [1])
+        for thing in (store, table, nn.Embedding(table)):
+            with pytest.raises(TypeError, match="cannot be pickled; open it"):
+                pickle.dumps(thing)

@@ -41,7 +41,7 @@ def result_of(size, *arguments):
 
 def ranks_of(process):
     threads = Path(f"/proc/{process.pid}/task").iterdir()
-    return sorted(int(pid) for own in threads for pid in (own / "children").read_text().split())
+    return sorted(int(pid) for task in threads for pid in (task / "children").read_text().split())
 
 
 def version_of(path):
@@ -99,12 +99,12 @@ def test_two_towers_train_and_serve_on_ranks(log, path, tmp_path):  # noqa: F811
     given = "train", "two-tower", log, "--epochs", 1, "--store"
     plain, sharded = call(*given, tmp_path / "plain"), result_of(2, *given, path)
     assert sharded == pytest.approx(plain, abs=0.01)
-    rows = [content(et.open(own, readonly=True)["item"])[1] for own in (path, tmp_path / "plain")]
+    rows = [content(et.open(at, readonly=True)["item"])[1] for at in (path, tmp_path / "plain")]
     np.testing.assert_allclose(*rows, atol=2e-3)
     with serving(2, path) as server:
         reply = Client(server).infer("store.recommend", {"USERS": ["u1"]}, parameters={"recall": 1})
         server.terminate()
-    assert [own.decode() for own in reply["IDS"][0]] == call("recommend", path, "--user", "u1")[
+    assert [key.decode() for key in reply["IDS"][0]] == call("recommend", path, "--user", "u1")[
         "keys"
     ]
 
@@ -113,7 +113,7 @@ def test_two_towers_train_and_serve_on_ranks(log, path, tmp_path):  # noqa: F811
 def serving(size, *arguments):
     with launched(size, "serve", "--port", 0, *arguments) as server:
         about = json.loads(server.stdout.readline())
-        server.http, server.grpc = (f"127.0.0.1:{about[own]}" for own in ("port", "grpc_port"))
+        server.http, server.grpc = (f"127.0.0.1:{about[name]}" for name in ("port", "grpc_port"))
         yield server
 
 
@@ -148,9 +148,9 @@ def test_a_sharded_server_follows_kafka_and_never_gives_a_part_of_an_answer(
         held.enter_context(Publisher(source, brokers, since=version - 1)).publish()
         until(lambda: all(map(finds_the_same, ("", "year < 1900", "year > 2010"))))
         second = next(
-            own
-            for own in ranks_of(server)
-            if b"\0RANK=1\0" in Path(f"/proc/{own}/environ").read_bytes()
+            pid
+            for pid in ranks_of(server)
+            if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes()
         )
         os.kill(second, signal.SIGSTOP)
         held.callback(os.kill, second, signal.SIGKILL)
@@ -187,13 +187,13 @@ def test_hosts_lose_their_link_and_no_commit(tmp_path):
     with ExitStack() as held:
 
         def host(*before):
-            own = held.enter_context(
+            holder = held.enter_context(
                 services.running(
                     *before, "sh", "-c", "echo; exec sleep 900", stdout=subprocess.PIPE
                 )
             )
-            own.stdout.readline()
-            return "nsenter", "--preserve-credentials", "-U", "-n", "-t", str(own.pid)
+            holder.stdout.readline()
+            return "nsenter", "--preserve-credentials", "-U", "-n", "-t", str(holder.pid)
 
         def ip(inside, *lines):
             for line in lines:
@@ -201,8 +201,8 @@ def test_hosts_lose_their_link_and_no_commit(tmp_path):
 
         hosts = [first := host("unshare", "-rn"), host(*first, "unshare", "-n")]
         ip(first, f"link add wire type veth peer name wire netns {hosts[1][-1]}")
-        for i, own in enumerate(hosts):
-            ip(own, f"addr add 192.0.2.{i + 1}/24 dev wire", "link set wire up", "link set lo up")
+        for i, host in enumerate(hosts):
+            ip(host, f"addr add 192.0.2.{i + 1}/24 dev wire", "link set wire up", "link set lo up")
 
         def start(task, port):
             shared = {
@@ -214,21 +214,23 @@ def test_hosts_lose_their_link_and_no_commit(tmp_path):
             return [
                 held.enter_context(
                     services.running(
-                        *(*own, sys.executable, "-c", _HOST, tmp_path / str(i), task),
+                        *(*host, sys.executable, "-c", _HOST, tmp_path / str(i), task),
                         env=os.environ | shared | {"RANK": str(i), "GROUP_RANK": str(i)},
                         stdout=subprocess.PIPE, text=True, cwd=ROOT,
                     )
                 )
-                for i, own in enumerate(hosts)
+                for i, host in enumerate(hosts)
             ]  # fmt: skip
 
         ranks = start("write", "29500")
         assert [ranks[0].stdout.readline() for _ in range(4)] == ["0 0\n", "1\n", "2\n", "3\n"]
         ip(first, "link set wire down")
-        began, said = time.monotonic(), [own.stdout.read().splitlines() for own in ranks]
+        began, said = time.monotonic(), [process.stdout.read().splitlines() for process in ranks]
         assert time.monotonic() - began < 60
-        assert all("has lost another" in own[-1] for own in said)
+        assert all("has lost another" in lines[-1] for lines in said)
         ip(first, "link set wire up")
-        versions = {int(own.stdout.read().split()[0]) for own in start("read", "29501")}
+        versions = {int(process.stdout.read().split()[0]) for process in start("read", "29501")}
         assert len(versions) == 1
-        assert versions.pop() >= max(int(line) for own in said for line in own if line.isdigit())
+        assert versions.pop() >= max(
+            int(line) for lines in said for line in lines if line.isdigit()
+        )

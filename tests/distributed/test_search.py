@@ -31,7 +31,7 @@ def check(index, rank, rows=ROWS):
             assert_exact(hits, queries, KEYS, rows, eligible=eligible)
     queries, left_out = queries[: len(FILTERS)], KEYS[::2]
     options = {"where": list(FILTERS), "params": {"y": 2000}, "exclude": [left_out] * len(queries)}
-    eligible = [own & ~np.isin(KEYS, left_out) for own in FILTERS.values()]
+    eligible = [mask & ~np.isin(KEYS, left_out) for mask in FILTERS.values()]
     assert_exact(index.search(queries, 50, 1, **options), queries, KEYS, rows, eligible=eligible)
     assert_exact(hits := index.similar([0], 9, 1), rows[KEYS == 0], KEYS, rows, eligible=KEYS != 0)
     assert hits.to_arrow().column_names == ["query", "key", "score", "year"]
@@ -43,9 +43,9 @@ def check(index, rank, rows=ROWS):
 def build(rank, size, path, sharding):
     with distributed.open(path, sharding=sharding) as store:
         if "t" not in store:
-            own = slice(rank, None, size)
-            store.create_table("t", 6).upsert(KEYS[own], ROWS[own])
-            store.create_index("t", attributes={"key": KEYS[own], "year": YEARS[own]})
+            share = slice(rank, None, size)
+            store.create_table("t", 6).upsert(KEYS[share], ROWS[share])
+            store.create_index("t", attributes={"key": KEYS[share], "year": YEARS[share]})
         check(store.index("t"), rank)
 
 
@@ -138,7 +138,7 @@ def recalls(_rank, _size, path):
         best = np.argsort(-queries[:200] @ rows.T)
         for k, recall in ((1, 0.9), (10, 0.9), (100, 0.8), (100, 0.98)):
             hits = index.search(queries[:200], k, recall)
-            found = [np.isin(own[:k], got) for own, got in zip(best, hits.keys, strict=True)]
+            found = [np.isin(top[:k], got) for top, got in zip(best, hits.keys, strict=True)]
             assert np.mean(found) >= recall
         store.drop_index("t")
         assert store.create_index("t", "cosine").search(rows[:50], 900, 0.5).scores.max() == 1

@@ -73,8 +73,8 @@ def use(rank, size, path):
 def test_ranks_share_one_store(path):
     shares = on_ranks(3, use, path)
     for kind in KINDS:
-        assert sorted(np.concatenate([own[kind] for own in shares])) == sorted(KEYS[:400])
-    assert min(len(own["row"]) for own in shares) > 100
+        assert sorted(np.concatenate([share[kind] for share in shares])) == sorted(KEYS[:400])
+    assert min(len(share["row"]) for share in shares) > 100
     before = files_in(path)
     for folder, readonly in ((path, True), (path.with_name("copy"), True), (path, False)):
         assert files_in(path) == before
@@ -210,13 +210,13 @@ def policies(_rank, _size, path):
     before = set(Path("/proc/self/task").iterdir())
     with distributed.open(path):
         new = set(Path("/proc/self/task").iterdir()) - before
-        return os.sched_getscheduler(0), {os.sched_getscheduler(int(own.name)) for own in new}
+        return os.sched_getscheduler(0), {os.sched_getscheduler(int(task.name)) for task in new}
 
 
 @pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has this policy")
 def test_only_the_threads_of_gloo_are_unhurried(path):
-    for own, others in on_ranks(2, policies, path):
-        assert own == os.SCHED_OTHER
+    for main, others in on_ranks(2, policies, path):
+        assert main == os.SCHED_OTHER
         assert os.SCHED_BATCH in others
 
 

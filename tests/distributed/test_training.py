@@ -6,7 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 import embertier as et
 from benchmarks.launching import on_ranks
 from embertier import distributed, nn, optim
-from tests.expected import content
+from tests.expected import assert_holds, content, fill
 
 SIZES = {"a": 101, "b": 7, "c": 997, "d": 13, "words": 53}
 MIXED = {"a": "row", "b": "replicated", "c": "row", "d": "table", "words": "row"}
@@ -116,7 +116,7 @@ def plain(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("size", "sharding"),
-    [(1, MIXED), *((n, own) for n in (2, 3) for own in ("row", "table", "replicated", MIXED))],
+    [(1, MIXED), *((n, kind) for n in (2, 3) for kind in ("row", "table", "replicated", MIXED))],
 )
 def test_any_ranks_and_sharding_train_the_same_model(plain, path, size, sharding):
     (homes, sent), *_ = on_ranks(size, train_shard, path, range(6), {"sharding": sharding})
@@ -155,7 +155,9 @@ def test_a_checkpoint_outlives_its_layout(plain, path, then):
 def test_a_narrow_wire_costs_little_and_keeps_replicas_equal(plain, path, wire, tolerance):
     on_ranks(2, train_shard, path, range(6), {"sharding": MIXED, "wire": wire})
     assert_alike(model_in(path), model_in(plain[True]), tolerance)
-    first, second = (content(et.open(own, readonly=True)["b"])[1] for own in path.glob("shard-*"))
+    first, second = (
+        content(et.open(shard, readonly=True)["b"])[1] for shard in path.glob("shard-*")
+    )
     assert first.tobytes() == second.tobytes()
 
 
@@ -212,8 +214,8 @@ def beside_torchrec(rank, _size, path):
         theirs = DistributedModelParallel(
             theirs, device=torch.device("cpu"), plan=table_wise(theirs)
         )
-        for name, own in theirs.state_dict().items():
-            for shard in own.local_shards():
+        for name, weight in theirs.state_dict().items():
+            for shard in weight.local_shards():
                 shard.tensor.copy_(weights[name])
         torch.manual_seed(rank)
         for _ in range(5):
@@ -221,8 +223,8 @@ def beside_torchrec(rank, _size, path):
             batch = torchrec.KeyedJaggedTensor(["f101", "f7"], keys, offsets=torch.arange(0, 49, 3))
             outputs = [model(batch).values() for model in (ours, theirs)]
             torch.testing.assert_close(*outputs)
-            for own in outputs:
-                (own - 1).square().mean().backward()
+            for output in outputs:
+                (output - 1).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -299,3 +301,23 @@ def one_is_idle(rank, _size, path):
 def test_a_clean_exit_commits_what_any_trainer_has_learnt(path):
     on_ranks(3, one_is_idle, path)
     assert et.open(path)["t"].lookup(1) == -1
+
+
+def place_a_table(_rank, _size, path, commits):
+    """Only the trainer knows of the optimizer's state, with which "a" would outweigh "b"."""
+    with distributed.open(path, servers=2) as store:
+        if store.is_server:
+            return store.follow()
+        for name, home, count in (("a", 1, 1000), ("b", 2, 1500)):
+            fill(store, name, np.arange(count), sharding=home)
+        optim.Adam(nn.Embedding(store["a"]))
+        if commits:
+            store.commit()
+        fill(store, "c", [1], sharding="table")
+        return store.sharding["c"]
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_trainers_and_servers_give_a_new_table_one_home(path, commits):
+    assert on_ranks(3, place_a_table, path, commits)[0] == 1
+    assert_holds(et.open(path / "shard-1-1", readonly=True)["c"], [1])

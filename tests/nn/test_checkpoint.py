@@ -118,8 +118,8 @@ def test_state_can_arrive_later_and_stay_out_of_readers_and_snapshots(path, tmp_
         layer = nn.Embedding(fill(store, "t", keys, 64), min_count=2)
         store.commit(tag="imported")
         reader, imported, earlier = et.open(path, readonly=True), bits(store), {}
-        for kind, own in ((optim.Adam, keys[:900]), (optim.Adagrad, keys[-900:] + 9)):
-            train(layer, kind(layer), own)
+        for kind, batch in ((optim.Adam, keys[:900]), (optim.Adagrad, keys[-900:] + 9)):
+            train(layer, kind(layer), batch)
             store.commit()
             store.snapshot(copy, optimizer_state=False)
             assert earlier.items() < (earlier := segments()).items()

@@ -25,16 +25,18 @@ def where(request, device, monkeypatch):
 def test_bags_and_their_gradients_equal_torch(empty, where, mode, weighted, count, keys, longest):
     ours = nn.EmbeddingBag(fill(empty, "t", range(keys), 19), mode, padding_idx=2).to(where)
     theirs = torch_bag(keys, 19, mode=mode, padding_idx=2).to(where)
-    inputs = [own.to(where) for own in random_bags(np.random.default_rng(0), count, keys, longest)]
+    inputs = [
+        part.to(where) for part in random_bags(np.random.default_rng(0), count, keys, longest)
+    ]
     weights, results = torch.rand(len(inputs[0]), device=where), []
     for layer, optimizer in (
         (ours, optim.SGD(ours, 1)),
         (theirs, torch.optim.SGD([theirs.weight], 1)),
     ):
-        own = weights.clone().requires_grad_() if weighted else None
-        (out := layer(*inputs, own)).sin().sum().backward()
+        scales = weights.clone().requires_grad_() if weighted else None
+        (out := layer(*inputs, scales)).sin().sum().backward()
         optimizer.step()
-        results.append([out, own.grad if weighted else out])
+        results.append([out, scales.grad if weighted else out])
     torch.testing.assert_close(*results, atol=3e-5, rtol=1e-5)
     assert np.allclose(ours.table.lookup(range(keys)), theirs.weight.numpy(force=True), atol=1e-4)
 
@@ -50,7 +52,7 @@ def test_an_output_too_large_for_the_cpus_caches_is_right(empty, dim):
 
 def test_a_weighted_mean_is_the_tables_own_and_has_gradients(empty, where):
     bag = nn.EmbeddingBag(fill(empty, "t", range(9)), "mean")
-    keys, offsets = (torch.tensor(own, device=where) for own in ([1, 2, 1, 8], [0, 3, 3, 4]))
+    keys, offsets = (torch.tensor(part, device=where) for part in ([1, 2, 1, 8], [0, 3, 3, 4]))
     weights = torch.rand(4, device=where, requires_grad=True)
     (out := bag(keys, offsets, weights)).sum().backward()
     assert_same_bits(
@@ -145,8 +147,8 @@ def test_a_collection_gives_the_same_in_every_form(empty):
     out = ebc(given)
     assert (list(out), ebc.features) == (list(wanted), ["x", "y", "c"])
     flat = ebc([5, 6, 7, 1, 2, 2, 2, 3, 4], [0, 0, 3, 5, 7, 8, 9])
-    for own in (torch.cat(list(out.values()), 1), flat):
-        assert_same_bits(own.detach(), np.hstack(list(wanted.values())))
+    for pooled in (torch.cat(list(out.values()), 1), flat):
+        assert_same_bits(pooled.detach(), np.hstack(list(wanted.values())))
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def run(path, kind, sizes, depth=0, device="cpu", scale=1, beside=None, **option
         reader.start()
         try:
             for step, batch in enumerate(nn.lookahead(loader, ebc, depth)):
-                train(lambda own: torch.cat(list(ebc(own).values()), 1), optimizer, batch)
+                train(lambda given: torch.cat(list(ebc(given).values()), 1), optimizer, batch)
                 if step % 7 == 6:
                     store.commit()
         finally:

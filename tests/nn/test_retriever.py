@@ -30,7 +30,7 @@ def test_without_a_reranker_it_is_the_search_of_the_towers_queries(empty):
     indexed(empty, ROWS, n=np.arange(500) % 3)
     retriever = retriever_of(empty)
     hits = retriever(HISTORIES, k=7, where="n = :n", params={"n": 1}, exclude=HISTORIES)
-    eligible = [(np.arange(500) % 3 == 1) & ~np.isin(range(500), own) for own in HISTORIES]
+    eligible = [(np.arange(500) % 3 == 1) & ~np.isin(range(500), seen) for seen in HISTORIES]
     assert hits.keys.shape == (3, 7)
     assert_exact(
         hits, retriever.tower(HISTORIES).detach(), range(500), ROWS, "dot", np.array(eligible)

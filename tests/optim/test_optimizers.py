@@ -100,7 +100,7 @@ def test_a_gradient_that_is_not_finite_changes_no_row_and_no_state(tmp_path, bad
                 with pytest.warns(UserWarning, match="not finite"):
                     optimizer.step()
                 optimizer.zero_grad()
-            train(lambda own, layers=layers: layers[0](own) + layers[1](own), optimizer, keys)
+            train(lambda ids, layers=layers: layers[0](ids) + layers[1](ids), optimizer, keys)
             results.append(bits(store))
     assert results[0] == results[1]
 

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from embertier.api.indexes import Answer, Columns, Frame, IndexStats
-from embertier.api.keys import Keys
+from embertier.api.keys import Keys, MaybeDevice
 from embertier.api.records import Records
 from embertier.api.status import Status
+from embertier.api.values import Files, Meta
 from embertier.kernels.layout import Array
 from embertier.store.tiers.column import Changes, TableInfo, TableStats
 from embertier.store.tiers.tier import Fetched, Values
@@ -36,7 +37,7 @@ class Rows(Protocol):
     def reading(self, pools: bool = False) -> AbstractContextManager[object]:
         """The frame of a read and of its checks, in which no table changes. Never nest two."""
 
-    def device(self, table: str) -> "torch.device | None":
+    def device(self, table: str) -> MaybeDevice:
         """Where keys and rows may stay without a copy to the host. This needs no other rank."""
 
     # Inside `reading`; as in the tiers' `Cache`.
@@ -74,16 +75,14 @@ class Indexes(Protocol):
     def stats(self, table: str) -> IndexStats: ...
     def set_attributes(self, table: str, given: Columns) -> None: ...
     def calibrate(self, table: str, queries: Array, k: int) -> None: ...
-    def search(self, table: str, request: "Request", device: "torch.device | None") -> Answer: ...
+    def search(self, table: str, request: "Request", device: MaybeDevice) -> Answer: ...
     def similar(
-        self, table: str, keys: Keys, request: "Request", device: "torch.device | None"
+        self, table: str, keys: Keys, request: "Request", device: MaybeDevice
     ) -> Answer: ...
 
 
 class Training(Protocol):
-    @property
-    def has_servers(self) -> bool:
-        """Whether the gradients of rows stay with ranks that run no model."""
+    has_servers: bool  # whether the gradients of rows stay with ranks that run no model
 
     @property
     def across(self) -> "Callable[[str, torch.Tensor], torch.Tensor] | None":
@@ -121,16 +120,14 @@ class Backend(Protocol):
         """The frame of a call's checks: what one rank refuses in it, all ranks refuse."""
 
     def writing(self) -> AbstractContextManager[object]:
-        """As `checking`, and no other thread writes meanwhile."""
+        """As `checking`, in a writable store. No other thread writes, and no signal is handled."""
 
     def create_table(self, info: TableInfo) -> None:
         """Inside `writing`, for a name that is free."""
 
     # As in `Store`.
     def drop_table(self, table: str) -> None: ...
-    def commit(
-        self, meta: dict[str, Any] | None, files: Mapping[str, bytes | None], tag: str | None
-    ) -> int: ...
+    def commit(self, meta: Meta, files: Files, tag: str | None) -> int: ...
     def rollback(self) -> None: ...
     def refresh(self) -> int: ...
     def set_tag(self, name: str, keep: bool) -> None: ...

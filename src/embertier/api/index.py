@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from embertier.api import requests
 from embertier.api.indexes import Answer
-from embertier.api.keys import as_keys, is_tensor
+from embertier.api.keys import MaybeDevice, as_keys, is_tensor
 from embertier.api.table import Table
 from embertier.errors import BadTypeError, NotFoundError
-from embertier.search.attributes import KEY, Attributes
+from embertier.search.attributes import KEY
 from embertier.store.options import whole_number
 
 Where = str | Sequence[str | None] | None
@@ -25,11 +25,12 @@ class Hits:
     The rest score -inf. They are tensors if the queries were.
     """
 
-    def __init__(
-        self, keys: Any, scores: Any, counts: Any, table: Table, attributes: Attributes
-    ) -> None:
-        self.keys, self.scores, self.counts = keys, scores, counts
-        self._table, self._attributes = table, attributes
+    def __init__(self, answer: Answer, table: Table, device: MaybeDevice) -> None:
+        found: Sequence[Any] = answer.found
+        if device is not None:
+            found = [sys.modules["torch"].as_tensor(part, device=device) for part in found]
+        self.keys, self.scores, self.counts = found
+        self._table, self._attributes = table, answer.attributes
 
     def __repr__(self) -> str:
         return f"<Hits: {int(self.counts.sum())} for {len(self.counts)} queries>"
@@ -41,10 +42,8 @@ class Hits:
         all come. One that is named "query" or "score" gets a trailing underscore.
         """
         known = self._attributes.types
-        names = (
-            list(known) if columns is None else [columns] if isinstance(columns, str) else columns
-        )
-        names = [name for name in dict.fromkeys(names) if name != KEY]
+        asked = known if columns is None else [columns] if isinstance(columns, str) else columns
+        names = [name for name in dict.fromkeys(asked) if name != KEY]
         if unknown := [name for name in names if name not in known]:
             raise NotFoundError(
                 f"there is no attribute {unknown[0]!r}; there are: {', '.join(known) or 'none'}"
@@ -126,7 +125,7 @@ class Index:
             vectors, key_type = requests.as_vectors(queries, self.table.dim), self.table.key_type
             request = requests.as_request(vectors, k, recall, where, params, exclude, key_type)
             device = queries.device if is_tensor(queries) else None
-            return self._hits(self._indexes.search(self.table.name, request, device), device)
+            return Hits(self._indexes.search(self.table.name, request, device), self.table, device)
 
     def similar(
         self,
@@ -149,14 +148,7 @@ class Index:
             request.exclude = list(map(np.append, others, flat))
             device = keys.device if is_tensor(keys) else None
             answer = self._indexes.similar(self.table.name, checked, request, device)
-        return self._hits(answer, device)
-
-    def _hits(self, answer: Answer, device: Any) -> Hits:
-        keys, scores, counts = (
-            part if device is None else sys.modules["torch"].as_tensor(part, device=device)
-            for part in answer.found
-        )
-        return Hits(keys, scores, counts, self.table, answer.attributes)
+        return Hits(answer, self.table, device)
 
     def stats(self) -> dict[str, Any]:
         """`rows`, `changed_rows` since its build, whether it is `rebuilding`, `bytes` by tier."""

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
 
-from embertier.api.keys import Keys
+from embertier.api.keys import Keys, MaybeDevice
 from embertier.errors import BadValueError, NotFoundError
 from embertier.kernels.layout import ABSENT, Array
 from embertier.store.engine import Engine
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    import torch
 
     from embertier.search.attributes import Attributes
     from embertier.search.live import LiveIndex
@@ -118,14 +117,12 @@ class LocalIndexes:
         picks = np.linspace(0, len(queries), min(len(queries), _MAX_SAMPLE), False).astype(np.int64)
         self.live(table).calibrate(queries[picks], min(k, _MAX_CALIBRATED_K))
 
-    def search(self, table: str, request: "Request", device: "torch.device | None") -> Answer:
+    def search(self, table: str, request: "Request", device: MaybeDevice) -> Answer:
         with self.live(table).holding(request.texts) as loaded:
             loaded.check_dim(request.vectors)
             return self._answer(loaded, request, device)
 
-    def similar(
-        self, table: str, keys: Keys, request: "Request", device: "torch.device | None"
-    ) -> Answer:
+    def similar(self, table: str, keys: Keys, request: "Request", device: MaybeDevice) -> Answer:
         with self.live(table).holding(request.texts) as loaded:
             loaded.check_dim(request.vectors)
             fetched = self._catalog.ram.lookup(loaded.column, keys.flat, request.vectors)
@@ -133,9 +130,7 @@ class LocalIndexes:
                 raise NotFoundError(f"table {table!r} has no key {keys.shown(missing[0])!r}")
             return self._answer(loaded, request, device)
 
-    def _answer(
-        self, loaded: "LoadedIndex", request: "Request", device: "torch.device | None"
-    ) -> Answer:
+    def _answer(self, loaded: "LoadedIndex", request: "Request", device: MaybeDevice) -> Answer:
         from embertier.search import searching
 
         gpu, found = self._catalog.gpu, None

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, KeysView, Mapping, Set
 from numbers import Integral
-from typing import Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from embertier.kernels.cpu.checks import are_offsets
 from embertier.kernels.layout import Array
 from embertier.store.ids import Strings
 
+if TYPE_CHECKING:
+    import torch
+
+MaybeDevice: TypeAlias = "torch.device | None"
 MAX_KEYS = 2**31 - 1
 _ARROW_EXPORTS = "__arrow_c_array__", "__arrow_c_stream__"
 _INT64 = np.dtype(np.int64)
@@ -55,10 +59,9 @@ def is_plain(values: object) -> TypeGuard[Array]:
 
 
 def _has_nulls(values: Any) -> bool:
-    count = getattr(values, "null_count", 0)  # in Polars it is a method
-    return bool(
-        np.any(np.asarray(count()) if callable(count) else count) or np.ma.is_masked(values)
-    )
+    count = getattr(values, "null_count", 0)
+    count = np.asarray(count()) if callable(count) else count  # in Polars it is a method
+    return bool(np.any(count) or np.ma.is_masked(values))
 
 
 def _as_array(keys: Any, what: str) -> Array:
@@ -119,13 +122,10 @@ def as_keys(keys: Any, key_type: str) -> Keys:
         flat, shape, strings = keys if keys.ndim == 1 else keys.reshape(-1), keys.shape, None
     else:
         array = _as_array(keys, "keys")
-        shape, strings = (
-            array.shape,
-            Strings.of(array.ravel().tolist()) if _is_text(array) else None,
-        )
+        strings = Strings.of(array.ravel().tolist()) if _is_text(array) else None
         if strings and key_type != "str":
             raise BadTypeError('this table has integer keys; strings need key_type="str"')
-        flat = strings.hashes() if strings else _integers(array, "keys")
+        flat, shape = strings.hashes() if strings else _integers(array, "keys"), array.shape
     if len(flat) > MAX_KEYS:
         raise BadValueError(f"a call takes at most {MAX_KEYS} keys")
     return Keys(flat, shape, strings)

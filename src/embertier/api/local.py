@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from embertier.api.indexes import LocalIndexes, Share
 from embertier.api.records import Records
 from embertier.api.rows import LocalRows
 from embertier.api.status import Status
+from embertier.api.values import Files, Meta
 from embertier.errors import BadTypeError, StateError
 from embertier.kernels.cpu.jit import is_compiling
 from embertier.store import ids, tables
-from embertier.store.engine import Engine, Files
+from embertier.store.engine import Engine
 from embertier.store.files.folder import Action
 from embertier.store.files.manifest import IDS, ROWS
 from embertier.store.options import Opening, Options
@@ -51,6 +52,7 @@ class LocalBackend:
         self.rows, self.training = LocalRows(engine), LocalTraining(engine)
         self.indexes = LocalIndexes(engine, share)
         self.records = Records(engine, self.indexes)
+        self.writing, self.verify = engine.writing, engine.verify
 
     def __reduce__(self) -> NoReturn:
         raise BadTypeError(
@@ -59,9 +61,6 @@ class LocalBackend:
 
     def checking(self) -> AbstractContextManager[object]:
         return nullcontext()
-
-    def writing(self) -> AbstractContextManager[object]:
-        return self._engine.writing()
 
     def create_table(self, info: TableInfo) -> None:
         spec = info.dim, info.dtype, info.default
@@ -73,13 +72,7 @@ class LocalBackend:
             self._catalog.drop_table(table)
         self.indexes.tidy()
 
-    def commit(
-        self,
-        meta: dict[str, Any] | None,
-        files: Files,
-        tag: str | None,
-        agree: Action | None = None,
-    ) -> int:
+    def commit(self, meta: Meta, files: Files, tag: str | None, agree: Action | None = None) -> int:
         return self._engine.commit(meta, files, tag, agree)
 
     def rollback(self) -> None:
@@ -107,9 +100,6 @@ class LocalBackend:
             self.indexes.compact()  # first, so that a tag of this version gets the new files
         finally:
             self._engine.compact()
-
-    def verify(self) -> None:
-        self._engine.verify()
 
     def warm(self, choose: Chooser = lambda *_: slice(None)) -> None:
         self._catalog.check_usable()

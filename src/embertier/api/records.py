@@ -10,20 +10,21 @@ from embertier.errors import BadValueError
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import RECORD_HEAD, Array
 from embertier.store.engine import Engine
-from embertier.store.files.manifest import ROWS
+from embertier.store.files.manifest import IDS, ROWS
 from embertier.store.files.segment import keys_in, row_addresses, stamps_in
 from embertier.store.tiers.column import Change, Changes, Column
 from embertier.store.upkeep.recoding import Draft
 
 
 class Records:
-    """A `role` names one of a table's columns. Rows are uint8, without training state."""
+    """A `role` names a table's rows or its strings. Rows are uint8, without training state."""
 
     def __init__(self, engine: Engine, indexes: LocalIndexes) -> None:
         self._engine, self._indexes = engine, indexes
 
     def _column(self, table: str, role: str) -> Column:
-        if role not in (columns := self._engine.catalog.table(table).columns):
+        columns = self._engine.catalog.table(table).columns
+        if role not in (ROWS, IDS) or role not in columns:
             raise BadValueError(f"its table has no column {role!r:.40}")
         return columns[role]
 

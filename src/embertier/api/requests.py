@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from itertools import chain, compress
 from typing import Any
 
@@ -48,16 +49,6 @@ def _bound(binder: Binder, text: Any, params: Any) -> Bound | None:
     return None if text is None else binder.bind(text, params or {})
 
 
-def _filters(texts: list[Any], params: list[Any]) -> tuple[list[Bound | None], Array]:
-    """The distinct filters, and the number of each query's."""
-    binder, numbers = Binder(), dict[Bound | None, int]()
-    places = [
-        numbers.setdefault(_bound(binder, text, values), len(numbers))
-        for text, values in zip(texts, params, strict=True)
-    ]
-    return list(numbers), np.array(places, np.int64)
-
-
 def _ids(given: Any, key_type: str) -> tuple[Array, tuple[int, ...]]:
     """Nothing here fails on an unknown key, so ids that were read as numbers would go unnoticed."""
     keys, shape, strings = as_keys(given, key_type)
@@ -90,7 +81,10 @@ def as_request(
     else:
         texts = [where] * size if one_text else _one_each(where, "where", size)
         values = [params] * size if one_params else _one_each(params, "params", size)
-        filters, which = _filters(texts, values)
+        binder, numbers = Binder(), dict[Bound | None, int]()  # of the distinct filters
+        bounds = map(partial(_bound, binder), texts, values)
+        which = np.array([numbers.setdefault(bound, len(numbers)) for bound in bounds], np.int64)
+        filters = list(numbers)
     if exclude is not None:
         lists = _one_each(exclude, "exclude", size)
         distinct = {id(keys): keys for keys in lists}
@@ -124,8 +118,7 @@ def _column(values: Any, name: Any, size: int) -> Any:
         if isinstance(values, str | bytes | Mapping | set):
             raise TypeError("it is no list or array")
         if not isinstance(values, pa.Array | pa.ChunkedArray):
-            values = list(values) if getattr(values, "ndim", 1) == 2 else values
-            values = _inferred(values)
+            values = _inferred(list(values) if getattr(values, "ndim", 1) == 2 else values)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise BadTypeError(
             f"the attribute {name!r} must be a column of one type: {error}"
@@ -136,10 +129,9 @@ def _column(values: Any, name: Any, size: int) -> Any:
 
 
 def as_attributes(given: Any, key_type: str) -> Columns:
-    if hasattr(given, "reset_index"):  # pandas
+    if is_pandas := hasattr(given, "reset_index"):
         given = given.reset_index() if KEY not in given and KEY in given.index.names else given
-        pairs = list(given.items())
-    elif isinstance(given, Mapping):
+    if is_pandas or isinstance(given, Mapping):
         pairs = list(given.items())
     elif hasattr(given, "__arrow_c_stream__"):
         pairs = list(zip((table := pa.table(given)).column_names, table.columns, strict=True))

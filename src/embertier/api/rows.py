@@ -4,20 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from embertier.api.keys import Keys
+from embertier.api.keys import Keys, MaybeDevice
 from embertier.kernels.layout import Array
 from embertier.store import ids, tables
 from embertier.store.engine import Engine
 from embertier.store.files.manifest import IDS
 from embertier.store.tiers.column import Changes
 from embertier.store.tiers.tier import Fetched, Values
-
-if TYPE_CHECKING:
-    import torch
 
 
 class LocalRows:
@@ -27,7 +23,7 @@ class LocalRows:
     def reading(self, pools: bool = False) -> AbstractContextManager[object]:
         return self._catalog.reading.shared()
 
-    def device(self, table: str) -> "torch.device | None":
+    def device(self, table: str) -> MaybeDevice:
         gpu = self._catalog.gpu
         return gpu.device.where if gpu and self._catalog.table(table).rows.placement.gpu else None
 

@@ -1,19 +1,15 @@
 """What a process can tell of its store without changing it, and without asking another rank."""
 
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from embertier.api.keys import MaybeDevice
 from embertier.errors import NotFoundError
 from embertier.kernels.layout import Array
 from embertier.store import tables
 from embertier.store.engine import Engine
-from embertier.store.files.manifest import Blob, ColumnState, Manifest, Version
+from embertier.store.files.manifest import ColumnState, Manifest, Version
 from embertier.store.system.workers import Workers
 from embertier.store.tiers.column import TableInfo
-
-if TYPE_CHECKING:
-    import torch
 
 
 class Status:
@@ -26,7 +22,10 @@ class Status:
         self.redis = engine.redis.link if engine.redis else None
         self.check_open = engine.catalog.check_usable
         self.check_writable = engine.folder.check_writable
-        self.is_behind, self.tagged = engine.is_behind, engine.folder.tagged
+        self.is_behind = engine.is_behind
+        self.tagged, self.read = engine.folder.tagged, engine.folder.read
+        # While this is held, the version stays, and no file of it or of a tag is removed.
+        self.unchanging = engine.catalog.writing
 
     @property
     def is_open(self) -> bool:
@@ -64,7 +63,7 @@ class Status:
         return list(self._catalog.tables)
 
     @property
-    def device(self) -> "torch.device | None":
+    def device(self) -> MaybeDevice:
         """Of the GPU tier."""
         return self._catalog.gpu.device.where if self._catalog.gpu else None
 
@@ -84,18 +83,15 @@ class Status:
         """Of its rows, pending writes included."""
         return self._catalog.table(table).rows.next_state()
 
+    def committed(self, table: str) -> ColumnState:
+        """Of its rows, as of the last commit or the table's making. This is quicker to get."""
+        return self._catalog.table(table).rows.state
+
     def are_cached(self, table: str, keys: Array) -> Array:
         return tables.are_cached(self._engine, table, keys)
 
-    def unchanging(self) -> AbstractContextManager[None]:
-        """While this is held, the version stays, and no file of it or of a tag is removed."""
-        return self._catalog.writing
-
-    def read(self, blob: Blob) -> memoryview:
-        return self._folder.read(blob)
-
     def read_file(self, name: str) -> bytes:
-        with self.unchanging():
+        with self.unchanging:
             self.check_open()
             files, attached = self.version.files, self._catalog.attached
         if name not in files:

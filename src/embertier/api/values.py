@@ -17,6 +17,8 @@ from embertier.store.options import whole_number
 from embertier.store.system.locations import check_local
 from embertier.store.tiers.column import TableInfo
 
+Meta = dict[str, Any] | None  # None keeps that of the last commit
+Files = Mapping[str, bytes | None]  # None removes one
 MAX_NAME_LENGTH = 200
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -120,15 +122,14 @@ def is_mean(mode: object) -> bool:
     return mode == "mean"
 
 
-def as_meta(meta: object) -> dict[str, Any]:
+def as_meta(meta: object) -> Meta:
     """A copy, as it will read back from disk."""
     if not isinstance(meta, Mapping):
         raise BadTypeError(f"meta must be a dict, not {type(meta).__name__}")
     try:
-        copy: dict[str, Any] = json.loads(json.dumps(dict(meta), default=_python_number))
+        return dict(json.loads(json.dumps(dict(meta), default=_python_number)))
     except (TypeError, ValueError, RecursionError) as error:
         raise BadTypeError(f"meta must be what JSON can hold: {error}") from None
-    return copy
 
 
 def _python_number(value: object) -> object:
@@ -137,13 +138,12 @@ def _python_number(value: object) -> object:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def as_files(files: object) -> dict[str, bytes | None]:
+def as_files(files: object) -> Files:
     if not isinstance(files, Mapping):
         raise BadTypeError(f"files must map names to bytes, not be a {type(files).__name__}")
     for name, content in files.items():
-        if not isinstance(name, str) or not isinstance(
-            content, bytes | bytearray | memoryview | None
-        ):
+        is_content = isinstance(content, bytes | bytearray | memoryview | None)
+        if not isinstance(name, str) or not is_content:
             raise BadTypeError(
                 f"files must map names to bytes; {name!r} has {type(content).__name__}"
             )

@@ -18,31 +18,36 @@ from embertier.errors import BadTypeError, BadValueError, Error, NotFoundError, 
 from embertier.store.system.signals import uninterrupted
 
 Handlers = Mapping[str, Callable[..., Mail | None]]
+Direct = Callable[[], Handlers] | None  # makes those of asynchronous training, if there is any
 CLOSE, STAGE, BACKWARD, _MEET = "close", "stage", "backward", "meet"
 _UNANSWERED, _REFUSED = (STAGE, BACKWARD), "refused"
 
 
-class Calls:
-    """A trainer asks the servers alone for the `asynchronous` verbs, and waits for no other."""
+def for_each(answer: Callable[..., Any]) -> Callable[[Mail], Mail]:
+    """A handler that answers rank after rank, so of two that write one key the later wins."""
+    return lambda mail: Mail([asked and answer(*asked) for asked in mail.messages])
 
-    def __init__(
-        self,
-        ranks: Ranks,
-        servers: int,
-        handlers: Handlers,
-        asynchronous: Callable[[], Handlers] | None,
-    ) -> None:
-        self.ranks, self.askers, self._handlers = ranks, ranks.size - servers, handlers
-        self._servers = range(self.askers, ranks.size) if asynchronous else range(0)
-        self._asynchronous = asynchronous
-        self._direct = set(asynchronous()) if asynchronous else set()
+
+def for_all(answer: Callable[..., Any]) -> Callable[[Mail], Mail]:
+    """A handler that answers once, what all ranks must ask alike."""
+    return lambda mail: mail.reply(answer(*mail.agreed()))
+
+
+class Calls:
+    """A trainer asks the servers alone for the verbs in `direct`, and waits for no other.
+
+    A server has a set of those handlers for each trainer.
+    """
+
+    def __init__(self, ranks: Ranks, servers: int, handlers: Handlers, direct: Direct) -> None:
+        self.ranks, self.askers = ranks, ranks.size - servers
+        self._handlers = {**handlers, "gather": lambda mail: mail.reply(mail.given())}
+        self.is_asynchronous, self._direct = direct is not None, direct or dict
+        self._servers = range(self.askers, ranks.size) if direct else range(0)
+        self._direct_verbs = set(self._direct())
         self.turn = threading.RLock()
         self._made = 0
         self.is_alone = False  # whether all other ranks only followed, in the last call
-
-    @property
-    def is_asynchronous(self) -> bool:
-        return bool(self._direct)
 
     @contextmanager
     def sharing_refusals(self) -> Iterator[None]:
@@ -60,7 +65,7 @@ class Calls:
         """`local` goes to this rank's own handler."""
         with uninterrupted(), self.turn:
             self._made += 1
-            if verb in self._direct:
+            if verb in self._direct_verbs:
                 return self._ask_directly(verb, mail, local)
             for server in self._servers:
                 self.ranks.send(server, CLOSE if verb == CLOSE else _MEET, Mail([None]))
@@ -83,20 +88,18 @@ class Calls:
                 f"all ranks must make the same calls, and in order they are at {asked}"
             )
         (verb,) = verbs
-        given = finish if verb == STAGE else finish()
         if verb in _UNANSWERED:
-            return self._handlers[verb](given, *local) or Mail([])
-        replies = self.ranks.exchange(
-            self._reply(self._handlers, verb, given, local, self.ranks.size)
-        )
+            return self._handlers[verb](finish if verb == STAGE else finish(), *local) or Mail([])
+        replies = self.ranks.exchange(self._reply(self._handlers, verb, finish(), local))
         messages.check(replies.messages)
         return replies
 
-    def _reply(self, handlers: Handlers, verb: str, given: Any, local: Any, size: int) -> Mail:
+    def _reply(self, handlers: Handlers, verb: str, mail: Mail, local: Any = ()) -> Mail:
+        given = (lambda: mail) if verb == STAGE else mail  # that handler waits for its mail itself
         try:
-            return handlers[verb](given, *local) or Mail([None] * size)
+            return handlers[verb](given, *local) or mail.reply(None)
         except Exception as error:
-            return Mail([messages.failure(error, self.ranks.rank)] * size)
+            return mail.reply(messages.failure(error, self.ranks.rank))
 
     def _ask_directly(self, verb: str, mail: Mail, local: Any) -> Mail:
         ranks = self.ranks
@@ -107,9 +110,8 @@ class Calls:
         ]
         for server in self._servers:
             ranks.send(server, verb, parts[server])
-        kept, replies = parts[ranks.rank], [Mail([None])] * ranks.size
-        given = (lambda: kept) if verb == STAGE else kept
-        replies[ranks.rank] = self._reply(self._handlers, verb, given, local, 1)
+        replies = [Mail([None])] * ranks.size
+        replies[ranks.rank] = self._reply(self._handlers, verb, parts[ranks.rank], local)
         for server in self._servers:
             replies[server] = ranks.receive(server)[1]
         got = [reply.rows for reply in replies if reply.rows is not None and len(reply.rows)]
@@ -122,11 +124,10 @@ class Calls:
     def follow(self) -> None:
         """Answer, and ask nothing, until the others close the store."""
         arrivals: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        trainers = range(self.askers if self._asynchronous else 0)
+        trainers = range(self.askers if self.is_asynchronous else 0)
         for rank in trainers:
-            threading.Thread(
-                None, self._listen, "embertier-server", (rank, arrivals), daemon=True
-            ).start()
+            given = rank, arrivals
+            threading.Thread(None, self._listen, "embertier-server", given, daemon=True).start()
         while True:
             for _ in trainers:
                 if error := arrivals.get():
@@ -141,14 +142,13 @@ class Calls:
                 return
 
     def _listen(self, rank: int, arrivals: "queue.SimpleQueue[Exception | None]") -> None:
-        handlers, verb = self._asynchronous() if self._asynchronous else {}, ""
+        handlers, verb = self._direct(), ""
         try:
             while verb != CLOSE:
                 verb, mail = self.ranks.receive(rank)
                 if verb in (_MEET, CLOSE):
                     arrivals.put(None)
                 else:
-                    given = (lambda mail=mail: mail) if verb == STAGE else mail
-                    self.ranks.send(rank, "", self._reply(handlers, verb, given, (), 1))
+                    self.ranks.send(rank, "", self._reply(handlers, verb, mail))
         except Exception as error:
             arrivals.put(error)

@@ -4,8 +4,7 @@ import threading
 
 import numpy as np
 
-from embertier.distributed.calls import Handlers
-from embertier.distributed.messages import Mail
+from embertier.distributed.calls import Handlers, for_each
 from embertier.kernels.layout import Array
 
 
@@ -16,22 +15,16 @@ class Centre:
         self._lock = threading.Lock()
 
     def handlers(self) -> Handlers:
-        return {"pull": self._pull, "take": self._take}
+        return {"pull": for_each(self._pull), "take": for_each(self._take)}
 
-    def _pull(self, mail: Mail) -> Mail | None:
-        if not (given := mail.messages[0]):
-            return None
-        number, share, weights = given
+    def _pull(self, number: int, share: float, weights: Array) -> Array:
         with self._lock:
             centre = self._weights.setdefault(number, weights.copy())
             centre += (move := np.float32(share) * (weights - centre))
-            return Mail([move if share else centre.copy()])
+            return move if share else centre.copy()
 
-    def _take(self, mail: Mail) -> Mail | None:
-        if not (given := mail.messages[0]):
-            return None
-        name, least, most = given
+    def _take(self, name: str, least: int, most: int) -> int:
         with self._lock:
             number = max(self._taken.get(name, 0), least)
             self._taken = {name: min(number + 1, most)}
-        return Mail([number])
+        return number

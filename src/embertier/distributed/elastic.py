@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch.nn import Module
 
 from embertier.api.values import real_number
 from embertier.distributed.messages import Mail
@@ -21,11 +22,7 @@ class ElasticAverage:
     """
 
     def __init__(
-        self,
-        store: ShardedStore,
-        model: torch.nn.Module,
-        every: int = 4,
-        share: float | None = None,
+        self, store: ShardedStore, model: Module, every: int = 4, share: float | None = None
     ) -> None:
         if not (isinstance(store, ShardedStore) and store._backend.calls.is_asynchronous):
             raise BadValueError("elastic averaging needs a store opened with asynchronous=True")

@@ -32,20 +32,20 @@ class _Survey:
         if self.manifest:
             shards.check_superseded(root.path, self.manifest, manifests)
 
-    def fits(self, ranks: Ranks, root: Root, layout: Layout, servers: int) -> bool:
+    def fits(self, ranks: Ranks, root: Root, layout: Layout) -> bool:
         """Whether each rank has a shard that it can use as it is."""
         shard, manifest = self.shard, self.manifest
-        if not shard or not manifest or (shard.count, shard.servers) != (ranks.size, servers):
+        if not (shard and manifest) or shard.count != ranks.size or shard.servers != layout.servers:
             return False
         homes = {name: table.columns[ROWS].home for name, table in manifest.head.tables.items()}
         stay = all(layout.choose(name, None, home, ()) == home for name, home in homes.items())
         return all(ranks.gather(stay and root.folder(shard, ranks.rank).name in root.shard_names()))
 
 
-def for_reading(ranks: Ranks, root: Root, layout: Layout, servers: int) -> tuple[Path, int]:
+def for_reading(ranks: Ranks, root: Root, layout: Layout) -> tuple[Path, int]:
     """The folder to open, and its turn. That is the whole store unless the shards fit the ranks."""
     survey = _Survey(ranks, root, True)
-    if survey.shard and not layout.whole and survey.fits(ranks, root, layout, servers):
+    if survey.shard and not layout.whole and survey.fits(ranks, root, layout):
         return root.folder(survey.shard, ranks.rank), survey.shard.turn
     layout.whole = True
     return root.path, 0
@@ -91,16 +91,14 @@ def _sources(ranks: Ranks, root: Root, survey: _Survey, held: ExitStack) -> list
     return list(sources.values())
 
 
-def for_writing(
-    ranks: Ranks, root: Root, layout: Layout, servers: int, held: ExitStack
-) -> tuple[Path, int]:
+def for_writing(ranks: Ranks, root: Root, layout: Layout, held: ExitStack) -> tuple[Path, int]:
     """This rank's shard, and its turn. `held` gets the lock that keeps other writers out."""
     keeps = _keep(ranks, root, held)
     survey = _Survey(ranks, root, keeps)
     shard = survey.shard
-    if not shard or not survey.fits(ranks, root, layout, servers):
+    if not shard or not survey.fits(ranks, root, layout):
         taken = [int(name.split("-")[1]) for names in survey.names for name in names]
-        shard = Shard(max(taken, default=0) + 1, ranks.rank, ranks.size, servers, 0)
+        shard = Shard(max(taken, default=0) + 1, ranks.rank, ranks.size, layout.servers, 0)
         with ExitStack() as briefly:
             sources = _sources(ranks, root, survey, briefly)
             old = survey.manifest or Manifest(ranks.gather(random_name())[0])

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from embertier.api.indexes import Answer, Columns, IndexStats
-from embertier.api.keys import Keys
-from embertier.api.local import LocalBackend
+from embertier.api.keys import Keys, MaybeDevice
 from embertier.distributed.calls import Calls
-from embertier.distributed.messages import Mail
+from embertier.distributed.messages import Mail, total
 from embertier.distributed.queries import packed, packed_filters
-from embertier.distributed.ranges import Shares
+from embertier.distributed.ranges import Ranges
 from embertier.distributed.rows import ShardedRows
+from embertier.distributed.shard import LocalShard
 from embertier.errors import NotFoundError
 from embertier.kernels.cpu.hits import merge_best
 from embertier.kernels.layout import ABSENT, Array
@@ -31,25 +30,24 @@ class ShardedIndexes:
     """Each rank brings its own queries, and gets their best rows among all shards."""
 
     def __init__(
-        self, local: LocalBackend, calls: Calls, rows: ShardedRows, shares: Shares
+        self, shard: LocalShard, calls: Calls, rows: ShardedRows, ranges: dict[str, Ranges]
     ) -> None:
-        self._local, self._calls, self._rows, self._shares = local, calls, rows, shares
-        self.metric, self.land_within = local.indexes.metric, local.indexes.land_within
+        self._shard, self._calls, self._rows, self._ranges = shard, calls, rows, ranges
+        self.metric, self.land_within = shard.local.indexes.metric, shard.local.indexes.land_within
 
-    def _act(self, table: str, act: str, given: Columns | None, *options: Any) -> list[Any]:
-        self._local.status.check_open()
+    def _act(self, table: str, act: str, given: Columns | None, *options: Any) -> None:
         sink = pa.BufferOutputStream()
         if given:
             columns = pa.table({KEY: given.keys, **given.values})
             with pa.ipc.new_stream(sink, columns.schema) as stream:
                 stream.write_table(columns)
-        return self._calls.tell("index", [table, act, options, sink.getvalue().to_pybytes()])
+        self._calls.tell("index", [table, act, options, sink.getvalue().to_pybytes()])
 
     def create(self, table: str, metric: str, given: Columns | None, exist_ok: bool) -> None:
         self._act(table, "create", given, metric, exist_ok)
 
     def drop(self, table: str) -> None:
-        self._act(table, "drop", None)
+        self._calls.tell("drop index", [table])
 
     def load(self, table: str) -> None:
         self.stats(table)
@@ -61,31 +59,24 @@ class ShardedIndexes:
         self._act(table, "calibrate", Columns(queries.reshape(-1), {}), self._share_of(table, k))
 
     def stats(self, table: str) -> IndexStats:
-        answers = self._act(table, "stats", None)
-        parts = [answers[rank] for rank in self._shards(table)]
-        return IndexStats(
-            rows=sum(part["rows"] for part in parts),
-            changed_rows=sum(part["changed_rows"] for part in parts),
-            bytes={tier: sum(part["bytes"][tier] for part in parts) for tier in parts[0]["bytes"]},
-            rebuilding=any(part["rebuilding"] for part in parts),
-        )
+        answers = self._calls.tell("index stats", [table])
+        stats: IndexStats = total([answers[rank] for rank in self._shards(table)])
+        return {**stats, "rebuilding": bool(stats["rebuilding"])}
 
     def _shards(self, table: str) -> list[int]:
-        layout, home = self._shares.layout, self._local.status.state(table).home
+        layout, home = self._shard.layout, self._shard.home(table)
         if layout.whole or home == BY_ROW:
             return [*layout.holders]
         return [home if home >= 0 else layout.replica]
 
     def _share_of(self, table: str, k: int) -> int:
         """By hash, a shard very seldom has more than so many of the best k."""
-        if table in self._shares.ranges:
+        if table in self._ranges:
             return k
         share = 1 / len(self._shards(table))
         return min(math.ceil(k * share + _DEVIATIONS * math.sqrt(k * share * (1 - share))), k)
 
-    def similar(
-        self, table: str, keys: Keys, request: Request, device: torch.device | None
-    ) -> Answer:
+    def similar(self, table: str, keys: Keys, request: Request, device: MaybeDevice) -> Answer:
         fetched = self._rows.lookup(table, keys.flat, None)
         missing = np.flatnonzero(fetched.sources == ABSENT)[:1].tolist()
         for named in self._calls.gather(list(map(keys.shown, missing))):  # so that all ranks raise
@@ -93,11 +84,11 @@ class ShardedIndexes:
                 raise NotFoundError(f"table {table!r} has no key {named[0]!r}")
         return self.search(table, replace(request, vectors=np.asarray(fetched.rows)), device)
 
-    def search(self, table: str, request: Request, device: torch.device | None) -> Answer:
-        shards, attributes = self._shards(table), self._local.indexes.attributes(table)
+    def search(self, table: str, request: Request, device: MaybeDevice) -> Answer:
+        shards, attributes = self._shards(table), self._shard.local.indexes.attributes(table)
         share = self._share_of(table, k := request.k)
         asked = np.ones((len(shards), len(request.vectors)), bool)
-        if ranges := self._shares.ranges.get(table):
+        if ranges := self._ranges.get(table):
             reached = np.array([ranges.reached(attributes, bound) for bound in request.filters])
             asked = reached.reshape(-1, len(shards))[request.which].T
         found, lasts = self._round(table, request, asked, share)

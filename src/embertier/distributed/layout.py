@@ -19,7 +19,8 @@ class Layout:
     """With `whole`, each rank can read all rows, and only caches and indexes are shared out."""
 
     def __init__(self, rank: int, size: int, servers: int, sharding: Sharding) -> None:
-        self.rank, self.size, self.whole, self._sharding = rank, size, False, sharding
+        self.rank, self.size, self.servers = rank, size, servers
+        self.whole, self._sharding = False, sharding
         self.holders = range(size - servers if servers else 0, size)
         # The one that this rank reads a replicated table from.
         self.replica = rank if rank in self.holders else self.holders[rank % len(self.holders)]
@@ -40,9 +41,7 @@ class Layout:
             given = self._sharding
             kind = given.get(name, given.get("*")) if isinstance(given, Mapping) else given
         if kind is None:
-            kind = (
-                "row" if now in (None, BY_ROW) else "replicated" if now == EVERYWHERE else "table"
-            )
+            kind = {None: "row", BY_ROW: "row", EVERYWHERE: "replicated"}.get(now, "table")
         if kind != "table":
             return BY_ROW if kind == "row" else EVERYWHERE if kind == "replicated" else int(kind)
         if now is not None and now in self.holders:
@@ -66,9 +65,8 @@ class Layout:
 
     def owners(self, keys: Array, homes: Any) -> Array:
         """The rank to read each key from. `homes` has one for all keys, or one for each."""
-        return np.where(
-            homes == BY_ROW, self.by_hash(keys), np.where(homes < 0, self.replica, homes)
-        )
+        of_whole_tables = np.where(homes < 0, self.replica, homes)
+        return np.where(homes == BY_ROW, self.by_hash(keys), of_whole_tables)
 
     def shares(self, keys: Array, home: int, to_all_replicas: bool = False) -> list[Array]:
         """For each rank, the places of its keys."""
@@ -77,7 +75,3 @@ class Layout:
         owners = self.owners(keys, home).astype(np.uint16)
         ends = np.cumsum(np.bincount(owners, minlength=self.size))
         return np.split(np.argsort(owners, kind="stable"), ends[:-1])
-
-    def counted(self, state: ColumnState) -> range:
-        """The ranks whose rows add up to a table."""
-        return range(self.size - 1 if self.whole or state.home == EVERYWHERE else 0, self.size)

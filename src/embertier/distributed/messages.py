@@ -27,15 +27,19 @@ class Mail:
     sizes: list[int] = field(default_factory=list)
 
     def given(self) -> list[Any]:
-        return [own for own in self.messages if own is not None]
+        return [message for message in self.messages if message is not None]
 
     def agreed(self, *fields: Any) -> Any:
         """The first message, if all are equal in these fields, or with none named in all."""
         given = self.given()
-        parts = [[own[name] for name in fields] for own in given] if fields else given
-        if any(own != parts[0] for own in parts):
+        parts = [[message[name] for name in fields] for message in given] if fields else given
+        if any(part != parts[0] for part in parts):
             raise errors.BadValueError(f"all ranks must make the same call, and not {parts!s:.400}")
         return given[0]
+
+    def reply(self, answer: Any) -> "Mail":
+        """The same for every rank."""
+        return Mail([answer] * len(self.messages))
 
 
 def encode(message: Any) -> list[Array]:
@@ -62,10 +66,17 @@ def decode(data: Array) -> Any:
         if _ARRAY not in fields:
             return fields
         start, size, *form = fields[_ARRAY]
-        own = data[end + start : end + start + size]
-        return own.view(form[0]).reshape(form[1]) if form else own.tobytes()
+        piece = data[end + start : end + start + size]
+        return piece.view(form[0]).reshape(form[1]) if form else piece.tobytes()
 
     return json.loads(data[8:end].tobytes(), object_hook=find)
+
+
+def total(parts: list[Any]) -> Any:
+    """The sum of some ranks' numbers, or of their dicts of numbers."""
+    if isinstance(parts[0], dict):
+        return {name: total([part[name] for part in parts]) for name in parts[0]}
+    return sum(parts)
 
 
 def failure(error: BaseException, rank: int) -> dict[str, Any]:
@@ -77,7 +88,7 @@ def failure(error: BaseException, rank: int) -> dict[str, Any]:
 
 
 def check(messages: Iterable[Any]) -> None:
-    for own in messages:
-        if isinstance(own, dict) and _ERROR in own:
-            kind, text = own[_ERROR]
+    for message in messages:
+        if isinstance(message, dict) and _ERROR in message:
+            kind, text = message[_ERROR]
             raise getattr(errors, kind, errors.Error)(text)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,32 +12,21 @@ import torch
 from embertier.api import values
 from embertier.api.local import LocalBackend
 from embertier.distributed import folders
-from embertier.distributed.backend import Mode, ShardedBackend
+from embertier.distributed.backend import ShardedBackend
 from embertier.distributed.launch import join_launched
 from embertier.distributed.layout import Layout, Sharding
-from embertier.distributed.ranges import Shares
+from embertier.distributed.ranges import Ranges, are_ours, choose_ranges
 from embertier.distributed.ranks import Ranks
+from embertier.distributed.shard import LocalShard
 from embertier.distributed.store import ShardedStore
 from embertier.distributed.wire import WIRES
 from embertier.errors import BadValueError
+from embertier.store import options as defaults
 from embertier.store.files.manifest import random_name
-from embertier.store.options import (
-    Opening,
-    Options,
-    PlacementArgument,
-    default_ram_bytes,
-    default_threads,
-    whole_number,
-)
+from embertier.store.options import Opening, Options, PlacementArgument, whole_number
 from embertier.store.upkeep.resharding import Root
 
 TIMEOUT_SECONDS = 600.0
-
-
-def _device(gpu: Any, device: Any) -> Any:
-    if gpu is not None and device is None and torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    return device
 
 
 def open(  # noqa: A001
@@ -77,17 +67,17 @@ def open(  # noqa: A001
     if asynchronous and not servers:
         raise BadValueError("asynchronous trainers need at least one server")
     options = Options(ram, gpu, device, remote, placement, threads)
-    device = options.device = _device(gpu := options.gpu_bytes or None, device)
-    if gpu:
+    if gpu := options.gpu_bytes:
         from embertier.store.tiers.device import Device
 
+        if device is None and torch.cuda.is_available():
+            number = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+            device = options.device = torch.device("cuda", number)
         Device(device)  # which refuses a bad one, before any shard is made or moved
     sharding = options.plan.sharding or None if sharding is None else sharding
     join_launched(patience)
     with ExitStack() as held:
-        ranks = Ranks(
-            group, patience, None if gpu is None or device is None else torch.device(device)
-        )
+        ranks = Ranks(group, patience, torch.device(device) if gpu and device is not None else None)
         held.callback(ranks.close)
         if not (servers or readonly) and ranks.size == options.plan.ranks:
             servers = options.plan.servers
@@ -99,27 +89,26 @@ def open(  # noqa: A001
             raise BadValueError(f"all ranks must open the store alike, and they gave {agreed}")
         if ram is None and options.plan.ram is None:
             holders = int(ranks.on_this_host[layout.holders].sum())
-            options.ram_bytes = default_ram_bytes() // (
-                holders if ranks.rank in layout.holders else neighbours
-            )
+            sharers = holders if ranks.rank in layout.holders else neighbours
+            options.ram_bytes = defaults.default_ram_bytes() // sharers
         if threads is None:
-            options.threads = max(default_threads() // neighbours, 1)
+            options.threads = max(defaults.default_threads() // neighbours, 1)
         if readonly:
-            folder, turn = folders.for_reading(ranks, root, layout, servers)
+            folder, turn = folders.for_reading(ranks, root, layout)
         else:
-            folder, turn = folders.for_writing(ranks, root, layout, servers, held)
+            folder, turn = folders.for_writing(ranks, root, layout, held)
         opening = Opening(folder, readonly, at, turn, ranks.gather(random_name())[0])
-        shares, opened = Shares(layout), list[LocalBackend]()
+        ranges, opened = dict[str, Ranges](), list[LocalBackend]()
 
         def open_shard() -> None:
-            share = shares.are_ours if layout.whole and ranks.size > 1 else None
+            share = partial(are_ours, layout, ranges) if layout.whole and ranks.size > 1 else None
             opened.append(local := LocalBackend(opening, options, share))
             held.callback(local.abandon)
             local.status.path = root.path
 
         ranks.agreed(open_shard)
-        shares.cut(opened[0], ranks, shard_by or {})
-        mode = Mode(wire, servers, asynchronous)
-        backend = ShardedBackend(opened[0], ranks, shares, mode, opening.writer_id)
+        ranges |= choose_ranges(opened[0], ranks, layout, shard_by or {})
+        shard = LocalShard(opened[0], ranks, layout, opening.writer_id)
+        backend = ShardedBackend(shard, ranges, wire, asynchronous)
         backend.held = held.pop_all()
         return ShardedStore(backend)

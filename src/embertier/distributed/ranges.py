@@ -33,8 +33,11 @@ def _values(attributes: Attributes, name: str, cells: Cells, keys: Array) -> tup
     return cells.plain(column, True), np.asarray(column.is_valid())
 
 
-def quantiles(attributes: Attributes, name: str, sample: Array, count: int) -> list[Any]:
+def _quantiles(local: LocalBackend, table: str, name: str, count: int) -> list[Any]:
     """The cuts that give `count` ranges of about one size. Times are in nanoseconds."""
+    batches = islice(local.rows.scan(table), _SAMPLE_BATCHES)  # in no order of use
+    sample = np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in batches)])
+    attributes = local.indexes.attributes(table)
     if not (cells := _cells(attributes, name)):
         raise BadValueError(
             f"shards go by an attribute of numbers or times, and {name!r} is none; "
@@ -42,10 +45,9 @@ def quantiles(attributes: Attributes, name: str, sample: Array, count: int) -> l
         )
     values, known = _values(attributes, name, cells, sample)
     values = np.sort(values[known & np.isfinite(values)])
-    picks = np.arange(1, count) * len(values) // count
-    return (
-        [cut * cells.tick for cut in values[picks].tolist()] if len(values) else [0] * (count - 1)
-    )
+    if not len(values):
+        return [0] * (count - 1)
+    return [cut * cells.tick for cut in values[np.arange(1, count) * len(values) // count].tolist()]
 
 
 class Ranges:
@@ -76,31 +78,19 @@ class Ranges:
         return shards
 
 
-class Shares:
-    """Which rows each rank searches, if all can read all: by an attribute's ranges, or by hash."""
+def choose_ranges(
+    local: LocalBackend, ranks: Ranks, layout: Layout, shard_by: Mapping[str, str]
+) -> dict[str, Ranges]:
+    """By table, from the first rank's sample."""
+    wanted, count = {} if ranks.rank else shard_by, len(layout.holders)
+    cuts = ranks.agreed(lambda: {t: _quantiles(local, t, by, count) for t, by in wanted.items()})
+    return {table: Ranges(name, cuts[0][table]) for table, name in shard_by.items()}
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.ranges: dict[str, Ranges] = {}
 
-    def cut(self, local: LocalBackend, ranks: Ranks, shard_by: Mapping[str, str]) -> None:
-        """Choose the ranges, from the first rank's sample."""
-
-        def cuts_of(table: str, name: str) -> list[Any]:
-            batches = islice(local.rows.scan(table), _SAMPLE_BATCHES)  # in no order of use
-            sample = np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in batches)])
-            return quantiles(
-                local.indexes.attributes(table), name, sample, len(self.layout.holders)
-            )
-
-        wanted = {} if ranks.rank else shard_by
-        found = ranks.agreed(
-            lambda: {table: cuts_of(table, name) for table, name in wanted.items()}
-        )
-        self.ranges = {table: Ranges(name, found[0][table]) for table, name in shard_by.items()}
-
-    def are_ours(self, table: str, attributes: Attributes, keys: Array) -> Array:
-        layout, ranges = self.layout, self.ranges.get(table)
-        first = layout.holders[0]
-        owners = first + ranges.owners(attributes, keys) if ranges else layout.by_hash(keys)
-        return np.asarray(owners == layout.rank)
+def are_ours(
+    layout: Layout, ranges: Mapping[str, Ranges], table: str, attributes: Attributes, keys: Array
+) -> Array:
+    """Which rows this rank searches, if all can read all: by an attribute's ranges, or by hash."""
+    if table in ranges:
+        return np.asarray(layout.holders[0] + ranges[table].owners(attributes, keys) == layout.rank)
+    return np.asarray(layout.by_hash(keys) == layout.rank)

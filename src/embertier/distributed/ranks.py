@@ -82,16 +82,16 @@ class Ranks:
         self.device = device if device and nccl else torch.device("cpu")
         self._rows = self.group("nccl") if nccl else None
         hosts = self.gather([socket.gethostname(), os.environ.get("GROUP_RANK")])
-        self.on_this_host = np.array([own == hosts[self.rank] for own in hosts])
+        self.on_this_host = np.array([host == hosts[self.rank] for host in hosts])
 
     def group(self, backend: str, size: int | None = None) -> Any:
         """A new group of the first so many ranks, which ends with the store."""
         with self.guarded(), _unhurried_threads():
             local = self._parent is not None and len(self._members) < dist.get_world_size()
             members = self._members[:size]
-            own = dist.new_group(members, self.timeout, backend, use_local_synchronization=local)
-        self._groups.append(own)
-        return own
+            made = dist.new_group(members, self.timeout, backend, use_local_synchronization=local)
+        self._groups.append(made)
+        return made
 
     def allow_direct(self) -> None:
         self._direct = self.group("gloo")
@@ -105,9 +105,9 @@ class Ranks:
         self.lost = self.lost or "the store is closed"
         groups, self._groups = self._groups, []
         self._host = self._direct = self._rows = None
-        for own in groups:
+        for group in groups:
             with suppress(RuntimeError, ValueError, AssertionError):  # the user has destroyed all
-                dist.destroy_process_group(own)
+                dist.destroy_process_group(group)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -157,7 +157,7 @@ class Ranks:
         with self._exchanging() as host:
             arrivals = [host.recv([_tensor(got[r : r + 1])], r, _FRAMES) for r in self._others]
             works = [host.send([_tensor(frames[r : r + 1])], r, _FRAMES) for r in self._others]
-            works += [host.send([_tensor(own)], r, _RESTS) for r, own in rests.items()]
+            works += [host.send([_tensor(rest)], r, _RESTS) for r, rest in rests.items()]
             for rank, arrival in zip(self._others, arrivals, strict=True):
                 arrival.wait()
                 if size := got["size"][rank]:

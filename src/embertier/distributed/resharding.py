@@ -15,20 +15,8 @@ from embertier.distributed.layout import Layout
 from embertier.distributed.messages import Mail
 from embertier.distributed.ranks import Ranks
 from embertier.kernels.layout import Array
-from embertier.store.files import shards
-from embertier.store.files.manifest import (
-    IDS,
-    ROWS,
-    Blob,
-    ColumnState,
-    Edit,
-    Manifest,
-    Run,
-    Shard,
-    Version,
-    dump,
-    load_version,
-)
+from embertier.store.files import manifest, shards
+from embertier.store.files.manifest import IDS, ROWS, Blob, ColumnState, Run, Version
 from embertier.store.upkeep.resharding import ShardFiles
 
 
@@ -51,11 +39,11 @@ class Resharding:
         self._blobs: dict[Blob, Blob] = {}
         self._homes: dict[str, int] = {}
 
-    def run(self, old: Manifest, shard: Shard) -> None:
+    def run(self, old: manifest.Manifest, shard: manifest.Shard) -> None:
         """`old` is the manifest of any of the sources."""
         head = self._version(None) if self._sources else old.head
         tags = {name: self._version(name) for name in old.tags}
-        edit = Edit(head, tags, old.store, old.origin, shard)
+        edit = manifest.Edit(head, tags, old.store, old.origin, shard)
         jointly(self._ranks, partial(self._target.publish, edit, None), lambda _: None)
 
     def _from(self, source: Source, read: Callable[[ShardFiles], bytes]) -> Any:
@@ -65,8 +53,8 @@ class Resharding:
     def _version(self, tag: str | None) -> Version:
         parts = []
         for source in self._sources:
-            text = self._from(source, lambda files: dump(files.version(tag)))
-            parts.append(load_version(text, Path("a shard's manifest")))
+            text = self._from(source, lambda files: manifest.dump(files.version(tag)))
+            parts.append(manifest.load_version(text, Path("a shard's manifest")))
             self._source_of |= dict.fromkeys(parts[-1].file_names(), source)
         whole, tables, placed = shards.joined(parts), {}, list[ColumnState]()
         by_size = sorted(whole.tables.items(), key=lambda item: -item[1].columns[ROWS].count)

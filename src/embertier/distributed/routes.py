@@ -86,9 +86,8 @@ class Route:
         if self.group.mean:
             weights /= np.repeat(lengths, lengths)
         offsets = np.append(0, np.cumsum(kept))[bags.offsets]
-        return replace(
-            bags, ids=items.inverse[kept], offsets=offsets, weights=torch.from_numpy(weights[kept])
-        )
+        scales = torch.from_numpy(weights[kept])
+        return replace(bags, ids=items.inverse[kept], offsets=offsets, weights=scales)
 
     def requests(self, bags: Bags | None) -> list[dict[str, Any]]:
         """For each rank. Those of a batch that is only staged come without its bags."""

@@ -1,6 +1,6 @@
 """The rows of a sharded store. Each rank brings its own keys, and gets its own answers."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from embertier.api.keys import Keys
-from embertier.api.local import LocalBackend
 from embertier.distributed.calls import Calls
 from embertier.distributed.messages import Mail
-from embertier.distributed.shard import ShardCalls
+from embertier.distributed.shard import LocalShard
 from embertier.distributed.training import ShardedTraining
 from embertier.kernels.layout import ABSENT, Array
 from embertier.store.tiers.column import Changes
@@ -28,16 +27,9 @@ _AS_THEY_ARE = Vocabulary(0, 0.0, 1, None, None)
 class ShardedRows:
     """No table has a device here, so all values are arrays."""
 
-    def __init__(
-        self,
-        local: LocalBackend,
-        calls: Calls,
-        shard: ShardCalls,
-        training: ShardedTraining,
-        wrote: Callable[[Iterable[str]], None],
-    ) -> None:
-        self._local, self._status, self._calls, self._shard = local, local.status, calls, shard
-        self._layout, self._training, self._wrote = shard.layout, training, wrote
+    def __init__(self, shard: LocalShard, calls: Calls, training: ShardedTraining) -> None:
+        self._local, self._layout, self._shard = shard.local, shard.layout, shard
+        self._calls, self._training = calls, training
 
     def reading(self, pools: bool = False) -> AbstractContextManager[object]:
         """An asynchronous trainer pools with the servers alone, so no other would hear of it."""
@@ -48,10 +40,9 @@ class ShardedRows:
         return None
 
     def _shares(self, table: str, keys: Array, to_all_replicas: bool = False) -> list[Array]:
-        home = self._layout.home(self._status.state(table))
-        return self._layout.shares(keys, home, to_all_replicas)
+        return self._layout.shares(keys, self._shard.home(table), to_all_replicas)
 
-    def _find(self, wanted: Mapping[str, Any]) -> dict[str, Fetched]:
+    def _find(self, wanted: Mapping[str, Values]) -> dict[str, Fetched]:
         """For several tables in one exchange."""
         routes = {name: np.unique(keys, return_inverse=True) for name, keys in wanted.items()}
         shares = {name: self._shares(name, keys) for name, (keys, _) in routes.items()}
@@ -81,7 +72,7 @@ class ShardedRows:
     def pool(self, table: str, keys: Any, offsets: Any, weights: Any, mean: bool) -> Array:
         scales = None if weights is None else torch.tensor(weights)
         bags = Bags(keys, offsets, len(offsets) - 1, torch.device("cpu"), scales)
-        group = Group([(table, _AS_THEY_ARE)], self._status.table(table).form, [1], mean)
+        group = Group([(table, _AS_THEY_ARE)], self._shard.status.table(table).form, [1], mean)
         self._shard.check_whole()
         run = self._training.begin([Call(group, bags, [False], False)], exact=True)
         return run.forward([False])[0].bags[:, 0].numpy()
@@ -98,15 +89,14 @@ class ShardedRows:
         self._write(table, [[keys[places], None] for places in self._shares(table, keys, True)])
 
     def _write(self, table: str, parts: list[list[Any]]) -> None:
-        self._status.check_writable()
         try:
             self._calls.ask("write", Mail([[table, *part] for part in parts]))
         finally:
-            self._wrote([table])
+            self._shard.wrote([table])
 
     def count(self, table: str) -> int:
         counts = self._calls.tell("count", [table])
-        return sum(counts[rank] for rank in self._layout.counted(self._status.state(table)))
+        return sum(counts[rank] for rank in self._shard.counted(table))
 
     def prefetch(self, table: str, keys: Array) -> Future[None]:
         """It returns once the rows are loaded."""
@@ -118,8 +108,7 @@ class ShardedRows:
     def _share_of(self, table: str, batches: Iterator[Any]) -> Iterator[Any]:
         """All ranks together get each row once."""
         layout = self._layout
-        is_counted = layout.rank in layout.counted(self._status.state(table))
-        for batch in batches if layout.whole or is_counted else ():
+        for batch in batches if layout.whole or layout.rank in self._shard.counted(table) else ():
             picks = layout.by_hash(batch[0]) == layout.rank if layout.whole else slice(None)
             if len(batch[0][picks]):
                 yield tuple(part[picks] for part in batch)

@@ -1,81 +1,92 @@
-"""A shard's side of the calls on a store and its tables."""
+"""One rank's shard, and its side of the calls on a store, its tables and its indexes."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 import embertier
+from embertier.api import reads
+from embertier.api.indexes import Columns
 from embertier.api.local import LocalBackend
 from embertier.api.store import Store
-from embertier.distributed.calls import CLOSE, Handlers
+from embertier.distributed.calls import CLOSE, Handlers, for_all, for_each
 from embertier.distributed.joint import jointly
 from embertier.distributed.layout import Layout
 from embertier.distributed.messages import Mail
+from embertier.distributed.queries import unpacked
 from embertier.distributed.ranks import Ranks
 from embertier.errors import StateError
 from embertier.kernels.layout import Array
+from embertier.search.attributes import KEY
 from embertier.store.files.manifest import EVERYWHERE, ColumnState
 from embertier.store.tiers.column import TableInfo
 
 _REFRESH_TRIES = 20
 
 
-class ShardCalls:
-    def __init__(self, local: LocalBackend, ranks: Ranks, layout: Layout) -> None:
-        self._local, self._status, self._store = local, local.status, Store(local)
-        self._ranks, self.layout = ranks, layout
-        self.is_split = False  # whether ranks have different versions in view
+class LocalShard:
+    """`writer_id` is the same on all ranks."""
+
+    def __init__(self, local: LocalBackend, ranks: Ranks, layout: Layout, writer_id: str) -> None:
+        self.local, self.status, self.ranks, self.layout = local, local.status, ranks, layout
+        self._store, self._writer_id = Store(local), writer_id
+        self._stamps, self._tables = count(int(writer_id[:15], 16)), count()
+        self._is_split = False  # whether ranks have different versions in view
+
+    def home(self, table: str) -> int:
+        return self.layout.home(self.status.committed(table))
+
+    def counted(self, table: str) -> range:
+        """The ranks whose rows add up to a table."""
+        is_copied = self.layout.whole or self.home(table) == EVERYWHERE
+        return range(self.ranks.size - 1 if is_copied else 0, self.ranks.size)
+
+    def new_uid(self) -> str:
+        return f"{next(self._tables):08x}"[::-1] + self._writer_id[8:]
+
+    def wrote(self, tables: Iterable[str]) -> None:
+        """Weights name their rows by a stamp, which must be the same on all ranks."""
+        self.local.set_stamps({name: next(self._stamps) for name in tables})
 
     def handlers(self) -> Handlers:
-        each: dict[str, Callable[..., Any]] = {
-            "find": self._find,
-            "ids": lambda name, keys: self._store[name].ids(keys),
-            "write": self._write,
-            "prefetch": lambda name, keys: self._store[name].prefetch(keys).result(),
+        local, store = self.local, self._store
+        return {
+            "find": for_each(self._find),
+            "ids": for_each(lambda name, keys: store[name].ids(keys)),
+            "write": for_each(self._write),
+            "prefetch": for_each(lambda name, keys: store[name].prefetch(keys).result()),
+            "search": for_each(self._search),
+            "index": self._change_index,
+            "index stats": for_all(local.indexes.stats),
+            "drop index": for_all(local.indexes.drop),
+            "create": for_all(self._create),
+            "commit": lambda mail: mail.reply(self._commit(*mail.given()[0])),
+            "joint": for_all(lambda name, *given: self._jointly(getattr(local, name), *given)),
+            "local": for_all(lambda name, *given: getattr(local, name)(*given)),
+            "count": for_all(local.rows.count),
+            "hashing": for_all(local.training.hashing),
+            "refresh": for_all(self.refresh),
+            "warm": for_all(lambda: local.warm(self._share)),
+            "snapshot": for_all(self._snapshot),
+            "timeout": for_all(self.ranks.set_timeout),
+            CLOSE: for_all(local.abandon),
         }
-        once: dict[str, Callable[..., Any]] = {
-            "create": self._create,
-            "commit": self._commit,
-            "joint": lambda name, *given: self._jointly(getattr(self._local, name), *given),
-            "local": lambda name, *given: getattr(self._local, name)(*given),
-            "count": self._local.rows.count,
-            "hashing": self._local.training.hashing,
-            "refresh": self.refresh,
-            "warm": lambda: self._local.warm(self._share),
-            "snapshot": self._snapshot,
-            "timeout": self._ranks.set_timeout,
-            CLOSE: self._local.abandon,
-        }
-        handlers: dict[str, Any] = {verb: self._for_each(answer) for verb, answer in each.items()}
-        handlers |= {verb: self._for_all(verb, answer) for verb, answer in once.items()}
-        return {**handlers, "gather": lambda mail: Mail([mail.given()] * len(mail.messages))}
-
-    @staticmethod
-    def _for_each(answer: Callable[..., Any]) -> Callable[[Mail], Mail]:
-        """In the order of the ranks, so of two that write one key the later wins."""
-        return lambda mail: Mail([asked and answer(*asked) for asked in mail.messages])
-
-    @staticmethod
-    def _for_all(verb: str, answer: Callable[..., Any]) -> Callable[[Mail], Mail]:
-        def handle(mail: Mail) -> Mail:
-            first = mail.given()[0] if verb == "commit" else mail.agreed()
-            return Mail([answer(*first)] * len(mail.messages))
-
-        return handle
 
     def _share(self, state: ColumnState, keys: Array) -> Array | slice:
         """Those of the keys in this rank's folder that it answers for."""
         if not self.layout.whole or self.layout.home(state) == EVERYWHERE:
             return slice(None)
-        return np.asarray(self.layout.by_hash(keys) == self._ranks.rank)
+        return np.asarray(self.layout.by_hash(keys) == self.ranks.rank)
 
     def check_whole(self) -> None:
-        if self.is_split:
+        if self._is_split:
             raise StateError("the ranks have different versions in view; refresh() again")
 
     def _find(self, *wanted: Any) -> list[Any]:
@@ -86,42 +97,68 @@ class ShardCalls:
         if len(keys):
             self._store[name].delete(keys) if rows is None else self._store[name].upsert(keys, rows)
 
+    def _search(self, table: str, *asked: Any) -> list[Array]:
+        self.check_whole()
+        answer = self.local.indexes.search(table, unpacked(*asked), self.status.device)
+        keys, scores, counts = (reads.like(None, part) for part in answer.found)
+        most = int(counts.max(initial=0))
+        return [keys[:, :most], scores[:, :most], counts]
+
+    def _change_index(self, mail: Mail) -> None:
+        """Ranks may each give a part of the attributes or queries, or all the same ones.
+
+        Every shard keeps all the attributes.
+        """
+        indexes, (table, act, options, _) = self.local.indexes, mail.agreed(0, 1, 2)
+        streams = dict.fromkeys(message[3] for message in mail.given())
+        parts = [pa.ipc.open_stream(stream).read_all() for stream in streams if stream]
+        if act == "create":
+            indexes.create(table, options[0], None, options[1])
+        indexes.load(table)
+        if act == "calibrate":
+            queries = pa.concat_tables(parts)[KEY].to_numpy()
+            indexes.calibrate(table, queries.reshape(-1, self.status.table(table).dim), *options)
+        for part in parts if act != "calibrate" else ():
+            values = {name: part[name] for name in part.column_names if name != KEY}
+            indexes.set_attributes(table, Columns(part[KEY].to_numpy(), values))
+
     def _create(self, info: list[Any], kind: str | int | None, uid: str) -> None:
+        """The last rank's choice counts: a trainer may know of optimizer state before a server."""
+        names, table = self.status.names, TableInfo(*info)
         with self._all_writing():
-            states = list(map(self._status.state, self._status.names))
-            counts = map(sum, zip(*self._ranks.gather([s.count for s in states]), strict=True))
-            others = [replace(state, count=n) for state, n in zip(states, counts, strict=True)]
-            self._local.create_table(table := TableInfo(*info))
-            self._local.identify(
-                table.name, uid, self.layout.choose(table.name, kind, None, others)
-            )
+            counts = zip(*self.ranks.gather([*map(self.local.rows.count, names)]), strict=True)
+            states = zip(map(self.status.committed, names), counts, strict=True)
+            others = [replace(state, count=sum(by_rank)) for state, by_rank in states]
+            home = self.ranks.gather(self.layout.choose(table.name, kind, None, others))[-1]
+            self.local.create_table(table)
+            self.local.identify(table.name, uid, home)
 
     @contextmanager
     def _all_writing(self) -> Iterator[None]:
-        self._ranks.agreed(self._status.check_writable)
-        with self._local.writing():  # which keeps the compactor's manifests out
+        self.ranks.agreed(self.status.check_writable)
+        with self.local.writing():  # which keeps the compactor's manifests out
             yield
 
     def _jointly(self, change: Callable[..., Any], *given: Any) -> Any:
         with self._all_writing():
-            return jointly(self._ranks, partial(change, *given), self._local.fail)
+            return jointly(self.ranks, partial(change, *given), self.local.fail)
 
     def _commit(self, meta: str, files: list[Any], tag: str | None, stamps: dict[str, int]) -> Any:
         def commit(agree: Callable[[], None]) -> int:
-            self._local.set_stamps(stamps)
-            return self._local.commit(json.loads(meta), dict(files), tag, agree)
+            self.local.set_stamps(stamps)
+            return self.local.commit(json.loads(meta), dict(files), tag, agree)
 
         return self._jointly(commit)
 
     def _snapshot(self, path: str, optimizer_state: bool, copy: bool) -> None:
-        if not self._ranks.rank:
-            root, at = self._status.path, self._status.at
+        if not self.ranks.rank:
+            root, at = self.status.path, self.status.at
             with embertier.open(root, ram="1MiB", readonly=True, at=at) as whole:
                 whole.snapshot(path, optimizer_state=optimizer_state, copy=copy)
 
     def refresh(self, alone: bool) -> int:
         """Move only when all can move to one version. With `alone`, copies need not agree."""
-        local, status, ranks = self._local, self._status, self._ranks
+        local, status, ranks = self.local, self.status, self.ranks
 
         def agree(versions: list[tuple[str, int]]) -> bool:
             found = {(alone and store, number) for store, number in versions}
@@ -136,6 +173,6 @@ class ShardCalls:
                 if moved or show_one():
                     break
         finally:
-            self.is_split = not show_one()
+            self._is_split = not show_one()
         self.check_whole()
         return status.version.number

@@ -74,9 +74,8 @@ class _JointBatch:
             return np.concatenate([np.asarray(part, dtype) for part in parts])[picks]
 
         device = local.rows.device(group.tables[0][0]) or torch.device("cpu")
-        bags = Bags(
-            field("ids", 0, np.int64), offsets, 1, device, texts=field("texts", None, object)
-        )
+        ids, texts = field("ids", 0, np.int64), field("texts", None, object)
+        bags = Bags(ids, offsets, 1, device, texts=texts)
         if (weights := field("weights", 1, np.float32)) is not None:
             bags.weights = torch.from_numpy(weights)
         group = copy.copy(group)
@@ -89,9 +88,8 @@ class _JointBatch:
         places = np.empty_like(self._order)
         places[self._order] = np.arange(len(places))
         places = places[np.repeat(self.answered.ravel() > 0, self.sent.ravel())]
-        return (
-            self._pass.forward([False])[0].bags[0].index_select(0, self._pass.works[0].put(places))
-        )
+        (pooled,) = self._pass.forward([False])
+        return pooled.bags[0].index_select(0, self._pass.works[0].put(places))
 
     def spread(self, gradients: torch.Tensor) -> list[Delivery]:
         work = self._pass.works[0]
@@ -128,12 +126,10 @@ class ShardTraining:
 
     def _load(self, arrival: "Future[Mail]") -> None:
         given, wanted = arrival.result().given(), []
-        for i, runs in enumerate(given[0]["groups"]):
+        for i, tables in enumerate(map(_tables, given[0]["groups"])):
             for request in (message["requests"][i] for message in given):
                 parts = np.split(request["ids"], np.cumsum(request["counts"][0]))
-                wanted += [
-                    Ids(*table, ids) for table, ids in zip(_tables(runs), parts, strict=False)
-                ]
+                wanted += [Ids(*table, ids) for table, ids in zip(tables, parts, strict=False)]
         self._local.training.load(wanted, given[0]["hold"])
 
     def _forward(self, mail: Mail) -> Mail:
@@ -146,9 +142,8 @@ class ShardTraining:
                 if isinstance(request, list):  # the place of one that was staged
                     staged = self._staged[request[0]].result().messages[rank]
                     requests[rank] = staged["requests"][request[1]]
-            batches.append(
-                _JointBatch(self._local, self._group(runs), requests, learning, makes_rows)
-            )
+            group = self._group(runs)
+            batches.append(_JointBatch(self._local, group, requests, learning, makes_rows))
         for staging in sorted(self._staged)[:-1]:
             if staging < min(message["oldest"] for message in mail.given()):
                 del self._staged[staging]
@@ -177,7 +172,7 @@ class ShardTraining:
 
     def _are_finite(self, mail: Mail) -> Mail:
         held = [self._gradients[name] for name in mail.given()[0] if name in self._gradients]
-        return Mail([are_finite(held)] * len(mail.messages))
+        return mail.reply(are_finite(held))
 
     def _step(self, mail: Mail, updates: Sequence[Update] = ()) -> Mail:
         rules = mail.agreed("rules")["rules"]
@@ -188,4 +183,4 @@ class ShardTraining:
                 for name, words in _tables(runs)
             ]
             self._local.training.step(updates, True)
-        return Mail([finite] * len(mail.messages))
+        return mail.reply(finite)

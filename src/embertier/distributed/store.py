@@ -42,7 +42,7 @@ class ShardedStore(Store):
     @property
     def sharding(self) -> dict[str, str | int]:
         """For each table "row", "replicated" or its rank."""
-        homes = {name: self._backend.layout.home(self._status.state(name)) for name in self}
+        homes = {name: self._backend.shard.home(name) for name in self}
         kinds = {BY_ROW: "row", EVERYWHERE: "replicated"}
         return {name: kinds.get(home, home) for name, home in homes.items()}
 

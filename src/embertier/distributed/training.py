@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import astuple, dataclass
 from itertools import count
@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from embertier.api.local import LocalBackend
 from embertier.distributed import wire
 from embertier.distributed.calls import BACKWARD, STAGE, Calls
-from embertier.distributed.layout import Layout
 from embertier.distributed.messages import Mail
 from embertier.distributed.routes import Route
+from embertier.distributed.shard import LocalShard
 from embertier.distributed.shard_training import described
 from embertier.errors import BadValueError
 from embertier.kernels.cpu.hashing import Distinct
@@ -43,23 +42,15 @@ class _Part:
 class ShardedTraining:
     """Gradients are averaged over the trainers, as DDP does for dense weights."""
 
-    def __init__(
-        self,
-        local: LocalBackend,
-        calls: Calls,
-        layout: Layout,
-        kind: str,
-        wrote: Callable[[Iterable[str]], None],
-    ) -> None:
-        self._status, self._calls, self._layout, self._wire = local.status, calls, layout, kind
-        self._wrote, self.prepare = wrote, local.training.prepare
-        self.has_servers = calls.askers < layout.size
+    def __init__(self, shard: LocalShard, calls: Calls, kind: str) -> None:
+        self._shard, self._calls, self._layout, self._wire = shard, calls, shard.layout, kind
+        self.prepare, self.has_servers = shard.local.training.prepare, shard.layout.servers > 0
         self._tickets, self._released = count(), deque[int]()
         self._staged: deque[tuple[Route, list[int]]] = deque()  # with its call and its place there
         self._stagings = 0
 
     def _new_route(self, group: Group, ids: Array, bounds: Array, learning: bool) -> Route:
-        homes = [self._layout.home(self._status.state(name)) for name, _ in group.tables]
+        homes = [self._shard.home(name) for name, _ in group.tables]
         return Route(self._layout, group, np.array(homes), ids, bounds, learning)
 
     def stage(
@@ -103,11 +94,11 @@ class ShardedTraining:
         pooled = route.pool_at_shards(bags, row_bytes)
         is_staged = place and not pooled and bags.texts is None
         requests = [place] * self._layout.size if is_staged else route.requests(bags)
-        items = route.items
+        items, workers = route.items, self._shard.status.workers
         if pooled:
             group, bags = copy.copy(group), pooled
             group.mean, items = False, Distinct(bags.ids, group.bounds(bags))
-        return _Part(call, route, work_for(group, bags, items, self._status.workers), requests)
+        return _Part(call, route, work_for(group, bags, items, workers), requests)
 
     def begin(self, calls: Sequence[Call], exact: bool = False) -> "_Exchange":
         """All the calls share one exchange."""
@@ -116,11 +107,6 @@ class ShardedTraining:
         if any(part.route.learning for part in parts):
             ticket = next(self._tickets)
             weakref.finalize(parts[0], self._released.append, ticket).atexit = False
-        return _Exchange(self, parts, kind, ticket)
-
-    def fetch(self, parts: list[_Part], kind: str, ticket: int | None) -> list[torch.Tensor]:
-        """For each part, a row for each of its items."""
-        calls = [part.call for part in parts]
         places = [part.requests[0] for part in parts if isinstance(part.requests[0], list)]
         places += [place for _, place in self._staged]
         groups = [[described(c.group.tables), [*map(int, c.learning)], c.makes_rows] for c in calls]
@@ -131,35 +117,7 @@ class ShardedTraining:
             "oldest": min((staging for staging, _ in places), default=self._stagings),
             "released": [self._released.popleft() for _ in range(len(self._released))],
         }
-        by_rank = zip(*(part.requests for part in parts), strict=True)
-        mail = Mail([{**about, "requests": requests} for requests in by_rank])
-        data = self._calls.ask("forward", mail).rows
-        self._wrote(name for call in calls if call.makes_rows for name, _ in call.group.tables)
-        assert data is not None
-        dims = [call.group.form.dim for call in calls]
-        counts = [part.route.answered.sum(1).tolist() for part in parts]
-        pieces = wire.parted(data, [wire.row_bytes(kind, dim) for dim in dims], counts)
-        orders = [torch.from_numpy(part.route.places).to(data.device) for part in parts]
-        return [
-            wire.decode(piece.index_select(0, order), kind, dim)
-            for piece, order, dim in zip(pieces, orders, dims, strict=True)
-        ]
-
-    def send(
-        self, parts: list[_Part], sums: list[torch.Tensor], ticket: int, begun: Collection[str]
-    ) -> list[Delivery]:
-        """Gives the gradients that all ranks have sent to this one's shard."""
-        share = 1 if self._calls.is_asynchronous else self._calls.askers
-        data = [wire.encode(gradients.div_(share), self._wire) for gradients in sums]
-        names = (name for part in parts if self.has_servers for name, _ in part.call.group.tables)
-        about = {
-            "ticket": ticket,
-            "wire": self._wire,
-            "fresh": [n for n in names if n not in begun],
-        }
-        rows = wire.joined(data, [part.route.sent.sum(1).tolist() for part in parts])
-        self._calls.ask(BACKWARD, Mail([about] * self._layout.size, *rows), got := list[Delivery]())
-        return got
+        return _Exchange(self._shard, self._calls, parts, about)
 
     def step(self, updates: Sequence[Update], finite: bool) -> bool:
         rules, names = defaultdict(list), [update.table for update in updates]
@@ -169,16 +127,16 @@ class ShardedTraining:
             finite &= False not in self._calls.tell("finite", names)
         about = {"rules": [[astuple(rule), described(tables)] for rule, tables in rules.items()]}
         if done := False not in self._calls.tell("step", {**about, "finite": finite}, updates):
-            self._wrote(names)
+            self._shard.wrote(names)
         return done
 
     def across(self, table: str, value: torch.Tensor) -> torch.Tensor:
-        if self._status.state(table).home == EVERYWHERE:
+        if self._shard.status.committed(table).home == EVERYWHERE:
             return value.reshape(1)
         return value.new_tensor(self._calls.gather(value.item()))
 
     def hashing(self, table: str) -> Hashing:
-        counted = self._layout.counted(self._status.state(table))
+        counted = self._shard.counted(table)
         parts = self._calls.tell("hashing", [table])
         return Hashing(*(sum(parts[rank][field] for rank in counted) for field in (0, 1)))
 
@@ -186,23 +144,39 @@ class ShardedTraining:
 class _Exchange:
     """The shards keep its batch under the ticket, for as long as this lives."""
 
-    def __init__(
-        self, training: ShardedTraining, parts: list[_Part], kind: str, ticket: int | None
-    ) -> None:
-        self._training, self._parts, self._kind, self._ticket = training, parts, kind, ticket
+    def __init__(self, shard: LocalShard, calls: Calls, parts: list[_Part], about: Any) -> None:
+        self._shard, self._calls, self._parts, self._about = shard, calls, parts, about
         self.works = [part.work for part in parts]
 
     def forward(self, keep_rows: Sequence[bool]) -> list[Pooled]:
-        rows = self._training.fetch(self._parts, self._kind, self._ticket)
-        return [work.pool(items) for work, items in zip(self.works, rows, strict=True)]
+        parts, kind = self._parts, self._about["wire"]
+        by_rank = zip(*(part.requests for part in parts), strict=True)
+        mail = Mail([{**self._about, "requests": requests} for requests in by_rank])
+        data = self._calls.ask("forward", mail).rows
+        assert data is not None
+        makers = [part.call.group for part in parts if part.call.makes_rows]
+        self._shard.wrote(name for group in makers for name, _ in group.tables)
+        widths = [wire.row_bytes(kind, part.call.group.form.dim) for part in parts]
+        counts, pooled = [part.route.answered.sum(1).tolist() for part in parts], []
+        for part, piece in zip(parts, wire.parted(data, widths, counts), strict=True):
+            items = piece.index_select(0, torch.from_numpy(part.route.places).to(data.device))
+            pooled.append(part.work.pool(wire.decode(items, kind, part.call.group.form.dim)))
+        return pooled
 
     def backward(self, gradients: Sequence[torch.Tensor], begun: Collection[str]) -> list[Delivery]:
-        if self._ticket is None:
-            return []
-        learners, sums = [], []
+        """Gives the gradients that all ranks have sent to this one's shard."""
+        calls, kind, ticket = self._calls, self._about["wire"], self._about["ticket"]
+        share = 1 if calls.is_asynchronous else calls.askers
+        data, counts, fresh, got = [], [], [], list[Delivery]()
         for part, given in zip(self._parts, gradients, strict=True):
             if part.route.learning:
-                learners.append(part)
                 summed = torch.as_tensor(part.work.summed(given))
-                sums.append(summed.index_select(0, part.work.put(part.route.order)))
-        return self._training.send(learners, sums, self._ticket, begun)
+                summed = summed.index_select(0, part.work.put(part.route.order))
+                data.append(wire.encode(summed.div_(share), kind))
+                counts.append(part.route.sent.sum(1).tolist())
+                if self._shard.layout.servers:
+                    fresh += [name for name, _ in part.call.group.tables if name not in begun]
+        if ticket is not None:
+            about = {"ticket": ticket, "wire": kind, "fresh": fresh}
+            calls.ask(BACKWARD, Mail([about] * calls.ranks.size, *wire.joined(data, counts)), got)
+        return got

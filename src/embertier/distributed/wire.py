@@ -12,12 +12,8 @@ def row_bytes(wire: str, dim: int) -> int:
 def encode(rows: torch.Tensor, wire: str) -> torch.Tensor:
     """From float32 [n, dim] to uint8 [n, row_bytes]."""
     if wire != "int8":
-        return (
-            rows.to(getattr(torch, wire))
-            .flatten()
-            .view(torch.uint8)
-            .view(len(rows), row_bytes(wire, rows.shape[1]))
-        )
+        data = rows.to(getattr(torch, wire)).flatten().view(torch.uint8)
+        return data.view(len(rows), row_bytes(wire, rows.shape[1]))
     scales = rows.abs().amax(1, keepdim=True) / 127  # what is not finite stays so
     codes = (rows / scales.clamp_min(1e-37)).round_().nan_to_num_().to(torch.int8)
     return torch.cat([scales.flatten().view(torch.uint8).view(-1, 4), codes.view(torch.uint8)], 1)
@@ -33,11 +29,12 @@ def decode(data: torch.Tensor, wire: str, dim: int) -> torch.Tensor:
 
 def joined(parts: list[torch.Tensor], counts: list[list[int]]) -> tuple[torch.Tensor, list[int]]:
     """One flat tensor, rank after rank, and their sizes. Part i has counts[i][rank] rows."""
-    pieces = [own.split(sizes) for own, sizes in zip(parts, counts, strict=True)]
-    sizes = [sum(own.numel() for own in rank) for rank in zip(*pieces, strict=True)]
+    pieces = [part.split(sizes) for part, sizes in zip(parts, counts, strict=True)]
+    by_rank = list(zip(*pieces, strict=True))
+    sizes = [sum(piece.numel() for piece in mail) for mail in by_rank]
     if len(parts) == 1:
         return parts[0].flatten(), sizes
-    flat = [own.flatten().to(parts[0].device) for rank in zip(*pieces, strict=True) for own in rank]
+    flat = [piece.flatten().to(parts[0].device) for mail in by_rank for piece in mail]
     return torch.cat(flat), sizes
 
 
@@ -45,9 +42,7 @@ def parted(data: torch.Tensor, widths: list[int], counts: list[list[int]]) -> li
     """The reverse of `joined`."""
     if len(widths) == 1:
         return [data.view(sum(counts[0]), widths[0])]
-    pieces = data.split(
-        [n * w for rank in zip(*counts, strict=True) for n, w in zip(rank, widths, strict=True)]
-    )
-    return [
-        torch.cat(pieces[i :: len(widths)]).view(sum(counts[i]), w) for i, w in enumerate(widths)
-    ]
+    by_rank = zip(*counts, strict=True)
+    pieces = data.split([n * w for rows in by_rank for n, w in zip(rows, widths, strict=True)])
+    flats = [torch.cat(pieces[i :: len(widths)]) for i in range(len(widths))]
+    return [flat.view(sum(n), w) for flat, n, w in zip(flats, counts, widths, strict=True)]

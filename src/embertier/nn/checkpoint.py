@@ -8,15 +8,10 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from torch.nn import Module, parameter
 
 from embertier.api.store import Store
-from embertier.errors import (
-    BadTypeError,
-    BadValueError,
-    NotFoundError,
-    StateError,
-    check_format,
-)
+from embertier.errors import BadTypeError, BadValueError, NotFoundError, StateError, check_format
 from embertier.formats.names import CHECKPOINT, WEIGHTS
 from embertier.nn.layers import STATE_KEY, Layer
 from embertier.store.files.manifest import Version
@@ -57,8 +52,8 @@ def _unpack(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     return _CONTAINERS[kind]({_unpack(k, tensors): _unpack(v, tensors) for k, v in content})
 
 
-def _plain(model: torch.nn.Module) -> torch.nn.Module:
-    if not isinstance(model, torch.nn.Module):
+def _plain(model: Module) -> Module:
+    if not isinstance(model, Module):
         raise BadTypeError(f"the model must be a torch module, not {type(model).__name__}")
     return getattr(model, "_orig_mod", model)  # so that it loads with or without torch.compile
 
@@ -93,7 +88,7 @@ def _files(weights: Mapping[str, Any], optimizers: Sequence[Any]) -> dict[str, b
 
 def save(
     store: Store,
-    model: torch.nn.Module,
+    model: Module,
     *optimizers: Any,
     tag: str | None = None,
     meta: Mapping[str, Any] | None = None,
@@ -110,11 +105,7 @@ def save(
 
 
 def load(
-    store: Store,
-    model: torch.nn.Module,
-    *optimizers: Any,
-    tag: str | None = None,
-    strict: bool = True,
+    store: Store, model: Module, *optimizers: Any, tag: str | None = None, strict: bool = True
 ) -> dict[str, Any]:
     """Bring back what `save` committed last, or under a tag, and return its `meta`.
 
@@ -123,7 +114,7 @@ def load(
     if the rows were changed and committed after them.
     """
     status, model = store._backend.status, _plain(model)
-    with status.unchanging():
+    with status.unchanging:
         status.check_open()
         version = status.version if tag is None else status.tagged(tag)
         weights, kinds, states = _read(store, version)
@@ -169,11 +160,8 @@ def _check_shapes(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
         if name not in saved or name not in wanted:
             lacking = "model" if name in saved else "checkpoint"
             raise BadValueError(f"the checkpoint is of another model: the {lacking} lacks {name}")
-        if (
-            torch.is_tensor(wanted[name])
-            and not torch.nn.parameter.is_lazy(wanted[name])
-            and saved[name].shape != wanted[name].shape
-        ):
+        has_shape = torch.is_tensor(wanted[name]) and not parameter.is_lazy(wanted[name])
+        if has_shape and saved[name].shape != wanted[name].shape:
             raise BadValueError(
                 f"the checkpoint is of another model: its {name} has shape "
                 f"{tuple(saved[name].shape)}, not {tuple(wanted[name].shape)}"

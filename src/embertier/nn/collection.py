@@ -156,12 +156,8 @@ class EmbeddingBagCollection(Layer):
 
     def collision_rate(self) -> dict[str, float]:
         """`Embedding.collision_rate` for each table that has `hash_rows`."""
-        links = enumerate(map(link_of, self._handles))
-        return {
-            link.table.name: self._collision_rate(i)
-            for i, link in links
-            if link.vocabulary.hash_rows
-        }
+        hashed = [link.table for link in map(link_of, self._handles) if link.vocabulary.hash_rows]
+        return {t.name: t._backend.training.hashing(t.name).collision_rate for t in hashed}
 
     def extra_repr(self) -> str:
         return "\n".join(map(repr, self._tables))
@@ -206,9 +202,8 @@ class EmbeddingBagCollection(Layer):
         return as_bags(keys, offsets, self._allowed(weights), "int", len(self.features))
 
     def _from_entry(self, name: str, entry: Any) -> Bags:
-        keys, offsets, weights = (
-            (*entry, None, None)[:3] if isinstance(entry, tuple) else (entry, None, None)
-        )
+        given = entry if isinstance(entry, tuple) else (entry,)
+        keys, offsets, weights = (*given, None, None)[:3]
         self._report(partial(self._entry_ids, name), keys)
         if offsets is None and weights is None:
             bags, shape = singles(keys, self._key_types[name])
@@ -225,9 +220,9 @@ class EmbeddingBagCollection(Layer):
         places, parts = self._find(given), dict[int, torch.Tensor]()
         inputs = [bags.features([places[i] for i in outputs]) for outputs in self._given_by]
         results = self._pool(list(zip(self._poolers, inputs, strict=True)))
+        if len(results) == 1:
+            return results[0].flatten(1)
         for outputs, pooled in zip(self._given_by, results, strict=True):
-            if len(results) == 1:
-                return pooled.flatten(1)
             parts.update(zip(outputs, pooled.unbind(1), strict=True))
         return torch.cat([parts[i] for i in range(len(parts))], 1)
 

@@ -82,19 +82,18 @@ class Gradient(torch.Tensor):
             elif name == _UNSCALE:
                 return _unscale(func, *args)
             elif name in _READS or name in _WRITES:
-                real = list(map(_values, subjects))
+                real, is_list = list(map(_values, subjects)), subjects is subject
+
+                def apply(tensors: list[Any]) -> Any:
+                    return func(tensors if is_list else tensors[0], *args[1:], **kwargs)
+
                 for i, tensor in enumerate(subjects if name in _READS else ()):
-                    if (
-                        isinstance(tensor, Gradient) and tensor.across
-                    ):  # the norm of norms is the norm
-                        part = real[i].abs().max()
-                        if "norm" in name:
-                            part = func(
-                                [real[i]] if subjects is subject else real[i], *args[1:], **kwargs
-                            )
+                    if isinstance(tensor, Gradient) and tensor.across:
+                        # The norm of norms is the norm.
+                        part = apply([real[i]]) if "norm" in name else real[i].abs().max()
                         real[i] = tensor.across(part[0] if isinstance(part, list | tuple) else part)
-                result = func(real if subjects is subject else real[0], *args[1:], **kwargs)
-                return result if name in _READS or subjects is subject else subject
+                result = apply(real)
+                return result if name in _READS or is_list else subject
             return func(*args, **kwargs)
 
 
@@ -114,11 +113,8 @@ def _unscale(func: Callable[..., Any], tensors: Any, found: torch.Tensor, factor
                 rows.values.mul_(factor.to(rows.values.device))
                 rows.unscaled = True
             bad = ~rows.values.isfinite().all()
-            found.copy_(
-                found.maximum(
-                    (tensor.across(bad.float()).any() if tensor.across else bad).to(found.device)
-                )
-            )
+            bad = tensor.across(bad.float()).any() if tensor.across else bad
+            found.copy_(found.maximum(bad.to(found.device)))
 
 
 def rows_of(handle: torch.Tensor) -> RowGradients | None:

@@ -78,10 +78,6 @@ class Layer(torch.nn.Module):
             results.update(zip(calls, pool(list(calls), list(calls.values())), strict=True))
         return [results[pooler].to(like.dtype) for pooler, _ in inputs]
 
-    def _collision_rate(self, i: int) -> float:
-        table = link_of(self._handles[i]).table
-        return table._backend.training.hashing(table.name).collision_rate
-
     def _state(self, versions: Mapping[Backend, Version] = {}) -> torch.Tensor:
         """Each table's identity, stamp and hashing: now, or in a version of its store."""
         numbers = []
@@ -148,7 +144,7 @@ class _OneTable(Layer):
 
     def collision_rate(self) -> float:
         """With `hash_rows`: the share of all ids seen in training that came to a row in use."""
-        return self._collision_rate(0)
+        return self.table._backend.training.hashing(self.table.name).collision_rate
 
     def extra_repr(self) -> str:
         return repr(self.table)

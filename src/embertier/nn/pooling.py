@@ -15,9 +15,7 @@ from embertier.train.pooling import Group
 class Pooler:
     """A group of a layer's tables, with their handles."""
 
-    def __init__(
-        self, handles: Sequence[torch.nn.Parameter], features: Sequence[int], mean: bool
-    ) -> None:
+    def __init__(self, handles: list[torch.nn.Parameter], features: list[int], mean: bool) -> None:
         links = list(map(link_of, handles))
         self.backend, self.handles = links[0].table._backend, handles
         tables = [(link.table.name, link.vocabulary) for link in links]

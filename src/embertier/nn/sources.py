@@ -68,11 +68,8 @@ def source_of(value: Any, batch: Any) -> Source | None:
     wanted = _array(value.values() if is_jagged(value) else value)
     for path, leaf in _leaves(batch):
         if is_jagged(leaf) or is_jagged(value):
-            if (
-                is_jagged(leaf)
-                and is_jagged(value)
-                and np.array_equal(_array(leaf.values()), wanted)
-            ):
+            are_both = is_jagged(leaf) and is_jagged(value)
+            if are_both and np.array_equal(_array(leaf.values()), wanted):
                 return partial(_follow, path)
             continue
         array = _array(leaf)

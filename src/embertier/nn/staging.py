@@ -86,7 +86,10 @@ def _ahead(
                 except Exception as error:  # it comes in its turn, after the batches before it
                     failure = error
                 hold = torch.is_grad_enabled() and any(layer.training for layer in layers)
-                loads = _stage(groups, found, hold, depth + 2) if coming and depth else []
+                loads = []
+                for backend in groups if coming and depth else ():
+                    wanted = [_ids_in(backend, parts) for parts in found]
+                    loads += backend.training.stage(groups[backend], wanted, hold, depth + 2)
                 window.extend((batch, loads) for batch in coming)
                 if not coming or not depth:
                     break
@@ -103,6 +106,11 @@ def _ahead(
                 load.cancel()
     if failure:
         raise failure
+
+
+def _ids_in(backend: Backend, found: Found) -> list[Ids]:
+    ours = [(link, ids) for link, ids in found if link.table._backend is backend]
+    return [Ids(link.table.name, link.vocabulary, ids) for link, ids in ours]
 
 
 def _told(layers: list[Layer], keys: Callable[[Any], Mapping[str, Any]]) -> Finder:
@@ -141,20 +149,3 @@ def _learned(layers: list[Layer], batch: Any) -> Finder | None:
         return found
 
     return find if any(layer._calls for layer in layers) else None
-
-
-def _stage(
-    groups: Mapping[Backend, list[Group]], found: list[Found], hold: bool, depth: int
-) -> list[Future[None]]:
-    loads = []
-    for backend in groups:
-        batches = [
-            [
-                Ids(link.table.name, link.vocabulary, ids)
-                for link, ids in batch
-                if link.table._backend is backend
-            ]
-            for batch in found
-        ]
-        loads += backend.training.stage(groups[backend], batches, hold, depth)
-    return loads

@@ -20,39 +20,39 @@ class Combined(torch.optim.Optimizer):
     """
 
     def __init__(self, *optimizers: torch.optim.Optimizer) -> None:
-        if not optimizers or not all(isinstance(own, torch.optim.Optimizer) for own in optimizers):
+        if not optimizers or not all(isinstance(o, torch.optim.Optimizer) for o in optimizers):
             raise BadTypeError("Combined takes one or more optimizers")
         self.optimizers = optimizers
-        shared = set.intersection(*(set(own.defaults) for own in optimizers))
+        shared = set.intersection(*(set(part.defaults) for part in optimizers))
         # This sets up the hooks, and leaves the groups and the state with their owners.
         self.__setstate__({"defaults": {name: optimizers[0].defaults[name] for name in shared}})
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return [group for own in self.optimizers for group in own.param_groups]
+        return [group for part in self.optimizers for group in part.param_groups]
 
     @property
     def state(self) -> Any:  # type: ignore[override]
-        return ChainMap(*(dict(own.state) for own in self.optimizers))
+        return ChainMap(*(dict(part.state) for part in self.optimizers))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise BadValueError("add the group to one of the combined optimizers")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for own in self.optimizers:
-            own.zero_grad(set_to_none)
+        for part in self.optimizers:
+            part.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         with uninterrupted():  # a signal's handler may save, and must not find half a step
-            for own in self.optimizers:
-                own.step()
+            for part in self.optimizers:
+                part.step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizers": [own.state_dict() for own in self.optimizers]}
+        return {"optimizers": [part.state_dict() for part in self.optimizers]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for own, state in zip(self.optimizers, state_dict["optimizers"], strict=True):
-            own.load_state_dict(state)
+        for part, state in zip(self.optimizers, state_dict["optimizers"], strict=True):
+            part.load_state_dict(state)

@@ -20,7 +20,8 @@ from embertier.train.stepping import Rule, Update
 
 Layers = torch.nn.Module | Iterable[Any]
 _LARGEST = 1e30
-_OPTIONS = "lr", "eps", "betas", "initial_accumulator_value"
+_INITIAL = "initial_accumulator_value"
+_OPTIONS = "lr", "eps", "betas", _INITIAL
 _UNSUPPORTED = "weight_decay", "momentum", "nesterov", "lr_decay", "amsgrad", "maximize"
 
 
@@ -74,15 +75,12 @@ class _Sparse(torch.optim.Optimizer):
     def _rule(self, group: dict[str, Any]) -> Rule:
         """Checked at every step, since a scheduler may set anything."""
         group = {name: group[name] for name in self.defaults if name in _OPTIONS}
-        lr = real_number(
-            float(group["lr"]) if torch.is_tensor(group["lr"]) else group["lr"], "lr", 0, _LARGEST
-        )
+        lr = float(group["lr"]) if torch.is_tensor(group["lr"]) else group["lr"]
+        lr = real_number(lr, "lr", 0, _LARGEST)
         eps = real_number(group.get("eps", 1), "eps", 1 / _LARGEST, _LARGEST)
-        name = "initial_accumulator_value"
         first, second = (real_number(b, "betas", 0, 1 - 1e-9) for b in group.get("betas", (0, 0)))
-        return Rule(
-            self._kind, lr, eps, real_number(group.get(name, 0), name, 0, _LARGEST), (first, second)
-        )
+        initial = real_number(group.get(_INITIAL, 0), _INITIAL, 0, _LARGEST)
+        return Rule(self._kind, lr, eps, initial, (first, second))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:

@@ -89,9 +89,8 @@ class Served:
                 store.index(name).search(np.ones(store[name].dim), k)
         self.hits_before = {name: stats["hits"] for name, stats in store.stats().items()}
         if self._shards:
-            self._shards.all(
-                "timeout", (self.model.ranks or {}).get("timeout", _RANK_TIMEOUT_SECONDS)
-            )
+            seconds = (self.model.ranks or {}).get("timeout", _RANK_TIMEOUT_SECONDS)
+            self._shards.all("timeout", seconds)
 
     def _load_kernels(self, name: str) -> None:
         for keys, _ in islice((table := self.store[name]).scan(), 1):

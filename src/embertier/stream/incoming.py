@@ -75,9 +75,8 @@ class Incoming:
             raise (Gap if header["since"] > progress.version else Hole)(
                 f"messages between versions {progress.version} and {header['commit']} are missing"
             )
-        return bool(
-            missing or number == (progress.number if header["attempt"] == progress.attempt else 0)
-        )
+        expected = progress.number if header["attempt"] == progress.attempt else 0
+        return bool(missing or number == expected)
 
     def _has_forked(self, header: dict[str, Any]) -> bool:
         """Whether the last commit that both have was made by two different writers."""
@@ -112,15 +111,9 @@ class Incoming:
         except (BadValueError, BadTypeError, NotFoundError) as error:
             raise Malformed(str(error)) from None
         if after_loss:  # rows that were lost must not be taken for deleted
-            progress.tables = {
-                name: {**form, "whole": []} for name, form in progress.tables.items()
-            }
-        progress.source, progress.attempt, progress.commit = (
-            header["store"],
-            header["attempt"],
-            header["commit"],
-        )
-        progress.number = header["number"] + 1
+            progress.tables = {n: {**form, "whole": []} for n, form in progress.tables.items()}
+        progress.source, progress.attempt = header["store"], header["attempt"]
+        progress.commit, progress.number = header["commit"], header["number"] + 1
 
     def _begin(self, header: dict[str, Any]) -> None:
         store, fields = self._store, ("dim", "dtype", "default", "key_type")
@@ -143,8 +136,6 @@ class Incoming:
 
     def _write(self, header: dict[str, Any], payload: memoryview) -> None:
         table, role, deletes = header["table"], header["role"], header["kind"] == "deletes"
-        if role not in (ROWS, IDS):
-            raise Malformed(f"its table has no column {role!r:.40}")
         width = self._records.row_width(table, role)
         keys, rows = messages.keys_and_rows(payload, 0 if deletes else width)
         self._records.write(table, role, keys, None if deletes else rows)
@@ -158,14 +149,12 @@ class Incoming:
                 raise Malformed("its list of files cannot be read")
             change = changes[table] = dict.fromkeys(blobs.keys() - listed.keys() - {SUBSCRIBER})
             for name, marks in listed.items():
-                if name == SUBSCRIBER or (
-                    name in blobs and [blobs[name].size, blobs[name].crc] == marks
-                ):
+                is_here = name in blobs and [blobs[name].size, blobs[name].crc] == marks
+                if is_here or name == SUBSCRIBER:
                     continue
                 content = change[name] = bytes(self.files.get((table, name), b""))
-                if [len(content), zlib.crc32(content)] != marks or (
-                    table and not name.startswith(PREFIX)
-                ):
+                may_travel = not table or name.startswith(PREFIX)
+                if [len(content), zlib.crc32(content)] != marks or not may_travel:
                     if not after_loss:
                         raise Gap(f"the file {name!r} of version {header['commit']} is missing")
                     change.clear()

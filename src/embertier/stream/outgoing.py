@@ -1,7 +1,6 @@
 """What changed in a store after a version, as messages. The store does not move meanwhile."""
 
 from collections.abc import Iterator, Mapping
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,9 @@ from embertier.search.attributes import PREFIX
 from embertier.store.files.manifest import IDS, ROWS, Blob, random_name
 from embertier.stream import messages
 from embertier.stream.sending import Message, Refused
+
+_LARGEST_NUMBER = 10**12  # of a message in its publish
+_FRAMING_BYTES = 128  # Kafka counts 61 for a batch and up to 36 for its record
 
 
 def files_of(store: Store) -> dict[str, dict[str, Blob]]:
@@ -31,6 +33,8 @@ class Outgoing:
     def __init__(self, store: Store, since: int) -> None:
         self._store, self._backend, self._since = store, store._backend, since
         self._version = store._backend.status.version
+        self._stamp = {"store": self._backend.status.store_id, "since": since}
+        self._stamp |= {"commit": self._version.number, "attempt": random_name()[:16]}
         self.counts = dict.fromkeys(("rows", "deletes", "files"), 0)
 
     def _start(self, table: str, role: str) -> int:
@@ -39,14 +43,13 @@ class Outgoing:
 
     def ours(self, topic: str, sent: set[str]) -> Iterator[Message]:
         """`sent` names the files that replicas have. One partition keeps all in order."""
-        stamp = {"store": self._backend.status.store_id, "since": self._since}
-        stamp |= {"commit": self._version.number, "attempt": random_name()[:16]}
-        for number, (header, *payload) in zip(count(), self._parts(sent)):
-            yield topic, 0, messages.encode({**stamp, "number": number, **header}, *payload)
+        for number, (header, *payload) in enumerate(self._parts(sent)):
+            yield topic, 0, messages.encode({**self._stamp, "number": number, **header}, *payload)
 
     def check_end(self, most_bytes: int) -> None:
         """Its size is the user's doing, and it would be refused only after all the rows."""
-        if (size := len(messages.encode(self._end()))) > most_bytes:
+        end = messages.encode({**self._stamp, "number": _LARGEST_NUMBER, **self._end()})
+        if (size := len(end) + _FRAMING_BYTES) > most_bytes:
             raise Refused(
                 f"the meta and the list of files of version {self._version.number} "
                 f"take {size:,} bytes, and a message may have {most_bytes:,}; commit large values "
@@ -86,9 +89,8 @@ class Outgoing:
         return {**form, "index": self._backend.indexes.metric(name), "whole": whole}
 
     def _records(self, table: str, role: str) -> Iterator[tuple[Any, ...]]:
-        for keys, rows, dead in self._backend.records.changes(
-            table, role, self._start(table, role)
-        ):
+        since = self._start(table, role)
+        for keys, rows, dead in self._backend.records.changes(table, role, since):
             step = messages.PAYLOAD_BYTES // (8 + rows.shape[1])
             for kind, chosen, payload in (("rows", ~dead, rows), ("deletes", dead, rows[:, :0])):
                 header, picks = {"kind": kind, "table": table, "role": role}, np.flatnonzero(chosen)
