@@ -10,7 +10,7 @@ import pytest
 
 import embertier as et
 from embertier.cli import upkeep
-from embertier.store.files import folder, shards
+from embertier.store.files import folder, manifest, shards
 from tests.expected import assert_holds, assert_same_bits, content, files_in, fill
 
 KEYS = np.arange(500)
@@ -128,7 +128,7 @@ def test_a_refresh_with_nothing_new_parses_nothing(path, sharded, monkeypatch, a
         readers = et.open(path, readonly=True, at=at), et.open(sharded, readonly=True)
         with monkeypatch.context() as patch:
             patch.setattr(shards, "read", None)
-            patch.setattr(folder, "load_version", None)
+            patch.setattr(manifest, "load_version", None)
             for reader in readers:
                 assert (reader._backend.status.is_behind(), reader.refresh()) == (
                     False,

@@ -1,13 +1,13 @@
 """Which tables an open store has, and how they move from one version to another."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import count
 from typing import TYPE_CHECKING
 
 from embertier.errors import BadValueError, CorruptionError, NotFoundError, StateError
 from embertier.kernels.layout import DIRTY, MAX_COLUMNS, Array
-from embertier.store.files.folder import Folder
+from embertier.store.files.folder import Files, Folder
 from embertier.store.files.manifest import ROWS, Blob, ColumnState, TableState, Version, random_name
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import keys_in
@@ -22,6 +22,7 @@ from embertier.store.tiers.tier import Cache, Stored
 if TYPE_CHECKING:
     from embertier.store.tiers.gpu import GpuTier
 
+Spec = tuple[int, str, float]  # a column's dim, dtype and default
 _FORGET_KEYS = 2048  # lookups wait for so many to be dropped
 _HOST_ONLY = Placement(gpu=False, ram=True)
 
@@ -96,10 +97,8 @@ class Catalog:
         self.folder.sweep([*spills, *files, *self.pinned], strays)
         self.sweeps += 1
 
-    def add_columns(
-        self, name: str, key_type: str, specs: dict[str, tuple[int, str, float]]
-    ) -> None:
-        """Give a table, new or not, empty columns of (dim, dtype, default) by role."""
+    def add_columns(self, name: str, key_type: str, specs: dict[str, Spec]) -> None:
+        """Give a table, new or not, empty columns by role."""
         if len(self._numbers) + len(specs) > MAX_COLUMNS // 2:  # a restore holds two versions
             raise BadValueError(f"a store has room for {MAX_COLUMNS // 2} columns of tables")
         # A consumer that knew the name's former table must start again.
@@ -129,12 +128,11 @@ class Catalog:
             for watch in column.watches:
                 watch.note(keys)
 
-    def attach(self, column: Column, files: Mapping[str, bytes | memoryview | None]) -> None:
+    def attach(self, column: Column, files: Files) -> None:
         """Give a column files, or with None take them away. This is a write like any other."""
         try:
-            new = {n: self.folder.write_blob(c, ".bin") for n, c in files.items() if c is not None}
-            blobs = {n: blob for n, blob in column.files.items() if n not in files} | new
-            column.mapped = [self.folder.map(blob.name, blob.size) for blob in blobs.values()]
+            blobs = self.folder.with_files(column.files, files)
+            column.mapped = self.folder.map_blobs(blobs.values())
             column.files, self.pending = blobs, True
         finally:
             self.sweep()
@@ -156,9 +154,6 @@ class Catalog:
         }
         return self.version.followed_by(tables, self.writer_id)
 
-    def map_attached(self, version: Version) -> dict[Blob, MappedFile]:
-        return {blob: self.folder.map(blob.name, blob.size) for blob in version.blobs()}
-
     def mark_committed(self, version: Version, attached: dict[Blob, MappedFile]) -> None:
         """Take on what `next_version` described. No answer changes."""
         states = {state.uid: state for state in version.columns()}
@@ -169,14 +164,12 @@ class Catalog:
     def move_to(self, version: Version) -> None:
         """Show another version, forgetting pending writes and only the cached rows that differ."""
         related = version.descends_from(self.version) or self.version.descends_from(version)
-        attached = self.map_attached(version)
+        attached = self.folder.map_blobs(version.blobs())
         wanted = {state.uid: state for state in version.columns()} if related else {}
         live = {column.state.uid: column for column in self.columns()}
-        kept = {
-            uid: column
-            for uid, column in live.items()
-            if uid in wanted and (not self.folder.writable or column.has_fields_of(wanted[uid]))
-        }
+        kept = {uid: column for uid, column in live.items() if uid in wanted}
+        if self.folder.writable:  # a reader loads no state
+            kept = {uid: c for uid, c in kept.items() if c.has_fields_of(wanted[uid])}
         disks = {
             c.uid: RunSet(self.folder, kept.get(c.uid, c).width, c.runs) for c in version.columns()
         }
@@ -202,10 +195,7 @@ class Catalog:
                         self._close_column(column)
                 if self.gpu:
                     self.gpu.forget_dirty()
-                self.tables = {
-                    name: self._open_table(name, table, kept)
-                    for name, table in version.tables.items()
-                }
+                self.tables = {n: self._open_table(n, t, kept) for n, t in version.tables.items()}
                 self.version, self.attached, self.pending = version, attached, False
         finally:
             for column in kept.values():
@@ -235,10 +225,8 @@ class Catalog:
             cache.forget(column, keys, spare)
 
     def _open_table(self, name: str, table: TableState, kept: dict[str, Column]) -> LiveTable:
-        columns = {
-            role: kept.get(state.uid) or self._open_column(name, role, state)
-            for role, state in table.columns.items()
-        }
+        states = table.columns.items()
+        columns = {role: kept.get(c.uid) or self._open_column(name, role, c) for role, c in states}
         return LiveTable(name, table.key_type, columns)
 
     def _open_column(self, table: str, role: str, state: ColumnState) -> Column:

@@ -19,14 +19,16 @@ from embertier.store.tiers.disk import DiskTier
 from embertier.store.tiers.placing import settle_placement
 from embertier.store.tiers.ram import RamTier
 from embertier.store.tiers.tier import Tier
-from embertier.store.upkeep import history, hotset
+from embertier.store.upkeep import hotset
 from embertier.store.upkeep.compaction import Compactor
+from embertier.store.upkeep.history import Held, restored
 from embertier.store.upkeep.warming import Warmer
 from embertier.store.writer import Writer
 
 T = TypeVar("T")
 Files = Mapping[str, bytes | None]
 _HOT_SET_SECONDS = 300.0
+_PENDING = "there are pending writes; commit() or rollback()"
 
 
 class Engine:
@@ -46,13 +48,8 @@ class Engine:
 
             gpu = GpuTier(options.gpu_bytes, options.device, ram)
         caches = {"ram": ram.slots} | ({"gpu": gpu.slots} if gpu else {})
-
-        def accept(version: Version) -> None:
-            settle_placement(options, caches, version, not readonly)
-
-        self.folder = Folder(
-            options.storage, path, not readonly, turn, lambda manifest: accept(manifest.head)
-        )
+        accept = partial(settle_placement, options, caches, writable=not readonly)
+        self.folder = Folder(options.storage, path, not readonly, turn, lambda m: accept(m.head))
         self.catalog = Catalog(self.folder, options, ram, gpu, writer_id or random_name())
         self.writer = Writer(self.catalog)
         self.compactor = Compactor(self.catalog)
@@ -158,11 +155,7 @@ class Engine:
                     participant()
                 self.writer.flush(catalog.columns())
                 version = catalog.next_version()
-                blobs = dict(version.files)
-                for name, content in files.items():
-                    blobs.pop(name, None)
-                    if content is not None:
-                        blobs[name] = folder.write_blob(content, ".bin")
+                blobs = folder.with_files(version.files, files)
                 version = replace(version, files=blobs, meta=version.meta if meta is None else meta)
                 self._publish(version, {tag: version} if tag else {}, agree)
             finally:
@@ -172,7 +165,8 @@ class Engine:
             return version.number
 
     def _publish(self, version: Version, tags: dict[str, Version], agree: Action | None) -> None:
-        take_on = partial(self.catalog.mark_committed, version, self.catalog.map_attached(version))
+        attached = self.folder.map_blobs(version.blobs())
+        take_on = partial(self.catalog.mark_committed, version, attached)
         self.folder.publish(Edit(version, tags), take_on, agree)
 
     @contextmanager
@@ -209,9 +203,8 @@ class Engine:
         with self.writing():
             if not keep:
                 self.folder.tag(name)  # which raises if there is none
-            self.folder.publish(
-                Edit(tags={name: self.catalog.version if keep else None}), None, agree
-            )
+            edit = Edit(tags={name: self.catalog.version if keep else None})
+            self.folder.publish(edit, None, agree)
             self.catalog.sweep()
 
     def restore(self, name: str, agree: Action | None) -> int:
@@ -219,12 +212,10 @@ class Engine:
         with self.writing():
             tagged = folder.tagged(name)
             if catalog.pending:
-                raise StateError(
-                    "there are pending writes; commit() or rollback() before restore()"
-                )
+                raise StateError(f"{_PENDING} before restore()")
             try:
-                version = history.restored(catalog, tagged)
-                held = history.map_files(folder, version)  # a lost file must stop the commit
+                version = restored(catalog, tagged)
+                held = Held(folder, version)  # a lost file must stop the commit
                 folder.publish(Edit(version), lambda: catalog.move_to(version), agree)
                 del held
             finally:
@@ -238,17 +229,15 @@ class Engine:
 
     def verify(self) -> None:
         """Check every byte of the version in view and of every tag."""
-        folder = self.folder
-        with self.catalog.writing:
-            self.catalog.check_usable()
-            segments, blobs = self._on_newest(
-                lambda: history.map_files(
-                    folder, self.catalog.version, *map(folder.tagged, folder.manifest.tags)
-                )
+        catalog, folder = self.catalog, self.folder
+        with catalog.writing:
+            catalog.check_usable()
+            held = self._on_newest(
+                lambda: Held(folder, catalog.version, *map(folder.tagged, folder.manifest.tags))
             )
-        for segment in segments:
+        for segment in held.segments.values():
             segment.verify()
-        for blob, file in blobs.items():
+        for blob, file in held.blobs.items():
             file.whole(blob.crc)
         for _ in hotset.load(folder):
             pass
@@ -256,21 +245,20 @@ class Engine:
     def close(self, discard: bool) -> None:
         with uninterrupted():
             self.compactor.stop()
-            self._close(discard)
+            with self.catalog.writing:
+                if not self.catalog.unusable:
+                    self._close(discard)
 
     def _close(self, discard: bool) -> None:
-        catalog, folder = self.catalog, self.folder
-        with catalog.writing:
-            if catalog.unusable:
-                return
-            if catalog.pending and folder.writable and not folder.failure and not discard:
-                self.compactor.resume()
-                raise StateError("there are pending writes; commit() or rollback() before close()")
-            try:
-                if folder.writable and not folder.failure:
-                    self._save_hot_set()
-            finally:
-                self._shut_down("is closed")
+        can_write = self.folder.writable and not self.folder.failure
+        if self.catalog.pending and can_write and not discard:
+            self.compactor.stopped = False
+            raise StateError(f"{_PENDING} before close()")
+        try:
+            if can_write:
+                self._save_hot_set()
+        finally:
+            self._shut_down("is closed")
 
     def _shut_down(self, reason: str) -> None:
         catalog = self.catalog

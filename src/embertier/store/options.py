@@ -72,25 +72,24 @@ class Placement:
     whole: str | None = None
 
 
-def _parse_placement(given: Any, has_gpu: bool, is_planned: bool) -> dict[str, Placement]:
-    if not isinstance(given, Mapping):
+def _parse_placement(plan: Plan, has_gpu: bool) -> dict[str, Placement]:
+    if not isinstance(plan.placement, Mapping):
         raise BadTypeError("placement must map table names to tiers, or name a plan file")
     placements = {}
-    for table, value in given.items():
+    for table, value in plan.placement.items():
         tiers = value.lower().replace(" ", "").split("+") if isinstance(value, str) else value
         if not isinstance(tiers, Sequence) or not tiers or any(t not in _TIERS for t in tiers):
             raise BadValueError(
                 f"the placement of {table!r} is {value!r}; expected gpu, ram or disk, "
                 'or several, as in "ram+disk"'
             )
-        if "gpu" in tiers and not has_gpu and is_planned:
-            continue
         if "gpu" in tiers and not has_gpu:
+            if plan.gpu:  # for another machine
+                continue
             raise BadValueError(f"{table!r} is placed on the GPU, so give a budget with gpu=")
         last = max(tiers, key=_TIERS.index)
-        placements[table] = Placement(
-            "gpu" in tiers, "ram" in tiers, None if last == "disk" else last
-        )
+        whole = None if last == "disk" else last
+        placements[table] = Placement("gpu" in tiers, "ram" in tiers, whole)
     return placements
 
 
@@ -128,9 +127,7 @@ class Options:
         self.device, self.remote = device, remote
         threads = default_threads() if threads is None else threads
         self.threads = whole_number(threads, "threads", 1, MAX_THREADS)
-        self.placements = _parse_placement(
-            self.plan.placement, bool(self.gpu_bytes), bool(self.plan.gpu)
-        )
+        self.placements = _parse_placement(self.plan, bool(self.gpu_bytes))
 
     def placement(self, table: str) -> Placement:
         return self.placements.get(table, Placement(gpu=bool(self.gpu_bytes), ram=True))

@@ -10,7 +10,7 @@ from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import FLOAT32, Array
 from embertier.store import ids
 from embertier.store.engine import Engine
-from embertier.store.files.manifest import IDS, ROWS
+from embertier.store.files.manifest import IDS
 from embertier.store.files.runs import RunSet
 from embertier.store.tiers.column import HIT_TIERS, Change, Changes, LiveTable, TableStats
 
@@ -88,23 +88,15 @@ def changes(engine: Engine, name: str, since: int) -> Iterator[Changes]:
 
 
 def describe(engine: Engine, table: LiveTable) -> TableStats:
-    tiers = {"gpu": engine.catalog.gpu, "ram": engine.catalog.ram}
-    held = {
-        name: {
-            role: tier.slots.held(c.number) if tier else (0, 0) for role, c in table.columns.items()
-        }
-        for name, tier in tiers.items()
-    }
-    files = [segment.file for column in table.columns.values() for segment in column.disk.files]
-    on_disk = sum(file.size for file in files) + sum(b.size for b in table.rows.files.values())
-    sizes = {name: sum(size for _, size in columns.values()) for name, columns in held.items()}
-    return {
-        "rows": table.rows.count,
-        "hits": dict(zip(HIT_TIERS, table.rows.hits, strict=True)),
-        "cached_rows": {name: columns[ROWS][0] for name, columns in held.items()},
-        "bytes": {**sizes, "disk": on_disk},
-        "segments": len(files),
-    }
+    columns = table.columns.values()
+    cached, sizes = {"gpu": 0, "ram": 0}, {"gpu": 0, "ram": 0}
+    for name, cache in zip(("ram", "gpu"), reversed(engine.catalog.caches()), strict=False):
+        cached[name] = cache.slots.held(table.rows.number)[0]
+        sizes[name] = sum(cache.slots.held(column.number)[1] for column in columns)
+    files = [segment.file for column in columns for segment in column.disk.files]
+    sizes["disk"] = sum(f.size for f in files) + sum(b.size for b in table.rows.files.values())
+    hits, rows = dict(zip(HIT_TIERS, table.rows.hits, strict=True)), table.rows.count
+    return TableStats(rows=rows, hits=hits, cached_rows=cached, bytes=sizes, segments=len(files))
 
 
 def are_cached(engine: Engine, name: str, keys: Array) -> Array:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -127,10 +128,8 @@ class Writer:
 
     def _apply_cached(self, changes: Sequence[Change], growth: Sequence[int], evict: bool) -> bool:
         with self._catalog.reading.exclusive():
-            if evict:
-                if not self._slots.make_room(lambda: self._demand(changes)):
-                    return False
-            elif not self._slots.has_room(self._demand(changes)):
+            demand = partial(self._demand, changes)
+            if not (self._slots.make_room(demand) if evict else self._slots.has_room(demand())):
                 return False
             for change, added in zip(changes, growth, strict=True):
                 column = change.column

@@ -19,17 +19,17 @@ from embertier.store.tiers.column import Change, Column, Form
 from embertier.store.tiers.ram_batch import Addresses
 from embertier.store.tiers.tier import Values
 from embertier.train import vocabulary
+from embertier.train.bags import Bags
 from embertier.train.vocabulary import Vocabulary
 
 T = TypeVar("T")
-# Gives those of the batch's ids at some places that came as strings, if any did.
-Spelling = Callable[[Array], ids.Strings | None]
 
 
 class Batch:
     """`bounds` cuts the ids into each table's share. Read it once, with `rows` or `in_place`.
 
-    After that, `found` says which distinct keys have a row, or is None if all have.
+    After that, `found` says which distinct keys have a row, or is None if all have. If `learning`
+    is given, the rows stay cached until their step, and the tables that it marks get new ones.
     """
 
     def __init__(
@@ -37,12 +37,13 @@ class Batch:
         engine: Engine,
         tables: Sequence[tuple[str, Vocabulary]],
         form: Form,
-        raw_ids: Array,
+        bags: Bags,
         bounds: Array,
+        learning: Sequence[bool],
     ) -> None:
         self._engine, self._catalog, self._tables, self._form = engine, engine.catalog, tables, form
-        self._ids = [raw_ids[start:stop] for start, stop in pairwise(bounds.tolist())]
-        keys = raw_ids
+        keys = bags.ids
+        self._ids = [keys[start:stop] for start, stop in pairwise(bounds.tolist())]
         if any(words.hash_rows for _, words in tables):
             parts = zip(tables, self._ids, strict=True)
             keys = np.concatenate([words.keys_for(part) for (_, words), part in parts])
@@ -50,15 +51,10 @@ class Batch:
         self.uses = self.distinct.repeats  # more, if others have deduped the ids before
         self.on_gpu = bool(self._catalog.gpu and self._catalog.options.placement(tables[0][0]).gpu)
         self.found: Array | None = None
-        self._learning: list[int] = []
-        self._spelling: Spelling | None = None
-        self._flags = 0
-        self._changes: list[Change] = []
-
-    def train(self, learning: Sequence[bool], spelling: Spelling | None) -> None:
-        """Reading will keep the rows cached until their step, and make rows for some tables."""
         self._learning = [i for i, learns in enumerate(learning) if learns]
-        self._spelling, self._flags = spelling, WANTED
+        self._spelling = None if bags.texts is None else bags.spelling
+        self._flags = WANTED if learning else 0
+        self._changes: list[Change] = []
 
     def rows(self) -> Values:
         """Float32 [distinct keys, dim], on the GPU if the tables are placed there."""
@@ -77,9 +73,7 @@ class Batch:
             self.found = None if rows.were_all_cached else rows.addresses != ABSENT
             for places, addresses in self._grow():
                 rows.addresses[places] = addresses
-            return rows.use(
-                lambda addresses: work(columns[0].job[0], addresses, self.found is None)
-            )
+            return rows.use(lambda sources: work(columns[0].job[0], sources, self.found is None))
 
     @contextmanager
     def _reading(self) -> Iterator[list[Column]]:

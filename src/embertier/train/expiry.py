@@ -9,31 +9,55 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embertier.errors import StorageError
+from embertier.errors import StorageError, storage_errors
 from embertier.kernels.layout import RECORD_HEAD, Array
 from embertier.store import tables
 from embertier.store.engine import Engine
+from embertier.store.files.folder import Folder
 from embertier.store.files.manifest import SEEN
 from embertier.store.files.segment import keys_in, stamps_in
 from embertier.store.tiers.column import Change, Column, LiveTable
-from embertier.train.schedule import Schedule
 
-_STEP_BYTES = 4 << 20
+_STEP_BYTES, _CHUNK_KEYS = 4 << 20, 1 << 18
 
 _log = logging.getLogger("embertier")
 
 
+class Schedule:
+    """A column's keys by the step at which they were last seen, in a scratch file with no name."""
+
+    def __init__(self, folder: Folder, column: Column) -> None:
+        self.made_at = column.steps[SEEN]  # it is whole for the steps before
+        self._chunks: list[Array] = []  # each in order of steps
+        with storage_errors(folder.data), folder.storage.scratch(folder.data) as file:
+            ends = []
+            for chunk in _sightings(column):
+                file.write(chunk.take(np.argsort(chunk[0]), axis=1).data)
+                ends.append(file.tell() // 8)
+            file.flush()
+            if ends:
+                words = np.asarray(np.memmap(file, np.int64, "r"))
+                self._chunks = [chunk.reshape(2, -1) for chunk in np.split(words, ends[:-1])]
+
+    def take(self, step: int) -> Iterator[Array]:
+        """The keys that were last seen up to a step. A batch is gone once the next is asked for."""
+        for i, chunk in enumerate(self._chunks):
+            if size := np.searchsorted(chunk[0], step, "right"):
+                yield chunk[1, :size].copy()
+                self._chunks[i] = chunk[:, size:]
+
+
 def _sightings(column: Column) -> Iterator[Array]:
+    """Large int64 chunks [2, n] of steps and keys."""
+    held, size = [], 0
     for batch in column.disk.scan():
         alive = stamps_in(batch) & 1 == 0
-        yield np.stack([column.seen_in(batch[:, RECORD_HEAD:]), keys_in(batch)])[:, alive]
-
-
-def _unseen(engine: Engine, column: Column, keys: Array, since: int) -> Array:
-    with engine.catalog.reading.shared():
-        stored, found, _ = engine.catalog.read(column, keys)
-    unseen: Array = keys[found & (column.seen_in(stored) <= since)]
-    return unseen
+        held.append(np.stack([column.seen_in(batch[:, RECORD_HEAD:]), keys_in(batch)])[:, alive])
+        if (size := size + held[-1].shape[1]) >= _CHUNK_KEYS:
+            yield np.hstack(held)
+            held, size = [], 0
+    if size:
+        yield np.hstack(held)
 
 
 def expire(engine: Engine, table: LiveTable, after: int) -> None:
@@ -52,10 +76,12 @@ def _expire(engine: Engine, table: LiveTable, after: int) -> None:
         schedule: Schedule | None = column.derived.get(SEEN)
         if schedule is None or now - after >= schedule.made_at:
             engine.writer.flush([column])
-            schedule = column.derived[SEEN] = Schedule(engine.folder, now, _sightings(column))
+            schedule = column.derived[SEEN] = Schedule(engine.folder, column)
         for due in schedule.take(now - after):
             for keys in np.split(due, range(size, len(due), size)):
-                unseen = _unseen(engine, column, keys, now - after)
+                with engine.catalog.reading.shared():
+                    stored, found, _ = engine.catalog.read(column, keys)
+                unseen = keys[found & (column.seen_in(stored) <= now - after)]
                 if column is table.rows:
                     tables.delete(engine, table, unseen)
                 else:

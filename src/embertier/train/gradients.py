@@ -76,12 +76,8 @@ class RowGradients:
         """Their fields in a step's job. They are on the host."""
         if not isinstance(values := self._values, Terms):
             return address(values), 0, 0, 0
-        return (
-            0,
-            address(values.ends),
-            address(values.terms),
-            len(values.scales) and address(values.scales),
-        )
+        scales = address(values.scales) if len(values.scales) else 0
+        return 0, address(values.ends), address(values.terms), scales
 
     def is_finite(self) -> Any:
         """A bool, or a tensor of one that does not make the host wait for its device yet."""

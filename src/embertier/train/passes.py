@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from embertier.kernels.layout import Array
 from embertier.store.engine import Engine
@@ -40,7 +40,7 @@ class Pass(Protocol):
     def forward(self, keep_rows: Sequence[bool]) -> list[Pooled]:
         """Call this once."""
 
-    def backward(self, gradients: Sequence[torch.Tensor], begun: Collection[str]) -> list[Delivery]:
+    def backward(self, gradients: Sequence[Tensor], begun: Collection[str]) -> list[Delivery]:
         """From the pooled rows' gradients. Servers add them to what they hold of `begun` tables."""
 
 
@@ -51,9 +51,8 @@ class LocalPass:
         self.works: list[Work] = []
         for call in calls:
             group, bags = call.group, call.bags
-            batch = Batch(engine, group.tables, group.form, bags.ids, group.bounds(bags))
-            if call.makes_rows:
-                batch.train(call.learning, None if bags.texts is None else bags.spelling)
+            learning = call.learning if call.makes_rows else []
+            batch = Batch(engine, group.tables, group.form, bags, group.bounds(bags), learning)
             if call.uses is not None:
                 batch.uses = np.bincount(batch.distinct.inverse, call.uses).astype(np.int64)
             self._batches.append(batch)
@@ -63,9 +62,7 @@ class LocalPass:
         jobs = zip(self.works, self._batches, keep_rows, strict=True)
         return [work.pool_batch(batch, keep) for work, batch, keep in jobs]
 
-    def backward(
-        self, gradients: Sequence[torch.Tensor], begun: Collection[str] = ()
-    ) -> list[Delivery]:
+    def backward(self, gradients: Sequence[Tensor], begun: Collection[str] = ()) -> list[Delivery]:
         return [
             Delivery(i, j, rows)
             for i, learning in enumerate(self._learning)

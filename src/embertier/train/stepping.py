@@ -30,12 +30,8 @@ class Rule:
         if self.kind != ADAM:
             return self.lr, self.eps, self.initial, 0.0
         first, second = self.betas
-        return (
-            self.lr * math.sqrt(1 - second**step) / (1 - first**step),
-            self.eps,
-            1 - first,
-            1 - second,
-        )
+        corrected = self.lr * math.sqrt(1 - second**step) / (1 - first**step)
+        return corrected, self.eps, 1 - first, 1 - second
 
 
 @dataclass
@@ -77,17 +73,13 @@ def step(engine: Engine, updates: Sequence[Update]) -> None:
             if uncached:
                 engine.writer.apply(uncached, spill=False)
             for table, update in zip(tables, updates, strict=True):
-                _count_step(table, RULES[update.rule.kind])
+                table.rows.steps[_ALL] += 1
+                table.rows.steps[RULES[update.rule.kind]] += 1
+                for column in table.trained:
+                    if SEEN in column.fields:
+                        column.steps[SEEN] += 1
                 catalog.touch(table.rows, update.gradients.keys)
             run()
         for table, update in zip(tables, updates, strict=True):
             if update.vocabulary.expire_after:
                 expiry.expire(engine, table, update.vocabulary.expire_after)
-
-
-def _count_step(table: LiveTable, rule: str) -> None:
-    table.rows.steps[_ALL] += 1
-    table.rows.steps[rule] += 1
-    for column in table.trained:
-        if SEEN in column.fields:
-            column.steps[SEEN] += 1

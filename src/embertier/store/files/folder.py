@@ -5,65 +5,25 @@ removed only after a durable manifest has stopped naming it.
 """
 
 import errno
-import re
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from embertier.errors import (
-    BadValueError,
-    NotFoundError,
-    StateError,
-    StorageError,
-    damaged,
-    storage_errors,
-)
+from embertier.errors import NotFoundError, StateError, StorageError, damaged, storage_errors
 from embertier.kernels.cpu import merge
-from embertier.store.files import shards
-from embertier.store.files.manifest import (
-    Blob,
-    Edit,
-    Manifest,
-    Tag,
-    Version,
-    dump,
-    load_version,
-    random_name,
-)
-from embertier.store.files.shards import DATA, MANIFEST, PREPARED
-from embertier.store.files.storage import LOCK, MappedFile, Storage
+from embertier.store.files import manifest, shards
+from embertier.store.files.manifest import Blob, Edit, Manifest, Tag, Version, random_name
+from embertier.store.files.shards import DATA, DATA_FILE, MANIFEST, PREPARED
+from embertier.store.files.storage import MappedFile, Storage
 
 Action = Callable[[], None]
-_DATA_FILE = re.compile(r"[0-9a-f]{32}\.")
+Accept = Callable[[Manifest], None] | None
+Files = Mapping[str, bytes | memoryview | None]  # None takes a file away
 _COPY_BYTES = 8 << 20
-
-
-def check_kind(storage: Storage, path: Path, writable: bool) -> None:
-    """Refuse a path that is no store, and that a writer could not make one."""
-    if (entry := storage.entry(path)) and not entry.is_folder:
-        raise BadValueError(f"{path} is a file; a store is a folder")
-    names = set(storage.names(path))
-    if MANIFEST in names or shards.survey(storage, path):
-        return
-    names -= {folder.name for folder in shards.folders_in(storage, path)}  # with no commit yet
-    if DATA in names and any(map(_DATA_FILE.match, storage.names(path / DATA))):
-        raise damaged(path / MANIFEST, "it is missing")
-    if names - {PREPARED, LOCK, "lost+found"}:
-        raise BadValueError(f"{path} is not empty and is not a store; use another folder")
-    if not writable:
-        raise BadValueError(f"there is no store at {path}")
-
-
-def make_for_good(storage: Storage, path: Path) -> None:
-    """Make a folder and its parents so that a power cut does not undo that."""
-    absent = [level for level in (path, *path.parents) if not storage.entry(level)]
-    storage.make_folder(path)
-    for level in absent:
-        storage.sync(level.parent)
 
 
 class Folder:
@@ -75,12 +35,7 @@ class Folder:
     """
 
     def __init__(
-        self,
-        storage: Storage,
-        path: Path,
-        writable: bool,
-        turn: int = 0,
-        accept: Callable[[Manifest], None] = lambda _: None,
+        self, storage: Storage, path: Path, writable: bool, turn: int = 0, accept: Accept = None
     ) -> None:
         self.storage, self.path, self.writable = storage, path.absolute(), writable
         self.data, self.manifest = self.path / DATA, Manifest(random_name())
@@ -95,7 +50,7 @@ class Folder:
         self._fingerprint: object = None  # of the files that were last read
         self._shards: dict[Path, Manifest] = {}
         with storage_errors(self.path):
-            check_kind(storage, self.path, writable)
+            shards.check_kind(storage, self.path, writable)
             try:
                 if writable:
                     self._take_over(accept)
@@ -106,16 +61,17 @@ class Folder:
                 self.close()
                 raise
 
-    def _take_over(self, accept: Callable[[Manifest], None]) -> None:
+    def _take_over(self, accept: Accept) -> None:
         storage, path = self.storage, self.path
 
         def look() -> bool:
             if exists := bool(storage.entry(path / MANIFEST) or shards.survey(storage, path)):
                 self.reload()
-                accept(self.manifest)
+                if accept:
+                    accept(self.manifest)
             return exists
 
-        make_for_good(storage, path)
+        shards.make_for_good(storage, path)
         look()  # refuse what is not ours before adding a file to it
         self._lock.enter_context(storage.lock(path))
         if not look():  # another writer may have been here meanwhile
@@ -181,6 +137,9 @@ class Folder:
                     raise damaged(place, "it is missing") from None
         return mapped
 
+    def map_blobs(self, blobs: Iterable[Blob]) -> dict[Blob, MappedFile]:
+        return {blob: self.map(blob.name, blob.size) for blob in blobs}
+
     def read(self, blob: Blob) -> memoryview:
         """All its bytes, checked and not copied."""
         return self.map(blob.name, blob.size).whole(blob.crc)
@@ -190,7 +149,7 @@ class Folder:
 
     def tagged(self, name: str) -> Version:
         whole, *parts = (
-            load_version(bytes(self.read(blob)), self.data / blob.name)
+            manifest.load_version(bytes(self.read(blob)), self.data / blob.name)
             for blob in self.files_of_tag(name)
         )
         return shards.joined(parts) if parts else whole
@@ -252,6 +211,11 @@ class Folder:
         self.adopt([blob.name])
         return blob
 
+    def with_files(self, blobs: Mapping[str, Blob], files: Files) -> dict[str, Blob]:
+        """Some named blobs, after `files` have been written over them."""
+        new = {name: self.write_blob(c, ".bin") for name, c in files.items() if c is not None}
+        return {name: blob for name, blob in blobs.items() if name not in files} | new
+
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
             self._unsynced.discard(name)
@@ -275,23 +239,22 @@ class Folder:
             self.sync(self.data)
         self._unsynced -= waiting
 
-    def _named_by(self, manifest: Manifest) -> set[str]:
-        names = manifest.head.file_names()
-        for name, tag in manifest.tags.items():
+    def _named_by(self, listing: Manifest) -> set[str]:
+        names = listing.head.file_names()
+        for name, tag in listing.tags.items():
             if tag.file not in self._tag_files:
                 self._tag_files[tag.file] = self.tagged(name).file_names()
             names |= self._tag_files[tag.file] | {tag.file.name}
         return names
 
     def _edited(self, edit: Edit) -> Manifest:
-        tags = dict(self.manifest.tags)
+        old, tags = self.manifest, dict(self.manifest.tags)
         for name, version in edit.tags.items():
             if version is None:
                 del tags[name]
             else:
-                tags[name] = Tag(version.number, self.write_blob(dump(version), ".tag"))
+                tags[name] = Tag(version.number, self.write_blob(manifest.dump(version), ".tag"))
                 self._tag_files[tags[name].file] = version.file_names()
-        old = self.manifest
         store, head = edit.store or old.store, edit.head or old.head
         return Manifest(store, head, tags, edit.origin or old.origin, edit.shard or old.shard)
 
@@ -303,12 +266,12 @@ class Folder:
         to call the change off. `then` brings the caller's state in line, before any sweep.
         """
         self.check_writable()
-        manifest, prepared = self._edited(edit), self.path / PREPARED
-        if agree and (shard := manifest.shard):
-            manifest = replace(manifest, shard=replace(shard, turn=shard.turn + 1))
-        self.sync_files(self._named_by(manifest))
+        edited, prepared = self._edited(edit), self.path / PREPARED
+        if agree and (shard := edited.shard):
+            edited = replace(edited, shard=replace(shard, turn=shard.turn + 1))
+        self.sync_files(self._named_by(edited))
         with storage_errors(prepared), self.storage.create(prepared) as file:
-            file.write(dump(manifest))
+            file.write(manifest.dump(edited))
         self.sync(prepared)
         if agree:
             self.sync(self.path)
@@ -317,7 +280,7 @@ class Folder:
             with storage_errors(self.path):
                 self.storage.rename(prepared, self.path / MANIFEST)
             self.sync(self.path)
-            self.manifest = manifest
+            self.manifest = edited
             if then:
                 then()
         except BaseException as error:
@@ -338,7 +301,7 @@ class Folder:
             return
         in_use = self._named_by(self.manifest).union(spills)
         if strays:
-            self._in_use.update(filter(_DATA_FILE.match, self.storage.names(self.data)))
+            self._in_use.update(filter(DATA_FILE.match, self.storage.names(self.data)))
         self.remove(self._in_use - in_use)
         self._in_use = in_use
         self._tag_files = {t: names for t, names in self._tag_files.items() if t.name in in_use}

@@ -18,17 +18,8 @@ from embertier.store.files.mapping import map_file
 from embertier.store.files.storage import LOCK, Entry, MappedFile
 from embertier.store.system.mounts import is_nfs
 
+_UNSUPPORTED = errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY
 _log = logging.getLogger("embertier")
-
-
-def _flush_to_device(descriptor: int) -> None:
-    os.fsync(descriptor)
-    if hasattr(fcntl, "F_FULLFSYNC"):  # macOS, where fsync stops at the drive's own cache
-        try:
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-        except OSError as error:  # a network's file system may have nothing beyond fsync
-            if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY):
-                raise
 
 
 def _last_writer(folder: Path) -> str:
@@ -83,7 +74,13 @@ class LocalStorage:
     def sync(self, path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            _flush_to_device(descriptor)
+            os.fsync(descriptor)
+            if hasattr(fcntl, "F_FULLFSYNC"):  # macOS, where fsync stops at the drive's own cache
+                try:
+                    fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                except OSError as error:  # a network's file system may have nothing beyond fsync
+                    if error.errno not in _UNSUPPORTED:
+                        raise
         finally:
             os.close(descriptor)
 

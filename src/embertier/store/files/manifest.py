@@ -70,6 +70,10 @@ class ColumnState:
     def width(self) -> int:
         return self.row_width + sum(self.fields.values())
 
+    def without_state(self) -> "ColumnState":
+        steps = {name: n for name, n in self.steps.items() if name not in self.fields}
+        return replace(self, fields={}, steps=steps)
+
 
 @dataclass(frozen=True)
 class TableState:
@@ -102,11 +106,14 @@ class Version:
         for table in self.tables.values():
             yield from table.columns.values()
 
-    def with_columns(self, change: Callable[[ColumnState], ColumnState]) -> "Version":
-        tables = {
-            name: replace(table, columns={role: change(c) for role, c in table.columns.items()})
-            for name, table in self.tables.items()
-        }
+    def with_columns(
+        self, change: Callable[[ColumnState], ColumnState], counts: bool = True
+    ) -> "Version":
+        """Without `counts`, the columns of that role are left out."""
+        tables = {}
+        for name, table in self.tables.items():
+            columns = {r: change(c) for r, c in table.columns.items() if counts or r != COUNTS}
+            tables[name] = replace(table, columns=columns)
         return replace(self, tables=tables)
 
     def followed_by(self, tables: dict[str, TableState], writer: str) -> "Version":

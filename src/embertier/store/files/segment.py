@@ -14,6 +14,7 @@ from embertier.kernels.layout import ABSENT, RECORD_EXTRA, RECORD_HEAD, Array
 from embertier.store.files.folder import Folder
 from embertier.store.files.manifest import FORMAT_VERSION, Run, Segment, random_name
 
+Batches = Iterator[Array]  # of records
 MAX_BYTES = 256 << 20  # so one step of a compaction needs little spare disk
 MAX_RECORDS = 1 << 20  # so writing a directory needs little memory
 _BATCH_BYTES, _PACE_BYTES = 2 << 20, 16 << 20
@@ -107,11 +108,7 @@ class SegmentFile:
 
 
 def write_segment(
-    folder: Folder,
-    width: int,
-    batches: Iterator[Array],
-    copy: Segment | None = None,
-    paced: bool = False,
+    folder: Folder, width: int, batches: Batches, copy: Segment | None = None, paced: bool = False
 ) -> Segment | None:
     """Write batches of records, in order of hash, until they end or the segment is full.
 
@@ -119,8 +116,7 @@ def write_segment(
     bit by bit, so that no commit's fsync has to wait for all of it.
     """
     batches = (batch for batch in batches if len(batch))
-    opening = next(batches, None)
-    if opening is None:
+    if (opening := next(batches, None)) is None:
         return None
     name = copy.name if copy else random_name() + ".seg"
     most = copy.count if copy else min(MAX_RECORDS, MAX_BYTES // (width + RECORD_EXTRA))
@@ -145,9 +141,8 @@ def write_segment(
         layout = Layout(name, width, count, first, last)
         directory = np.zeros(layout.size - layout.starts, np.uint8)
         starts, prints = np.split(directory, [layout.prints - layout.starts])
-        records.build_directory(
-            hashes[:count], layout.shift, starts.view(np.uint32), prints.view(np.uint16)
-        )
+        starts, prints = starts.view(np.uint32), prints.view(np.uint16)
+        records.build_directory(hashes[:count], layout.shift, starts, prints)
         file.write(np.concatenate([unwritten[:held], directory]).data)
         file.seek(0)
         file.write(layout.header(directory.data))

@@ -1,4 +1,4 @@
-"""The shards in a sharded store's folder, and how their versions add up to one.
+"""What a store's folder may hold, and how the versions of shards in it add up to one.
 
 Each shard is a store. All prepare a change, and publish it once all have. So a change counts as
 soon as one shard has published it, and any other then has it at least prepared.
@@ -11,19 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from embertier.errors import BadValueError, CorruptionError, damaged, storage_errors
-from embertier.store.files.manifest import (
-    EVERYWHERE,
-    ROWS,
-    ColumnState,
-    Manifest,
-    Shard,
-    TableState,
-    Version,
-    load_manifest,
-)
-from embertier.store.files.storage import Storage
+from embertier.store.files import manifest as manifests
+from embertier.store.files.manifest import EVERYWHERE, ColumnState, Manifest, Shard, Version
+from embertier.store.files.storage import LOCK, Storage
 
 MANIFEST, PREPARED, DATA, HOT = "MANIFEST", "MANIFEST.next", "data", "HOT"
+DATA_FILE = re.compile(r"[0-9a-f]{32}\.")
 _NAME = re.compile(r"shard-\d+-\d+")
 DERIVED = ".codes", ".changed"  # a column's files that go by one shard's rows, and can be remade
 
@@ -42,10 +35,34 @@ def read(storage: Storage, folder: Path, turn: int = 0) -> tuple[Manifest, bool]
         # A prepared one may be published meanwhile, and the next may be half written.
         passing = (FileNotFoundError, CorruptionError) if name == PREPARED else ()
         with storage_errors(folder / name), suppress(*passing), storage.open(folder / name) as file:
-            manifest = load_manifest(file.read(), folder / name)
+            manifest = manifests.load_manifest(file.read(), folder / name)
             if (manifest.shard.turn if manifest.shard else 0) >= turn:
                 return manifest, name == PREPARED
     raise damaged(folder, "it lacks a commit that the other shards have")
+
+
+def check_kind(storage: Storage, path: Path, writable: bool) -> None:
+    """Refuse a path that is no store, and that a writer could not make one."""
+    if (entry := storage.entry(path)) and not entry.is_folder:
+        raise BadValueError(f"{path} is a file; a store is a folder")
+    names = set(storage.names(path))
+    if MANIFEST in names or survey(storage, path):
+        return
+    names -= {folder.name for folder in folders_in(storage, path)}  # with no commit yet
+    if DATA in names and any(map(DATA_FILE.match, storage.names(path / DATA))):
+        raise damaged(path / MANIFEST, "it is missing")
+    if names - {PREPARED, LOCK, "lost+found"}:
+        raise BadValueError(f"{path} is not empty and is not a store; use another folder")
+    if not writable:
+        raise BadValueError(f"there is no store at {path}")
+
+
+def make_for_good(storage: Storage, path: Path) -> None:
+    """Make a folder and its parents so that a power cut does not undo that."""
+    absent = [level for level in (path, *path.parents) if not storage.entry(level)]
+    storage.make_folder(path)
+    for level in absent:
+        storage.sync(level.parent)
 
 
 def fingerprint(storage: Storage, root: Path) -> object:
@@ -86,11 +103,11 @@ def whole_set(storage: Storage, root: Path) -> dict[Path, Manifest]:
     for number, folder in enumerate(folders):
         if not storage.entry(folder):
             raise missing(root, last, number)
-    manifests = {folder: read(storage, folder, last.turn)[0] for folder in folders}
-    if len({manifest.store for manifest in manifests.values()}) > 1:
+    found = {folder: read(storage, folder, last.turn)[0] for folder in folders}
+    if len({manifest.store for manifest in found.values()}) > 1:
         raise BadValueError(f"{root} has shards of several stores; keep those of one")
-    turns = {manifest.shard and manifest.shard.turn for manifest in manifests.values()}
-    return manifests if len(turns) == 1 else whole_set(storage, root)  # a writer has moved on
+    turns = {manifest.shard and manifest.shard.turn for manifest in found.values()}
+    return found if len(turns) == 1 else whole_set(storage, root)  # a writer has moved on
 
 
 def check_superseded(root: Path, kept: Manifest, others: Iterable[Manifest]) -> None:
@@ -126,9 +143,9 @@ def joined(versions: Sequence[Version]) -> Version:
     """Shards share no key, so their runs may stand in any order. The last one always has rows."""
     tables = {}
     for name, table in versions[-1].tables.items():
-        replicated = table.columns[ROWS].home == EVERYWHERE
+        replicated = table.rows.home == EVERYWHERE
         parts = [version.tables[name].columns for version in versions[-1 if replicated else 0 :]]
         roles = dict.fromkeys(role for part in parts for role in part)
         columns = {role: _column([part[role] for part in parts if role in part]) for role in roles}
-        tables[name] = TableState(table.key_type, columns)
+        tables[name] = replace(table, columns=columns)
     return replace(versions[-1], tables=tables)

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from embertier.store.system import mounts
-from embertier.store.system.mounts import kernel_text
 
 
 def _folders(controller: str) -> Iterator[Path]:
     """Those of the process's group and of the groups above, as far up as they are mounted."""
     mounted = mounts.mounts("cgroup", "cgroup2")
-    for line in kernel_text(mounts.PROCESS / "cgroup").splitlines():
+    for line in mounts.kernel_text(mounts.PROCESS / "cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         for mount in mounted:
             is_v1 = controller in controllers.split(",") and controller in mount.options
@@ -23,7 +22,7 @@ def _folders(controller: str) -> Iterator[Path]:
 
 def _numbers(*files: Path) -> list[int]:
     """No limit is written as "max" or as -1."""
-    return [int(word) for file in files for word in kernel_text(file).split() if word.isdigit()]
+    return [int(w) for file in files for w in mounts.kernel_text(file).split() if w.isdigit()]
 
 
 def cpu_limit() -> int | None:

@@ -14,7 +14,7 @@ from embertier.kernels.cpu import gather
 from embertier.kernels.cpu.encode import encode
 from embertier.kernels.layout import DTYPES, FLOAT32, RECORD_HEAD, Array
 from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import COUNTS, ROWS, SEEN, ColumnState, Run
+from embertier.store.files.manifest import COUNTS, ROWS, SEEN, Blob, ColumnState, Run
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import found_addresses, keys_in, row_addresses, stamps_in
 from embertier.store.files.storage import MappedFile
@@ -92,17 +92,15 @@ class Column:
         self.disk = disk  # both, replaced whole on each change
         self.count, self.steps, self.stamp = state.count, Counter(state.steps), state.stamp
         self.files = state.files  # replaced whole on each change
-        self.mapped: list[MappedFile] = []  # pending files, which a forked child may yet read
+        self.mapped: dict[Blob, MappedFile] = {}  # pending files, which a forked child may yet read
         self.derived: dict[str, Any] = {}  # what training has worked out from these rows
 
     def lay_out(self, fields: dict[str, int]) -> None:
         """Set the training state that follows each row, in every tier."""
         self.fields = fields
-        self.offsets = dict(
-            zip(fields, accumulate([self.row_width, *fields.values()]), strict=False)
-        )
-        width = self.width = self.row_width + sum(fields.values())
-        self.stride = stride_for(width)
+        *starts, width = accumulate([self.row_width, *fields.values()])
+        self.offsets = dict(zip(fields, starts, strict=True))
+        self.width, self.stride = width, stride_for(width)
         # The kernels' jobs, for decoded rows and for stored bytes.
         every_key = self.number, _ALL_KEYS
         self.job: Array = np.array([[self.dtype, self.dim, width, self._default, *every_key]])
@@ -113,24 +111,12 @@ class Column:
 
     def next_state(self) -> ColumnState:
         """As it is now. Its runs are whole, for a commit, once every dirty row is spilled."""
-        runs, steps = self.state.runs + self.spills, dict(self.steps)
-        return replace(
-            self.state,
-            count=self.count,
-            runs=runs,
-            fields=self.fields,
-            steps=steps,
-            stamp=self.stamp,
-            files=self.files,
-        )
+        state = replace(self.state, fields=self.fields, steps=dict(self.steps), files=self.files)
+        return replace(state, count=self.count, runs=state.runs + self.spills, stamp=self.stamp)
 
     def seen_in(self, stored: Array) -> Array:
         """A view of the step at which each of the uint8 rows was last seen."""
         return stored[:, self.offsets[SEEN] :][:, :8].view(np.int64)[:, 0]
-
-    def count_hits(self, ram: int, remote: int, disk: int, missing: int) -> None:
-        for tier, count in ((RAM, ram), (REMOTE, remote), (DISK, disk), (MISSING, missing)):
-            self.hits[tier] += count  # no call between the load and the store, so no lost update
 
     def take_dirty(self) -> Array:
         keys, self.dirty = np.frombuffer(self.dirty, np.int64), array("q")

@@ -53,9 +53,6 @@ class Device:
     def floats(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.where)
 
-    def holds(self, values: object) -> bool:
-        return isinstance(values, torch.Tensor) and values.device == self.where
-
     def pinned(self, size_bytes: int) -> torch.Tensor:
         """Host memory for `send`. PyTorch reuses it only after the copy has ended."""
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=self.real)

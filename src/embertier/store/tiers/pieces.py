@@ -49,5 +49,4 @@ def pool_pieces(offsets: Array, weights: Array | None, most_keys: int) -> Iterat
 
 def mean_divisors(offsets: Array) -> Array:
     """Float32 [bags, 1]."""
-    divisors: Array = np.diff(offsets).clip(1).astype(np.float32)[:, None]
-    return divisors
+    return np.asarray(np.diff(offsets).clip(1)[:, None], np.float32)

@@ -9,27 +9,16 @@ import numpy as np
 from embertier.kernels.cpu import gather
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import ABSENT, FLOAT32, MISS, Array
-from embertier.store.files.segment import found_addresses, row_addresses
+from embertier.store.files.segment import row_addresses
 from embertier.store.system.memory import buffer
 from embertier.store.tiers import pieces
 from embertier.store.tiers.column import RAM, Column
 from embertier.store.tiers.ram_batch import Addresses, prepare_step
-from embertier.store.tiers.ram_cache import RamCache
-from embertier.store.tiers.tier import Fetched, PreparedStep, RowUpdate, Stored
+from embertier.store.tiers.ram_cache import Misses, RamCache, Uses
+from embertier.store.tiers.tier import Fetched, PreparedStep, RowUpdate, Stored, Values
 
 _GRAIN_KEYS = 8192  # fewer are not worth waking a thread for
 _NO_WEIGHTS = np.empty(0, np.float32)
-
-
-class _Misses:
-    """The rows that a probe did not find, read from below. `sources` is pointed at them."""
-
-    def __init__(self, column: Column, keys: Array, sources: Array, ram: RamCache) -> None:
-        self.places = np.flatnonzero(sources == MISS)
-        self.distinct = Distinct(keys[self.places])
-        self.rows, self.found, self.remote = ram.below.read(column, self.distinct.keys, ram.workers)
-        addresses = found_addresses(self.rows, self.found)
-        self.sources = sources[self.places] = addresses[self.distinct.inverse]
 
 
 class RamTier(RamCache):
@@ -38,7 +27,7 @@ class RamTier(RamCache):
     def put(self, values: Array) -> Array:
         return values
 
-    def lookup(self, column: Column, keys: Array, out: Any) -> Fetched:
+    def lookup(self, column: Column, keys: Any, out: "Values | None") -> Fetched:
         if out is not None and getattr(out, "is_cpu", True):
             flat = np.asarray(out).reshape(-1)
         else:
@@ -51,7 +40,7 @@ class RamTier(RamCache):
             column.hits[RAM] += len(keys)
         return Fetched(out, sources)
 
-    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Array]) -> list[Array]:
+    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Any]) -> list[Array]:
         jobs = np.concatenate([column.job for column in columns])
         jobs[:, -1] = sizes = list(map(len, keys))
         joined = np.concatenate(keys)
@@ -68,18 +57,16 @@ class RamTier(RamCache):
         return parts
 
     def lookup_stored(
-        self, column: Column, keys: Array, out: Array | None = None, uses: Array | None = None
+        self, column: Column, keys: Array, out: Array | None = None, uses: Uses = None
     ) -> Stored:
-        """A lookup of the stored bytes, into `out` if given. Key i counts as `uses[i]` requests."""
+        """A lookup of the stored bytes, into `out` if given."""
         rows = np.empty((len(keys), column.width), np.uint8) if out is None else out
         sources, words = np.empty(len(keys), np.int64), rows.reshape(-1).view(np.float32)
         self._probe(column.raw_job, keys, sources, words)
         self._complete(column, column.raw_job, keys, sources, words, uses)
         return Stored(rows, sources != ABSENT)
 
-    def pool(
-        self, column: Column, keys: Array, offsets: Array, weights: Array | None, mean: bool
-    ) -> Array:
+    def pool(self, column: Column, keys: Any, offsets: Any, weights: Any, mean: bool) -> Array:
         out = buffer((len(offsets) - 1) * column.dim)
         if not self._pool_at_once(column, keys, offsets, weights, mean, out):
             self._pool_in_pieces(column, keys, offsets, weights, mean, out)
@@ -104,8 +91,8 @@ class RamTier(RamCache):
         if not lacking:
             column.hits[RAM] += len(keys)
             return True
-        misses = _Misses(column, keys, sources, self)
-        self._count(column, sources, misses, None)
+        misses = Misses(self, column, keys, sources)
+        misses.count(sources)
         for first, last in spans:
             with self.latch.shared():
                 threads = self.workers.wake(len(keys), _GRAIN_KEYS)
@@ -113,9 +100,9 @@ class RamTier(RamCache):
                     kernel(threads, first, last, self.slots.state, *bags)
                     sources[misses.places] = misses.sources
                     span = slice(offsets[first], offsets[last])
-                    evicted = _Misses(column, keys[span], sources[span], self)  # noqa: F841  (holds the rows)
+                    evicted = Misses(self, column, keys[span], sources[span])  # noqa: F841  (holds the rows)
                 kernel(threads, first, last, 0, *bags)
-        self._admit_misses(column, misses, misses.distinct.repeats)
+        misses.admit()
         return True
 
     def _pool_in_pieces(
@@ -159,13 +146,7 @@ class RamTier(RamCache):
         return lacking
 
     def _complete(
-        self,
-        column: Column,
-        job: Array,
-        keys: Array,
-        sources: Array,
-        out: Array,
-        uses: Array | None = None,
+        self, column: Column, job: Array, keys: Array, sources: Array, out: Array, uses: Uses = None
     ) -> None:
         """Fill in the rows that a probe missed."""
         most = pieces.HELD_BYTES // column.width
@@ -175,30 +156,9 @@ class RamTier(RamCache):
                 part = keys[start:stop], sources[start:stop], rows[start:stop].reshape(-1)
                 self._complete(column, job, *part, None if uses is None else uses[start:stop])
             return
-        misses, kernel = _Misses(column, keys, sources, self), gather.decode[job.item(0)]
+        misses, kernel = Misses(self, column, keys, sources, uses), gather.decode[job.item(0)]
         size = len(misses.places)
         threads = self.workers.wake(size, _GRAIN_KEYS)
         kernel(threads, 0, size, job[0], misses.sources, misses.places, out)
-        self._count(column, sources, misses, uses)
-        repeats = misses.distinct.repeats
-        if uses is not None:
-            repeats = np.maximum(repeats, uses[misses.places[misses.distinct.last]])
-        self._admit_misses(column, misses, repeats)
-
-    def _count(self, column: Column, sources: Array, misses: _Misses, uses: Array | None) -> None:
-        absent, read = sources == ABSENT, misses.sources != ABSENT
-        if uses is None:
-            total, missing, disk = len(sources), np.count_nonzero(absent), np.count_nonzero(read)
-        else:
-            total, missing, disk = uses.sum(), uses[absent].sum(), uses[misses.places[read]].sum()
-        remote = 0
-        if misses.remote is not None:
-            places = misses.places[misses.remote[misses.distinct.inverse]]
-            remote = len(places) if uses is None else int(uses[places].sum())
-        column.count_hits(int(total - missing - disk), remote, int(disk) - remote, int(missing))
-
-    def _admit_misses(self, column: Column, misses: _Misses, uses: Array) -> None:
-        keys, rows, found = misses.distinct.keys, misses.rows, misses.found
-        if not found.all():
-            keys, uses, rows = keys[found], uses[found], rows[found]
-        self.admit(column, keys, uses, rows, 0)
+        misses.count(sources, uses)
+        misses.admit()

@@ -10,11 +10,11 @@ import numpy as np
 from embertier.kernels.cpu import optimize
 from embertier.kernels.cpu.checks import address
 from embertier.kernels.cpu.hashing import Distinct
-from embertier.kernels.layout import ABSENT, MISS, Array
-from embertier.store.files.segment import found_addresses, row_addresses
+from embertier.kernels.layout import ABSENT, Array
+from embertier.store.files.segment import row_addresses
 from embertier.store.tiers.column import RAM, Change, Column
-from embertier.store.tiers.ram_cache import RamCache
-from embertier.store.tiers.tier import PreparedStep, RowUpdate, Stored
+from embertier.store.tiers.ram_cache import Misses, RamCache
+from embertier.store.tiers.tier import PreparedStep, RowUpdate
 
 T = TypeVar("T")
 _GRAIN_KEYS = 4096
@@ -32,7 +32,7 @@ class Addresses:
         self._ram, self._keys = ram, batch.keys
         self._parts = list(zip(columns, batch.spans, strict=True))
         self._flags = ram.slots.allowed(flags, columns[0].width, len(batch.keys))
-        self._missed: list[tuple[Column, Array, Array, Stored]] = []
+        self._missed: list[Misses] = []
         self.addresses = addresses = np.empty_like(batch.keys)
         marks = self._flags if ram.slots.overflowed else 0  # until then, nothing is evicted
         with ram.latch.exclusive() if marks else ram.latch.shared():
@@ -43,19 +43,12 @@ class Addresses:
             self._changes = ram.changes
         for (column, span), size, lacks in zip(self._parts, batch.sizes, lacking, strict=True):
             if lacks:
-                self._read_missed(column, batch.keys[span], batch.repeats[span], addresses[span])
+                sources, uses = addresses[span], batch.repeats[span]
+                self._missed.append(Misses(ram, column, batch.keys[span], sources, uses))
+                self._missed[-1].count(sources, uses)
             else:
                 column.hits[RAM] += size
         self.were_all_cached = not self._missed
-
-    def _read_missed(self, column: Column, keys: Array, uses: Array, addresses: Array) -> None:
-        places = np.flatnonzero(addresses == MISS)
-        stored = self._ram.below.read(column, keys[places], self._ram.workers)
-        addresses[places] = found_addresses(stored.rows, stored.found)
-        read, missing = int(uses[places[stored.found]].sum()), int(uses[addresses == ABSENT].sum())
-        remote = 0 if stored.remote is None else int(uses[places[stored.remote]].sum())
-        column.count_hits(int(uses.sum()) - read - missing, remote, read - remote, missing)
-        self._missed.append((column, keys[places], uses[places], stored))
 
     def use(self, work: Callable[[Array], T]) -> T:
         """Work on the addresses while they are safe, and then offer the cache what it missed."""
@@ -64,8 +57,8 @@ class Addresses:
             evicted = self._changes != ram.changes and [self._follow(*part) for part in self._parts]
             result = work(self.addresses)
         del evicted
-        for column, keys, uses, (rows, found, _) in self._missed:
-            ram.admit(column, keys[found], uses[found], rows[found], self._flags)
+        for misses in self._missed:
+            misses.admit(self._flags)
         return result
 
     def _follow(self, column: Column, span: slice) -> Array:
@@ -105,11 +98,9 @@ def prepare_step(ram: RamCache, updates: Sequence[RowUpdate]) -> PreparedStep:
     copies, changes = [np.zeros_like(addresses) for addresses in claimed], []
     for (column, gradients, _), addresses, copy in zip(updates, claimed, copies, strict=True):
         places = np.flatnonzero(addresses == 0)
-        rows, found, _ = ram.read(column, gradients.keys[places], ram.workers)
+        rows, found, _ = ram.read(column, keys := gradients.keys[places], ram.workers)
         copy[places[found]] = row_addresses(rows)[found]
-        changes.append(
-            Change(column, gradients.keys[places[found]], rows, np.flatnonzero(found), 0)
-        )
+        changes.append(Change(column, keys[found], rows, np.flatnonzero(found), 0))
     _run(ram, updates, copies)
 
     def run() -> None:

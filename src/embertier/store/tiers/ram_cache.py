@@ -3,15 +3,17 @@
 import numpy as np
 
 from embertier.kernels.cpu import gather
-from embertier.kernels.layout import ABSENT, FLOAT32, GONE, PINNED, Array
-from embertier.store.files.runs import RunSet
+from embertier.kernels.cpu.hashing import Distinct
+from embertier.kernels.layout import ABSENT, FLOAT32, GONE, MISS, PINNED, Array
+from embertier.store.files.segment import found_addresses
 from embertier.store.system.locks import SharedLock
 from embertier.store.system.workers import Workers
-from embertier.store.tiers.column import Column
+from embertier.store.tiers.column import DISK, MISSING, RAM, REMOTE, Column
 from embertier.store.tiers.sizing import cost_of
 from embertier.store.tiers.slots import SlotMap
 from embertier.store.tiers.tier import Stored, Tier
 
+Uses = Array | None  # if given, the keys are distinct, and key i counts as `uses[i]` requests
 _EXIST_BYTES = 8 << 20
 
 
@@ -64,38 +66,53 @@ class RamCache:
         self.dirty_rows += len(fresh)
         self.dirty_bytes += len(fresh) * cost_of(column.width)
 
-    def want(self, column: Column, keys: Array, flags: int) -> tuple[Array, RunSet]:
-        """Flag the cached keys. Gives the places of the others, and where to read them."""
-        with self.latch.exclusive():
-            self.slots.flag(column.number, keys, add=flags)
-            return np.flatnonzero(self.slots.words(column.number, keys) == 0), column.disk
-
     def set_aside(self, size_bytes: int) -> bool:
         """Keep so much of the budget for others, if enough rows can be evicted."""
         with self.latch.exclusive():
             self.changes += 1
             return self.slots.set_aside(size_bytes)
 
-    def admit(
-        self,
-        column: Column,
-        keys: Array,
-        uses: Array,
-        rows: Array,
-        flags: int,
-        source: RunSet | None = None,
-    ) -> bool:
-        """Offer rows to the cache.
-
-        A caller that let writes in since it read them names their `source`, and gets False if they
-        may be out of date.
-        """
+    def admit(self, column: Column, keys: Array, uses: Array, stored: Stored, flags: int) -> None:
+        """Offer the cache those of some distinct keys that were found below."""
+        rows, found, _ = stored
+        if not found.all():
+            keys, uses, rows = keys[found], uses[found], rows[found]
         if len(keys) and column.placement.ram:
             with self.latch.exclusive():
-                if source not in (None, column.disk):
-                    return False
                 if column.admitting:
                     self.changes += 1
                     flags |= PINNED if column.placement.whole == "ram" else 0
                     self.slots.admit(column.number, keys, uses, rows, flags)
-        return True
+
+
+class Misses:
+    """The rows that a probe did not find, read from below. `sources` is pointed at them."""
+
+    def __init__(
+        self, ram: RamCache, column: Column, keys: Array, sources: Array, uses: Uses = None
+    ) -> None:
+        self._ram, self._column = ram, column
+        self.places = places = np.flatnonzero(sources == MISS)
+        if uses is None:
+            distinct = Distinct(keys[places])
+            self._keys, self._uses = distinct.keys, distinct.repeats
+        else:
+            self._keys, self._uses = keys[places], uses[places]
+        self._stored = ram.below.read(column, self._keys, ram.workers)
+        addresses = found_addresses(self._stored.rows, self._stored.found)
+        self.sources = sources[places] = addresses[distinct.inverse] if uses is None else addresses
+
+    def count(self, sources: Array, uses: Uses = None) -> None:
+        """Credit each request of the probe, hit or miss, to the tier that answered it."""
+        (_, found, remote), absent, hits = self._stored, sources == ABSENT, self._column.hits
+        total = len(sources) if uses is None else int(uses.sum())
+        missing = int(np.count_nonzero(absent) if uses is None else uses[absent].sum())
+        read = int(self._uses[found].sum())
+        copied = 0 if remote is None else int(self._uses[remote].sum())
+        hits[RAM] += total - missing - read  # no call between load and store, so no lost update
+        hits[REMOTE] += copied
+        hits[DISK] += read - copied
+        hits[MISSING] += missing
+
+    def admit(self, flags: int = 0) -> None:
+        self._ram.admit(self._column, self._keys, np.maximum(self._uses, 1), self._stored, flags)

@@ -10,16 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from embertier.store.tiers.redis_node import (
-    Address,
-    Command,
-    Node,
-    is_refusal,
-    read_url,
-    receive,
-    redis,
-    send,
-)
+from embertier.store.tiers import redis_node
+from embertier.store.tiers.redis_node import Address, Command, Node, receive, redis, send
 
 _RETRY_SECONDS, _OPEN_SECONDS = 1.0, 5.0
 
@@ -28,7 +20,7 @@ class Link:
     """A command's first argument is its key."""
 
     def __init__(self, url: object) -> None:
-        addresses, self._options = read_url(url)
+        addresses, self._options = redis_node.read_url(url)
         self._known: dict[Address, Node] = {}
         self._seeds = [self._node(address) for address in addresses]
         self._owners: dict[int, Node] = {}  # by slot, in a cluster
@@ -77,7 +69,7 @@ class Link:
             if (node := self._owner(group[0][1])) and time.monotonic() > node.write_at:
                 batches[node] += [("MULTI",), *group, ("EXEC",)] if node.has_transactions else group
         for node, answers in self._exchange(batches):
-            for answer in filter(is_refusal, answers):  # it is full, or read-only
+            for answer in filter(redis_node.is_refusal, answers):  # it is full, or read-only
                 if not isinstance(answer, redis.exceptions.ExecAbortError):
                     node.stop_writing(answer)
 
@@ -87,9 +79,8 @@ class Link:
             node.rest()
 
     def _node(self, address: Address) -> Node:
-        return self._known.get(address) or self._known.setdefault(
-            address, Node(address, self._options)
-        )
+        known = self._known
+        return known.get(address) or known.setdefault(address, Node(address, self._options))
 
     def _owner(self, key: str) -> Node | None:
         if not self._owners:

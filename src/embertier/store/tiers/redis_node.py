@@ -28,6 +28,7 @@ Command = Sequence[Any]
 _TIMEOUT_SECONDS, _FULL_SECONDS = 0.2, 5.0
 _SCHEMES = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss"}
 _PROBE = "embertier:1:probe"  # a key that is never written
+_EXPECTED = "remote must be a URL such as redis://host:6379"
 _GRANT = "grant ~embertier:* +hmget +hset +expire +multi +exec +cluster|slots"
 
 _log = logging.getLogger("embertier")
@@ -64,9 +65,7 @@ def _connection(address: Address, options: Mapping[str, Any]) -> Any:
 def read_url(url: object) -> tuple[list[Address], dict[str, Any]]:
     """The hosts of a URL, and the options of their connections."""
     if not isinstance(url, str):
-        raise BadTypeError(
-            f"remote must be a URL such as redis://host:6379, not a {type(url).__name__}"
-        )
+        raise BadTypeError(f"{_EXPECTED}, not a {type(url).__name__}")
     try:
         parts = urlsplit(url)
         user, at, hosts = parts.netloc.rpartition("@")
@@ -81,8 +80,8 @@ def read_url(url: object) -> tuple[list[Address], dict[str, Any]]:
         _connection(addresses[0], options)  # which only checks them
     except (KeyError, ValueError, TypeError, redis.RedisError):
         raise BadValueError(
-            "remote must be a URL such as redis://host:6379 or rediss://user:password@host:6379, "
-            "with only options that redis-py has, and any odd character of a password as %XX"
+            f"{_EXPECTED} or rediss://user:password@host:6379, with only options that redis-py "
+            "has, and any odd character of a password as %XX"
         ) from None
     return addresses, options
 
@@ -108,11 +107,9 @@ def receive(connection: Any) -> Any:
     """A reply, or the error that refuses one command. It raises if the server is of no use."""
     try:
         return connection.read_response()
-    except redis.exceptions.ClusterDownError as error:
-        if "not served" in str(error):  # which is about one slot
-            return error
-        raise
     except redis.ResponseError as error:
+        if isinstance(error, redis.exceptions.ClusterDownError) and "not served" not in str(error):
+            raise  # it is about more than one slot
         return error
 
 

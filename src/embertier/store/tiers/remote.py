@@ -4,13 +4,16 @@ An entry is named by its segment, which never changes, and its number there. So 
 and replicas with the same segments share them. A record brings its own checksum and key.
 """
 
+from collections.abc import Iterable, Iterator
 from itertools import chain, compress
+from typing import NamedTuple
 
 import numpy as np
 
 from embertier.kernels.cpu import fetch
 from embertier.kernels.layout import Array
 from embertier.store.files.runs import RunSet
+from embertier.store.files.segment import SegmentFile
 from embertier.store.system.workers import Workers
 from embertier.store.tiers.column import Column
 from embertier.store.tiers.redis_link import Link
@@ -21,10 +24,22 @@ _HASHES = 32  # for each segment: enough to spread over a cluster, and few enoug
 _STEP_BYTES, _STEP_KEYS = 2 << 20, 4096  # so that a sound Redis answers well within the timeout
 
 
-def _groups(homes: Array, numbers: Array, picks: Array) -> list[Array]:
+class _Hash(NamedTuple):
+    """One of Redis's, and some of its fields."""
+
+    name: str
+    file: SegmentFile
+    numbers: Array  # of records in the file
+    picks: Array  # the places of their keys
+
+
+def _hashes(disk: RunSet, homes: Array, numbers: Array, picks: Array) -> Iterator[_Hash]:
     names = homes[picks] * _HASHES + numbers[picks] % _HASHES
     order = np.argsort(names)
-    return np.split(picks[order], np.flatnonzero(np.diff(names[order])) + 1) if len(picks) else []
+    for group in np.split(picks[order], np.flatnonzero(np.diff(names[order])) + 1):
+        file = disk.files[homes[group[0]]]
+        name = f"embertier:1:{file.segment.name}:{numbers[group[0]] % _HASHES}"
+        yield _Hash(name, file, numbers[group], group)
 
 
 class RedisTier:
@@ -43,56 +58,27 @@ class RedisTier:
         for start in range(0, len(located), step):
             piece = located[start : start + step]
             if self.link.is_up:
-                self._get(disk, keys, homes, numbers, piece, (rows, found, settled))
+                self._get(list(_hashes(disk, homes, numbers, piece)), keys, (rows, found, settled))
             left = piece[~settled[piece]]
             rows[left], found[left] = disk.read(keys[left], workers)
             if len(left) and self.link.takes_writes:
-                self._put(disk, homes, numbers, left)
+                self._put(_hashes(disk, homes, numbers, left))
         return Stored(rows, found, settled & found)
 
-    @staticmethod
-    def _name(disk: RunSet, home: int, number: int) -> str:
-        return f"embertier:1:{disk.files[home].segment.name}:{number % _HASHES}"
-
-    def _get(
-        self,
-        disk: RunSet,
-        keys: Array,
-        homes: Array,
-        numbers: Array,
-        picks: Array,
-        answers: tuple[Array, ...],
-    ) -> None:
-        groups = _groups(homes, numbers, picks)
-        commands = [
-            (
-                "HMGET",
-                self._name(disk, homes[group[0]], numbers[group[0]]),
-                *numbers[group].tolist(),
-            )
-            for group in groups
-        ]
-        for group, reply in zip(groups, self.link.read(commands), strict=True):
-            file = disk.files[homes[group[0]]]
-            if isinstance(reply, list) and len(reply) == len(group):
-                whole = [
-                    isinstance(copy, bytes) and len(copy) == file.record_bytes for copy in reply
-                ]
+    def _get(self, hashes: list[_Hash], keys: Array, answers: tuple[Array, ...]) -> None:
+        commands = [("HMGET", name, *numbers.tolist()) for name, _, numbers, _ in hashes]
+        for (_, file, numbers, picks), reply in zip(hashes, self.link.read(commands), strict=True):
+            if isinstance(reply, list) and len(reply) == len(picks):
+                size, places = file.record_bytes, numbers + file.layout.salt
+                whole = [isinstance(copy, bytes) and len(copy) == size for copy in reply]
                 copies = np.frombuffer(bytearray().join(compress(reply, whole)), np.uint8)
-                places = numbers[group[whole]] + file.layout.salt
-                fetch.accept(
-                    copies.reshape(-1, file.record_bytes), places, keys, group[whole], answers
-                )
+                fetch.accept(copies.reshape(-1, size), places[whole], keys, picks[whole], answers)
 
-    def _put(self, disk: RunSet, homes: Array, numbers: Array, picks: Array) -> None:
+    def _put(self, hashes: Iterable[_Hash]) -> None:
         groups = []
-        for group in _groups(homes, numbers, picks):
-            file, name = (
-                disk.files[homes[group[0]]],
-                self._name(disk, homes[group[0]], numbers[group[0]]),
-            )
+        for name, file, numbers, _ in hashes:
             stored = file.file.view(file.layout.records, file.layout.starts)
-            copies = np.frombuffer(stored, f"V{file.record_bytes}")[numbers[group]].tolist()
-            pairs = chain.from_iterable(zip(numbers[group].tolist(), copies, strict=True))
+            copies = np.frombuffer(stored, f"V{file.record_bytes}")[numbers].tolist()
+            pairs = chain.from_iterable(zip(numbers.tolist(), copies, strict=True))
             groups.append([("HSET", name, *pairs), ("EXPIRE", name, EXPIRY_SECONDS)])
         self.link.write(groups)

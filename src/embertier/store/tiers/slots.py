@@ -9,29 +9,12 @@ from math import gcd
 import numpy as np
 
 from embertier.errors import BadValueError
+from embertier.kernels import layout
 from embertier.kernels.cpu import index, policy, slabs, update
-from embertier.kernels.layout import (
-    ABSENT,
-    BUCKET_BYTES,
-    MAX_COLUMNS,
-    MAX_COUNT,
-    MAX_WIDTH,
-    SLOT_MASK,
-    SLOT_UNIT,
-    WAYS,
-    Array,
-)
+from embertier.kernels.layout import ABSENT, BUCKET_BYTES, SLOT_MASK, SLOT_UNIT, WAYS, Array
 from embertier.store.system.memory import anonymous
-from embertier.store.tiers.sizing import (
-    AIM_LOAD,
-    ENTRY_BYTES,
-    MAX_LOAD,
-    SPARSE_LOAD,
-    ZONE_BYTES,
-    cost_of,
-    slabs_in,
-    stride_for,
-)
+from embertier.store.tiers import sizing
+from embertier.store.tiers.sizing import AIM_LOAD, ENTRY_BYTES, MAX_LOAD, SPARSE_LOAD, ZONE_BYTES
 
 _MAX_INDEX_BYTES = 4_000_000_000 * ZONE_BYTES  # kernels count buckets in 32 bits
 
@@ -59,22 +42,21 @@ class SlotMap:
     """
 
     def __init__(self, budget_bytes: int, holds_rows: bool, move: Move | None = None) -> None:
-        total, shift = slabs_in(budget_bytes)
+        total, shift = sizing.slabs_in(budget_bytes)
         self._slab_bytes = 1 << shift
         bitmap_bytes = self._slab_bytes >> slabs.BITMAP_SHIFT
         self.arena_bytes = total << shift
         try:
             self._mapping = anonymous(self.arena_bytes)
         except OSError as error:
-            raise BadValueError(
-                f"cannot reserve a budget of {budget_bytes} bytes: {error}"
-            ) from None
+            problem = f"cannot reserve a budget of {budget_bytes} bytes: {error}"
+            raise BadValueError(problem) from None
         self.memory: Array = np.frombuffer(self._mapping, np.uint8)
         self.base: int = self.memory.ctypes.data
         self.journal: Array = np.zeros(0 if holds_rows else self.arena_bytes // ZONE_BYTES, bool)
         self._move = move
-        self._columns: Array = np.zeros(MAX_COLUMNS + 1, index.COLUMN)
-        self._classes: Array = np.zeros(MAX_WIDTH // SLOT_UNIT + 1, slabs.CLASS)
+        self._columns: Array = np.zeros(layout.MAX_COLUMNS + 1, index.COLUMN)
+        self._classes: Array = np.zeros(layout.MAX_WIDTH // SLOT_UNIT + 1, slabs.CLASS)
         self._slabs: Array = np.zeros(total, slabs.SLAB)
         self._bitmaps: Array = np.zeros(total * bitmap_bytes, np.uint8)
         self._record: Array = np.zeros(1, index.CACHE)
@@ -103,7 +85,7 @@ class SlotMap:
         return int(self._now["entries"])
 
     def add_column(self, column: int, width: int) -> None:
-        self._columns["stride"][column] = stride_for(width)
+        self._columns["stride"][column] = sizing.stride_for(width)
 
     def held(self, column: int) -> tuple[int, int]:
         """The entries of a column, and about how much of the budget they take."""
@@ -112,7 +94,7 @@ class SlotMap:
 
     def allowed(self, flags: int, width: int, rows: int) -> int:
         """The flags, unless so many WANTED rows at once would wipe out the hot set."""
-        return flags if rows * cost_of(width) <= self.arena_bytes // 2 else 0
+        return flags if rows * sizing.cost_of(width) <= self.arena_bytes // 2 else 0
 
     def could_hold(self, groups: Iterable[tuple[int, int]]) -> bool:
         """Whether so many rows of each stride would fit in an empty arena."""
@@ -137,6 +119,11 @@ class SlotMap:
 
     def flag(self, column: int, keys: Array, add: int = 0, clear: int = 0) -> None:
         index.change_flags(self.state, column, keys, add, clear)
+
+    def want(self, column: int, keys: Array, flags: int) -> Array:
+        """Flag the cached keys, and give the places of the others."""
+        self.flag(column, keys, add=flags)
+        return np.flatnonzero(self.words(column, keys) == 0)
 
     def use(self, column: int, keys: Array, flags: int, places: Array) -> int:
         lacking = policy.use(self.state, column, keys, flags, places)
@@ -169,7 +156,7 @@ class SlotMap:
         With PINNED or WANTED as `flags`, they come in whatever they displace.
         """
         stride = int(self._columns["stride"][column])
-        scores = np.minimum(uses, MAX_COUNT)
+        scores = np.minimum(uses, layout.MAX_COUNT)
         if not self.has_room({stride: len(keys)}):
             self._age()
             self._misses += len(keys)

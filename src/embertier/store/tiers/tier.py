@@ -6,7 +6,7 @@ read. The GPU and RAM are also caches: a lookup or a step begins at a column's c
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias
 
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import Array
@@ -69,14 +69,14 @@ class Cache(Tier, Protocol):
     slots: SlotMap
     latch: SharedLock
 
-    def lookup(self, column: Column, keys: Any, out: Any) -> Fetched:
+    def lookup(self, column: Column, keys: Values, out: "Values | None") -> Fetched:
         """The rows are `out` itself, if that is a checked buffer in this cache's kind of memory."""
 
-    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Any]) -> Sequence[Values]:
+    def lookup_many(self, columns: Sequence[Column], keys: Sequence[Values]) -> Sequence[Values]:
         """The rows of several columns. In RAM, they must be of one form."""
 
     def pool(
-        self, column: Column, keys: Any, offsets: Any, weights: Any, mean: bool
+        self, column: Column, keys: Values, offsets: Values, weights: "Values | None", mean: bool
     ) -> "Values | None":
         """A row for each bag; or None if offsets or weights that came on the device are bad."""
 

@@ -6,9 +6,9 @@ spills are never merged together, so this never commits a user's writes.
 """
 
 import logging
-import threading
 import time
 from dataclasses import replace
+from threading import RLock, Thread
 
 from embertier.errors import Error
 from embertier.store.catalog import Catalog
@@ -35,10 +35,10 @@ class Compactor:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._stepping = threading.RLock()  # a signal handler may commit between steps
+        self._stepping = RLock()  # a signal handler may commit between steps
         self._merges: list[Merge] = []  # unfinished; the last goes on first
-        self._thread: threading.Thread | None = None
-        self._stopped = False
+        self._thread: Thread | None = None
+        self.stopped = False
         self._compacting = False  # while `compact` runs; only a signal's handler can find it so
         self._retry_at = self._trim_at = 0.0
 
@@ -47,19 +47,15 @@ class Compactor:
         while self._overdue() and self._try_step():
             pass
         with self._catalog.writing:
-            if self._thread is None and not self._stopped and self._next():
-                self._thread = threading.Thread(target=self._run, name="embertier-compactor")
-                self._thread.daemon = True
+            if self._thread is None and not self.stopped and self._next():
+                self._thread = Thread(target=self._run, name="embertier-compactor", daemon=True)
                 self._thread.start()
 
     def stop(self) -> None:
         """Return once the step in progress has ended. The next writer takes up the rest."""
-        self._stopped = True
+        self.stopped = True
         with self._stepping:
             pass
-
-    def resume(self) -> None:
-        self._stopped = False
 
     def compact(self) -> None:
         """Leave the last commit no trace of a deleted or replaced row, and a tag none of a deleted.
@@ -135,14 +131,14 @@ class Compactor:
         while True:
             worked = self._try_step()
             with self._catalog.writing:
-                if self._stopped or not (worked or self._next()):
+                if self.stopped or not (worked or self._next()):
                     self._thread = None
                     return
 
     def _try_step(self) -> bool:
         with uninterrupted(), self._stepping:
             with self._catalog.writing:
-                merge = None if self._stopped else self._next()
+                merge = None if self.stopped else self._next()
                 if merge is None:
                     return False
                 if merge not in self._merges:

@@ -10,25 +10,12 @@ from embertier.errors import BadValueError
 from embertier.kernels.cpu import records
 from embertier.kernels.layout import Array
 from embertier.store.catalog import Catalog
+from embertier.store.files import manifest
+from embertier.store.files import segment as segments
 from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import (
-    COUNTS,
-    Blob,
-    ColumnState,
-    Edit,
-    Manifest,
-    Origin,
-    Segment,
-    Version,
-)
+from embertier.store.files.manifest import ColumnState, Edit, Origin, Segment, Version
 from embertier.store.files.runs import RunSet
-from embertier.store.files.segment import (
-    SegmentFile,
-    found_addresses,
-    keys_in,
-    write_run,
-    write_segment,
-)
+from embertier.store.files.segment import SegmentFile, found_addresses, keys_in
 from embertier.store.files.storage import MappedFile
 from embertier.store.upkeep import hotset
 
@@ -54,22 +41,20 @@ def restored(catalog: Catalog, tagged: Version) -> Version:
         now = current.get(then.uid)
         if now is None or now.horizon > tagged.number:  # what changed is no longer known
             return replace(then, horizon=commit)
-        run = write_run(folder, then.width, undo(now, then))
-        runs = (*now.runs, run) if run else now.runs
-        return replace(then, horizon=now.horizon, runs=runs)
+        run = segments.write_run(folder, then.width, undo(now, then))
+        return replace(then, horizon=now.horizon, runs=(*now.runs, run) if run else now.runs)
 
     version = catalog.version.followed_by(tagged.with_columns(restore).tables, catalog.writer_id)
     return replace(version, meta=tagged.meta, files=tagged.files)
 
 
-def map_files(
-    folder: Folder, *versions: Version
-) -> tuple[list[SegmentFile], dict[Blob, MappedFile]]:
-    """Hold the segments and attached files of some versions, whatever compaction does next."""
-    disks = [RunSet(folder, column.width, column.runs) for v in versions for column in v.columns()]
-    segments = {file.segment.name: file for disk in disks for file in disk.files}
-    blobs = {blob: folder.map(blob.name, blob.size) for v in versions for blob in v.blobs()}
-    return list(segments.values()), blobs
+class Held:
+    """The segments and attached files of some versions, whatever compaction does next."""
+
+    def __init__(self, folder: Folder, *versions: Version) -> None:
+        stored = (s for version in versions for s in version.segments())
+        self.segments = {segment.name: SegmentFile(folder, segment) for segment in stored}
+        self.blobs = folder.map_blobs(blob for version in versions for blob in version.blobs())
 
 
 def snapshot(catalog: Catalog, path: Path, optimizer_state: bool, copy: bool) -> None:
@@ -77,16 +62,14 @@ def snapshot(catalog: Catalog, path: Path, optimizer_state: bool, copy: bool) ->
     source, storage = catalog.folder, catalog.folder.storage
     with catalog.writing:
         catalog.check_usable()
-        version, store = catalog.version, catalog.store_id
-        if not optimizer_state:
-            version = _without_counts(version)
-        segments, blobs = map_files(source, version)
-    whole, version = version, version if optimizer_state else version.with_columns(_without_state)
+        whole = catalog.version.with_columns(lambda column: column, counts=optimizer_state)
+        store, held = catalog.store_id, Held(source, whole)
+    version = whole if optimizer_state else whole.with_columns(_narrowed)
     if path.resolve().is_relative_to(source.path.resolve()):
         raise BadValueError(f"{path} is inside the store; put the snapshot somewhere else")
 
-    def accept(held: Manifest) -> None:
-        if held.head.number and held.origin != Origin(store, held.head.number):
+    def accept(found: manifest.Manifest) -> None:
+        if found.head.number and found.origin != Origin(store, found.head.number):
             raise BadValueError(
                 f"{path} has commits that did not come from this store, and a snapshot would "
                 "lose them; use an empty folder"
@@ -101,14 +84,13 @@ def snapshot(catalog: Catalog, path: Path, optimizer_state: bool, copy: bool) ->
 
     target = Folder(storage, path, writable=True, accept=accept)
     try:
-        files = {file.segment.name: file for file in segments}
         for segment, narrow in zip(whole.segments(), version.segments(), strict=True):
             if narrow == segment:
-                transfer(files[segment.name].file, files[segment.name].verify)
+                transfer(held.segments[segment.name].file, held.segments[segment.name].verify)
             elif not storage.entry(target.data / narrow.name):
                 uncut = RunSet(source, narrow.width, [(replace(segment, low=segment.first),)])
-                write_segment(target, narrow.width, uncut.scan(), narrow)
-        for blob, file in blobs.items():
+                segments.write_segment(target, narrow.width, uncut.scan(), narrow)
+        for blob, file in held.blobs.items():
             transfer(file, partial(file.whole, blob.crc))
         target.sync(target.data)
         target.publish(Edit(head=version, origin=Origin(store, version.number)))
@@ -124,15 +106,7 @@ def snapshot(catalog: Catalog, path: Path, optimizer_state: bool, copy: bool) ->
         target.close()
 
 
-def _without_counts(version: Version) -> Version:
-    tables = {
-        name: replace(table, columns={r: c for r, c in table.columns.items() if r != COUNTS})
-        for name, table in version.tables.items()
-    }
-    return replace(version, tables=tables)
-
-
-def _without_state(column: ColumnState) -> ColumnState:
+def _narrowed(column: ColumnState) -> ColumnState:
     """A narrowed segment is named after its source, so the next snapshot finds it in place."""
 
     def narrowed(segment: Segment) -> Segment:
@@ -142,5 +116,4 @@ def _without_state(column: ColumnState) -> ColumnState:
         return replace(segment, name=name, width=column.row_width)
 
     runs = tuple(tuple(map(narrowed, run)) for run in column.runs)
-    steps = {name: n for name, n in column.steps.items() if name not in column.fields}
-    return replace(column, runs=runs, fields={}, steps=steps)
+    return replace(column.without_state(), runs=runs)

@@ -10,16 +10,8 @@ from typing import BinaryIO
 import numpy as np
 
 from embertier.errors import CorruptionError, damaged, storage_errors
-from embertier.kernels.layout import (
-    BUCKET_BYTES,
-    COLUMN_SHIFT,
-    COUNT_SHIFT,
-    MAX_COLUMNS,
-    MAX_COUNT,
-    SLOT_MASK,
-    WAYS,
-    Array,
-)
+from embertier.kernels import layout
+from embertier.kernels.layout import BUCKET_BYTES, COUNT_SHIFT, MAX_COUNT, WAYS, Array
 from embertier.store.catalog import Catalog
 from embertier.store.files.folder import Folder
 from embertier.store.files.shards import HOT
@@ -63,7 +55,7 @@ def _entries(slots: SlotMap, start: int) -> tuple[Array, Array]:
     stop = min(start + _STEP_BUCKETS, slots.buckets)
     zone = slots.memory[start * BUCKET_BYTES : stop * BUCKET_BYTES]
     buckets = zone.view(np.int64).reshape(-1, 2, WAYS)
-    rows = buckets[:, 1] & SLOT_MASK != 0
+    rows = buckets[:, 1] & layout.SLOT_MASK != 0
     return buckets[:, 0][rows], buckets[:, 1][rows]
 
 
@@ -75,7 +67,7 @@ def save(catalog: Catalog) -> None:
             for start in range(0, cache.slots.buckets, _STEP_BUCKETS):
                 with cache.latch.shared():
                     keys, words = _entries(cache.slots, start)
-                numbers = words >> COLUMN_SHIFT & MAX_COLUMNS
+                numbers = words >> layout.COLUMN_SHIFT & layout.MAX_COLUMNS
                 for number in np.unique(numbers).tolist():
                     picks = numbers == number
                     write(uids[number], keys[picks], words[picks] >> COUNT_SHIFT & MAX_COUNT)

@@ -11,29 +11,18 @@ from embertier.errors import BadValueError
 from embertier.kernels.cpu import records
 from embertier.kernels.layout import RECORD_EXTRA, RECORD_HEAD, Array
 from embertier.store.catalog import Catalog
-from embertier.store.files import shards
 from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import (
-    COUNTS,
-    ROWS,
-    Blob,
-    ColumnState,
-    Edit,
-    TableState,
-    Version,
-    random_name,
-)
+from embertier.store.files.manifest import Blob, ColumnState, Edit, Version, random_name
 from embertier.store.files.segment import keys_in, row_addresses, stamps_in, write_run
+from embertier.store.files.shards import DERIVED
 from embertier.store.tiers.column import Column
 from embertier.store.upkeep import hotset
-from embertier.store.upkeep.history import map_files
 
 _COMMIT = 1
 
 
 def _blank(folder: Folder, column: Column, dtype: str) -> Column:
-    steps = {name: n for name, n in column.state.steps.items() if name not in column.state.fields}
-    state = replace(column.state, dtype=dtype, horizon=0, runs=(), fields={}, steps=steps)
+    state = replace(column.state.without_state(), dtype=dtype, horizon=0, runs=())
     return Column(folder, state, column.number, column.placement)
 
 
@@ -49,12 +38,11 @@ class Draft:
 
     def __init__(self, source: Catalog, path: Path, replaced: Mapping[str, bytes]) -> None:
         self._source, self._folder = source, Folder(source.folder.storage, path, writable=True)
-        self._held = map_files(source.folder, source.version)[1]
+        self._held = source.folder.map_blobs(source.version.blobs())
         self._written: dict[tuple[str, str], ColumnState] = {}
+        write = self._folder.write_blob
         self._files = {
-            name: self._folder.write_blob(replaced[name], ".bin")
-            if name in replaced
-            else self._copy(blob)
+            name: write(replaced[name], ".bin") if name in replaced else self._copy(blob)
             for name, blob in source.version.files.items()
         }
 
@@ -89,33 +77,20 @@ class Draft:
 
         if (state.uid, dtype) not in self._written:
             run = write_run(self._folder, target.width, map(recoded, _live(column)))
-            files = {
-                n: self._copy(blob)
-                for n, blob in state.files.items()
-                if not n.endswith(shards.DERIVED)
-            }
-            self._written[state.uid, dtype] = replace(
-                target.state, runs=(run,) if run else (), files=files
-            )
+            files = {n: self._copy(b) for n, b in state.files.items() if not n.endswith(DERIVED)}
+            runs = (run,) if run else ()
+            self._written[state.uid, dtype] = replace(target.state, runs=runs, files=files)
         return self._written[state.uid, dtype]
 
     def show(self, dtypes: Mapping[str, str]) -> None:
         """Make these the store's only commit."""
-        tables = {
-            name: TableState(
-                table.key_type,
-                {
-                    role: self._column(column, dtypes[name] if role == ROWS else column.state.dtype)
-                    for role, column in table.columns.items()
-                    if role != COUNTS
-                },
-            )
-            for name, table in self._source.tables.items()
-        }
-        version = Version().followed_by(tables, random_name())
-        self._folder.publish(
-            Edit(replace(version, meta=self._source.version.meta, files=self._files))
+        source, columns = self._source, {c.state.uid: c for c in self._source.columns()}
+        chosen = {table.rows.state.uid: dtypes[name] for name, table in source.tables.items()}
+        recoded = source.version.with_columns(
+            lambda c: self._column(columns[c.uid], chosen.get(c.uid, c.dtype)), counts=False
         )
+        version = Version(meta=recoded.meta, files=self._files)
+        self._folder.publish(Edit(version.followed_by(recoded.tables, random_name())))
 
     def close(self) -> None:
         """The next writer removes the files that were not chosen."""

@@ -10,7 +10,7 @@ from embertier.errors import storage_errors
 from embertier.kernels.layout import Array
 from embertier.store import ids
 from embertier.store.files import shards
-from embertier.store.files.folder import Folder, check_kind, make_for_good
+from embertier.store.files.folder import Folder
 from embertier.store.files.manifest import IDS, Manifest, Run, Shard, Version
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import keys_in, stamps_in, write_run
@@ -38,8 +38,8 @@ class Root:
         return plain + shards.survey(storage, path)
 
     def lock(self, token: str) -> AbstractContextManager[None]:
-        check_kind(self.storage, self.path, True)
-        make_for_good(self.storage, self.path)
+        shards.check_kind(self.storage, self.path, True)
+        shards.make_for_good(self.storage, self.path)
         return self.storage.lock(self.path, token)
 
     def is_locked_with(self, token: str) -> bool:

@@ -102,14 +102,17 @@ class Warmer:
                 catalog.gpu.load(column, keys, uses, flags)
 
     def _load_on_host(self, column: Column, keys: Array, uses: Array, flags: int) -> bool:
-        """No lock is held while the disk is read, so a writer never waits for that."""
+        """False if the files changed. No lock is held while they are read, so no writer waits."""
         ram, reading = self._catalog.ram, self._catalog.reading
         with reading.shared():
             if not self._is_live(column):
                 return True
-            lacking, disk = ram.want(column, keys, flags)
-        rows, found, _ = ram.below.read(column, keys[lacking], _ALONE)
-        picks = lacking[found]
-        with reading.shared():
-            offer = keys[picks], uses[picks], rows[found], flags
-            return not self._is_live(column) or ram.admit(column, *offer, source=disk)
+            with ram.latch.exclusive():
+                lacking, disk = ram.slots.want(column.number, keys, flags), column.disk
+        if not len(lacking):
+            return True
+        stored = ram.below.read(column, keys[lacking], _ALONE)
+        with reading.shared(), ram.latch.exclusive():
+            if column.disk is disk and self._is_live(column):  # else the rows may be out of date
+                ram.admit(column, keys[lacking], uses[lacking], stored, flags)
+            return column.disk is disk
