@@ -33,10 +33,10 @@ _VALUES = {
 def _shapes(count):
     random = np.random.default_rng(1)
     while count:
-        own = sweeping.Shape(**{n: v[random.integers(len(v))] for n, v in _VALUES.items()})
-        if own.sparse_features * own.hash_size * (own.dim + 8) < 1.5e8:
+        shape = sweeping.Shape(**{n: v[random.integers(len(v))] for n, v in _VALUES.items()})
+        if shape.sparse_features * shape.hash_size * (shape.dim + 8) < 1.5e8:
             count -= 1
-            yield own
+            yield shape
 
 
 def lookup_seconds(layout, folder):
@@ -71,8 +71,10 @@ def _samples(count):
 
 def fit(samples):
     """Weights of at least 0 with the least squared relative error, by coordinate descent."""
-    names = list(dict.fromkeys(name for own in samples for name in own["terms"]))
-    shares = np.array([[own["terms"].get(n, 0) / own["seconds"] for n in names] for own in samples])
+    names = list(dict.fromkeys(name for sample in samples for name in sample["terms"]))
+    shares = np.array(
+        [[sample["terms"].get(n, 0) / sample["seconds"] for n in names] for sample in samples]
+    )
     weights, gram, wanted = np.zeros(len(names)), shares.T @ shares, shares.sum(0)
     for i in np.tile(np.arange(len(names)), 2000):
         weights[i] = max(weights[i] + (wanted[i] - gram[i] @ weights) / gram[i, i], 0)

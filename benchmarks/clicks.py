@@ -28,9 +28,11 @@ def write_clicks(path, rows, seed):
         for start in range(0, rows, _BLOCK_ROWS):
             size = min(_BLOCK_ROWS, rows - start)
             logs = random.normal(2, 1.5, (13, size))
-            counts = [pa.array(np.expm1(own).astype(int), mask=own < 0) for own in logs]
-            ranks = [power_law(random, count, size) for count in KAGGLE_SIZES]
-            ids = np.array([(own + (i << 24)) * 0x9E3779B1 % 2**32 for i, own in enumerate(ranks)])
+            counts = [pa.array(np.expm1(log).astype(int), mask=log < 0) for log in logs]
+            draws = [power_law(random, count, size) for count in KAGGLE_SIZES]
+            ids = np.array(
+                [(column + (i << 24)) * 0x9E3779B1 % 2**32 for i, column in enumerate(draws)]
+            )
             effects = np.sin(ids % 1000)
             logits = (
                 0.3 * effects.sum(0) + effects[0] * effects[4] + 0.3 * (logs[0] - logs[1]) - 1.5

@@ -79,7 +79,7 @@ def _ours(path, dim, ram, swapped=False):
 
 def _race(streams):
     """Each stream is (step, batches). All take the same batches, which none has seen."""
-    contenders = [lambda _, step=step, own=own: step(next(own)) for step, own in streams]
+    contenders = [lambda _, step=step, feed=feed: step(next(feed)) for step, feed in streams]
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     for contender in contenders:
@@ -87,7 +87,7 @@ def _race(streams):
             contender(None)
     seconds = race(contenders, lambda: [None] * _ROUND_STEPS, _ROUNDS)
     torch.set_num_threads(threads)
-    return [BATCH / 1e3 / own for own in seconds]
+    return [BATCH / 1e3 / taken for taken in seconds]
 
 
 def _stream():
@@ -101,10 +101,12 @@ def dlrm_step(_work, folder, dims=(16, 64)):
             _ours(folder / f"dlrm-{dim}", dim, "4GiB") as (_, ours),
             _ours(folder / f"swapped-{dim}", dim, "4GiB", swapped=True) as (_, swapped),
         ):
-            *own, theirs = _race([(step, iter(batches)) for step in (ours, swapped, _theirs(dim))])
-        yield Result(f"A DLRM step, dim {dim}", "TorchRec", own[0], theirs, "k rows/s", 1.1)
+            *rates, theirs = _race(
+                [(step, iter(batches)) for step in (ours, swapped, _theirs(dim))]
+            )
+        yield Result(f"A DLRM step, dim {dim}", "TorchRec", rates[0], theirs, "k rows/s", 1.1)
         case = f"TorchRec's DLRM with our collection, dim {dim}"
-        yield Result(case, "TorchRec", own[1], theirs, "k rows/s", None)
+        yield Result(case, "TorchRec", rates[1], theirs, "k rows/s", None)
         gc.collect()
 
 

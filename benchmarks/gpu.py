@@ -100,10 +100,10 @@ def compare_search(folder, device, size, k, batch, rounds):
             lambda queries: (queries.half() @ rows.T).topk(k).indices,
         ]
         (queries,) = make_batches()
-        recall = items.recall(*(own(queries).cpu().numpy() for own in contenders))
+        recall = items.recall(*(contender(queries).cpu().numpy() for contender in contenders))
         assert recall >= 0.9
         assert index.stats()["bytes"]["gpu"]
-        rates = [batch / own for own in race(contenders, make_batches, rounds, wait)]
+        rates = [batch / seconds for seconds in race(contenders, make_batches, rounds, wait)]
         store.rollback()
     peer = f"float16 matmul and `topk` (we find {recall:.3f} of its hits)"
     yield Result(f"Search, k = {k}", peer, *rates, "queries/s", 3)

@@ -75,4 +75,4 @@ def best(rows, queries, k, masks=None):
 
 
 def recall(found, true):
-    return np.mean([np.isin(own, other).mean() for other, own in zip(found, true, strict=True)])
+    return np.mean([np.isin(best, other).mean() for other, best in zip(found, true, strict=True)])

@@ -84,7 +84,7 @@ def _stages(path, rows):
         store.compact()
         yield "Compacting, s", f"{time.perf_counter() - began:.1f}"
         assert len(store["t"]) == rows
-    yield "On disk, GB", f"{sum(own.stat().st_size for own in path.rglob('*')) / 1e9:.1f}"
+    yield "On disk, GB", f"{sum(file.stat().st_size for file in path.rglob('*')) / 1e9:.1f}"
     with services.server(path, "--model", "m", "--ram", _RAM) as server:
         yield "HTTP lookups of 1,024 keys", _timed(lookups_at(server.http, _DIM), rows, 1024)
         server.terminate()
@@ -123,4 +123,4 @@ if __name__ == "__main__":
                 pool.submit(measure, arguments.folder, int(share * size / (4 * _DIM))).result()
             )
     for name in results[0]:
-        print("", name, *(own[name] for own in results), "", sep=" | ")
+        print("", name, *(result[name] for result in results), "", sep=" | ")

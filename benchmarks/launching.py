@@ -29,10 +29,10 @@ def on_ranks(size, work, *arguments, backend="gloo"):
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size, _CONTEXT) as pool:
         given = size, f"{folder}/meeting", arguments, backend
         futures = [pool.submit(_rank, work, rank, *given) for rank in range(size)]
-        errors = list(filter(None, (own.exception() for own in futures)))
-        for error in sorted(errors, key=lambda own: "has lost another" in str(own)):
+        errors = list(filter(None, (future.exception() for future in futures)))
+        for error in sorted(errors, key=lambda failure: "has lost another" in str(failure)):
             raise error
-        return [own.result() for own in futures]
+        return [future.result() for future in futures]
 
 
 def torchrun(size, *arguments):

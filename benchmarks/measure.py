@@ -22,7 +22,7 @@ def race(contenders, make_batches, rounds=21, wait=lambda: None):
                 contenders[which](batch)
             wait()
             seconds[which].append((time.perf_counter() - began) / len(batches))
-    return [statistics.median(own[1:]) for own in seconds]
+    return [statistics.median(taken[1:]) for taken in seconds]
 
 
 @dataclass

@@ -92,7 +92,7 @@ def training_memory(_work, folder):
     growth = measure(folder / "trained", budget_bytes, 64, 20 * budget_bytes // 256, "training")
     case = "Training a table twenty times a budget of 64 MiB"
     figures = (growth, bound(budget_bytes))
-    yield Result(case, "1.1 budgets + 64 MiB", *(own / MIB for own in figures), "MiB", 1, True)
+    yield Result(case, "1.1 budgets + 64 MiB", *(size / MIB for size in figures), "MiB", 1, True)
 
 
 if __name__ == "__main__":

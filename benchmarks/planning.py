@@ -51,7 +51,7 @@ def drifting(rows, size):
 def movielens(ratings):
     rows = list(csv.DictReader(ratings.read_text().splitlines()))
     return np.array(
-        [int(own["movieId"]) for own in sorted(rows, key=lambda r: int(r["timestamp"]))]
+        [int(row["movieId"]) for row in sorted(rows, key=lambda r: int(r["timestamp"]))]
     )
 
 
@@ -59,14 +59,14 @@ def prepare(folder, keys, dim):
     """A store with a row for each key, and the trace."""
     with et.open(folder / "store", ram="64MiB") as store:
         table, distinct = store.create_table("item", dim), np.unique(keys)
-        for own in np.array_split(distinct, len(distinct) // 65_536 + 1):
-            table.upsert(own, np.ones((len(own), dim), np.float32))
+        for piece in np.array_split(distinct, len(distinct) // 65_536 + 1):
+            table.upsert(piece, np.ones((len(piece), dim), np.float32))
     np.save(folder / "keys.npy", keys)
     return folder / "store", folder / "keys.npy"
 
 
 def predicted_hits(_work, folder):
-    traces = {own.__name__: (own(2_000_000, 10_000_000), 64) for own in (steady, drifting)}
+    traces = {make.__name__: (make(2_000_000, 10_000_000), 64) for make in (steady, drifting)}
     if data := os.environ.get("EMBERTIER_TEST_DATA"):
         traces["MovieLens"] = movielens(Path(data) / "movielens/ratings.csv"), 512
     for name, (keys, dim) in traces.items():
@@ -82,8 +82,8 @@ def predicted_hits(_work, folder):
 def predicted_memory(_work, folder):
     store, trace = prepare(folder / "memory", steady(4_000_000, 20_000_000), 64)
     write_clicks(log := folder / "memory.tsv", 300_000, 0)
-    runs = [("replay", trace, 64, own) for own in ("32MiB", "384MiB", "2GiB")]
-    runs += [("train dlrm", log, *own) for own in ((8, "24MiB"), (32, "2GiB"), (96, "192MiB"))]
+    runs = [("replay", trace, 64, ram) for ram in ("32MiB", "384MiB", "2GiB")]
+    runs += [("train dlrm", log, *pair) for pair in ((8, "24MiB"), (32, "2GiB"), (96, "192MiB"))]
     for i, (name, source, dim, ram) in enumerate(runs):
         settings = folder / "plan.json"
         expected = watched("plan", source, "--dim", dim, "--ram", ram, "--out", settings)[0]

@@ -82,8 +82,8 @@ def many_tables(work, folder):
     one, share = _resident(work, folder), ROWS // TABLES
     with et.open(folder / "tables", ram="2GiB", threads=1) as store:
         for i in range(TABLES):
-            own = slice(i * share, (i + 1) * share)
-            store.create_table(f"t{i}", DIM).upsert(work.keys[own], work.rows[own])
+            span = slice(i * share, (i + 1) * share)
+            store.create_table(f"t{i}", DIM).upsert(work.keys[span], work.rows[span])
 
         def make_batch():
             # Both sides read the same rows: 128 from each table's share.

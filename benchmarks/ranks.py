@@ -20,8 +20,10 @@ _WARM_STEPS, _ROUNDS, _ROUND_STEPS = 60, 10, 10
 
 
 def _parts(batches, rank, size):
-    own = slice(BATCH * rank // size, BATCH * (rank + 1) // size)
-    return [(d[own], ids.view(len(NAMES), -1)[:, own].flatten(), y[own]) for d, ids, y in batches]
+    span = slice(BATCH * rank // size, BATCH * (rank + 1) // size)
+    return [
+        (d[span], ids.view(len(NAMES), -1)[:, span].flatten(), y[span]) for d, ids, y in batches
+    ]
 
 
 def _ours(store, dim, batches):
@@ -43,8 +45,8 @@ def _theirs(dim, batches):
     tables = torchrec.EmbeddingBagCollection(dlrm.configs(dim), device=torch.device("meta"))
     apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, tables.parameters(), {"lr": 0.02})
     model = DistributedModelParallel(dlrm.their_model(tables, dim), device=torch.device("cpu"))
-    step, own = dlrm.stepper(model, []), iter(batches)
-    return lambda _: step(next(own))
+    step, stream = dlrm.stepper(model, []), iter(batches)
+    return lambda _: step(next(stream))
 
 
 def _steps(rank, size, folder, dim):
@@ -62,7 +64,7 @@ def _steps(rank, size, folder, dim):
         seconds = race(contenders, lambda: [None] * _ROUND_STEPS, _ROUNDS, dist.barrier)
         store.rollback()
         alone.rollback()
-    return [BATCH / 1e3 / own for own in seconds]
+    return [BATCH / 1e3 / taken for taken in seconds]
 
 
 def sharded_step(_work, folder, dims=(16, 64)):
@@ -114,7 +116,7 @@ def _searches(rank, _size, path, queries, true):
             contenders.append(
                 lambda _, index=index, asked=asked: index.search(queries, 1000, asked)
             )
-        return [len(queries) / own for own in race(contenders, lambda: [None] * 3)], recalls
+        return [len(queries) / seconds for seconds in race(contenders, lambda: [None] * 3)], recalls
 
 
 def sharded_search(_work, folder):

@@ -55,10 +55,14 @@ class _Contest:
             points = _sweep(library, run, true, k)
             self.curves.setdefault(case, {})[library.name] = [point[:2] for point in points]
             good = sorted((point for point in points if point[0] >= RECALL), key=lambda p: p[1])[:3]
-            again = race([lambda _, own=own: run(own[2]) for own in good], lambda: [None], 2)
+            again = race(
+                [lambda _, point=point: run(point[2]) for point in good], lambda: [None], 2
+            )
             chosen.append(good[int(np.argmin(again))])
-        seconds = race([lambda _, own=own: run(own[2]) for own in chosen], lambda: [None], 9)
-        rates = [QUERIES / own for own in seconds]
+        seconds = race(
+            [lambda _, point=point: run(point[2]) for point in chosen], lambda: [None], 9
+        )
+        rates = [QUERIES / taken for taken in seconds]
         for i, (peer, target) in enumerate(targets.items(), 1):
             name = f"{peer.name} (recalls {chosen[0][0]:.3f}, {chosen[i][0]:.3f})"
             yield Result(case, name, rates[0], rates[i], "queries/s", target)
@@ -94,9 +98,9 @@ def search(_work, folder):
         given = (rows, queries), 1000, ours
         yield from contest("No filter", *given, {scann: 4, faiss: 8})
         yield from contest("One query at a time", *given, {scann: 2.5}, singly=True)
-        shared, own = np.full(QUERIES, 30), np.arange(QUERIES) % 91
+        shared, per_query = np.full(QUERIES, 30), np.arange(QUERIES) % 91
         yield from contest("A shared 10% filter", *given, {faiss: 10}, shared)
-        yield from contest("A 10% filter for each query", *given, {faiss: 1.5}, own)
+        yield from contest("A 10% filter for each query", *given, {faiss: 1.5}, per_query)
         yield Result("Build time", "ScaNN", ours.build_seconds, scann.build_seconds, "s", 1, True)
         del scann, faiss
         rows = items.unit(rows)

@@ -133,6 +133,6 @@ class Faiss:
         def search(queries, k, filters):
             if filters is None or len(set(filters)) == 1:
                 return once(queries, k, None if filters is None else filters[0])
-            return [once(own[None], k, low)[0] for own, low in zip(queries, filters, strict=True)]
+            return [once(row[None], k, low)[0] for row, low in zip(queries, filters, strict=True)]
 
         return search

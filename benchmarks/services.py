@@ -50,7 +50,7 @@ def server(*arguments, **options):
     line = sys.executable, "-m", "embertier", "serve", "--port", 0, "--json", *arguments
     with running(*line, stdout=subprocess.PIPE, **options) as process:
         about = json.loads(process.stdout.readline())
-        process.http, process.grpc = (f"127.0.0.1:{about[own]}" for own in ("port", "grpc_port"))
+        process.http, process.grpc = (f"127.0.0.1:{about[key]}" for key in ("port", "grpc_port"))
         yield process
 
 

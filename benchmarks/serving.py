@@ -52,9 +52,9 @@ def _client(address, dim=DIM):
     def infer(model, output, **tensors):
         inputs = [
             http.InferInput(
-                name, own.shape, http.np_to_triton_dtype(own.dtype)
-            ).set_data_from_numpy(own)
-            for name, own in tensors.items()
+                name, array.shape, http.np_to_triton_dtype(array.dtype)
+            ).set_data_from_numpy(array)
+            for name, array in tensors.items()
         ]
         return client.infer(model, inputs, outputs=[http.InferRequestedOutput(output)]).as_numpy(
             output
@@ -104,7 +104,7 @@ def http_lookups(_work, folder):
         cache = redis.Redis(port=theirs.port)
         for start in range(0, ROWS, 10_000):
             cache.mset(
-                {start + i: own.tobytes() for i, own in enumerate(rows[start : start + 10_000])}
+                {start + i: row.tobytes() for i, row in enumerate(rows[start : start + 10_000])}
             )
 
         def mget(keys):
@@ -115,7 +115,7 @@ def http_lookups(_work, folder):
         (keys,) = _batches(1)
         assert np.array_equal(contenders[0](keys), rows[keys])
         assert np.array_equal(mget(keys), rows[keys])
-        rates = [1 / own for own in race(contenders, lambda: _batches(200, next(seeds)))]
+        rates = [1 / seconds for seconds in race(contenders, lambda: _batches(200, next(seeds)))]
     case = "HTTP binary lookups, 1,024 keys"
     yield Result(case, "the same stack, fixed bytes", rates[0], rates[1], "requests/s", 0.7)
     yield Result(case, "Redis `MGET`", rates[0], rates[2], "requests/s", 3)
@@ -187,15 +187,15 @@ def _tails(lookup, _infer, update, path):
     with services.server(path, "--model", "m", "--ram", "1GiB") as bystander:
         for turn in range(6):
             phases = [
-                update(partial(_latencies, own, batches, _PHASE_SECONDS))[0]
-                for own in (lookup, lookups_at(bystander.http))
+                update(partial(_latencies, call, batches, _PHASE_SECONDS))[0]
+                for call in (lookup, lookups_at(bystander.http))
             ]
             _latencies(lookup, batches, 1)
             phases.append(_latencies(lookup, batches, _PHASE_SECONDS))
-            for own, phase in zip(taken, phases, strict=True):
-                own += phase if turn else []  # the first warms up
+            for latencies, phase in zip(taken, phases, strict=True):
+                latencies += phase if turn else []  # the first warms up
     assert lookup(np.array([_PROBE]))[0, 0] == 100 + 12 * _PHASE_SECONDS / _COMMIT_SECONDS
-    return [1e3 * np.quantile(own, 0.99) for own in taken]
+    return [1e3 * np.quantile(latencies, 0.99) for latencies in taken]
 
 
 def _delays(lookup, infer, update):
@@ -212,13 +212,13 @@ def _delays(lookup, infer, update):
 
     for turn in range(6):
         seen, times = update(look)
-        for own, sightings in zip(delays, seen, strict=True):
+        for waits, sightings in zip(delays, seen, strict=True):
             firsts = (
                 next(at for value, at in sightings if value >= int(step)) - sent
                 for step, sent in times.items()
             )
-            own += firsts if turn else []
-    return [np.quantile(own, 0.99) for own in delays]
+            waits += firsts if turn else []
+    return [np.quantile(waits, 0.99) for waits in delays]
 
 
 def updates(_work, folder):

@@ -28,23 +28,23 @@ _MIB = 1 << 20
 def _family(pid):
     with suppress(OSError):  # it has just ended
         threads = Path(f"/proc/{pid}/task").iterdir()
-        children = [int(own) for t in threads for own in (t / "children").read_text().split()]
-        return [pid, *(own for child in children for own in _family(child))]
+        children = [int(word) for t in threads for word in (t / "children").read_text().split()]
+        return [pid, *(member for child in children for member in _family(child))]
     return []
 
 
 def _use(pid):
     """The MiB of anonymous memory and the file descriptors of a process with its children."""
-    paths = [Path(f"/proc/{own}") for own in _family(pid)]
+    paths = [Path(f"/proc/{member}") for member in _family(pid)]
     memory = sum(int((p / "status").read_text().split("RssAnon:")[1].split()[0]) for p in paths)
-    return memory / 1024, sum(len(list((own / "fd").iterdir())) for own in paths)
+    return memory / 1024, sum(len(list((path / "fd").iterdir())) for path in paths)
 
 
 def _disk(folder):
     size = 0
-    for own in folder.rglob("*"):
+    for path in folder.rglob("*"):
         with suppress(OSError):
-            size += own.stat().st_size
+            size += path.stat().st_size
     return size / _MIB
 
 
@@ -82,7 +82,7 @@ class Cast:
 
     def wait(self, seconds):
         time.sleep(seconds)
-        ended = [name for name, own in self.running.items() if own.poll() is not None]
+        ended = [name for name, process in self.running.items() if process.poll() is not None]
         assert not ended, f"{ended} ended"
 
 
@@ -105,7 +105,7 @@ def _fault(cast, broker, draw):
 def _check_flat(samples):
     """The last third's median against the middle third's: the first is for warming up."""
     for name in samples[0]:
-        _, before, after = map(np.median, np.array_split([own[name] for own in samples], 3))
+        _, before, after = map(np.median, np.array_split([sample[name] for sample in samples], 3))
         print(f"{name}: {before:.0f}, then {after:.0f}")
         assert after <= 1.1 * before + 4, f"{name} grows"
 

@@ -92,7 +92,7 @@ def _check_search(infer, random, counts, step):
     assert len(set(keys)) == 10
     assert (keys % _GROUPS == part).all(), "a hit fails the filter"
     steps = [*range(step, last := counts[STEP], _PERIOD), last]
-    possible = np.array([rows_at(eligible, own) @ query[0] for own in steps])
+    possible = np.array([rows_at(eligible, version) @ query[0] for version in steps])
     assert (possible[:, keys // _GROUPS] == scores).any(0).all(), "a score is of no row"
     assert np.delete(possible.min(0), keys // _GROUPS).max() <= scores[-1], "a hit is missing"
 

@@ -25,8 +25,8 @@ class Workload:
 
     def draw(self, size=BATCH):
         """A fresh batch of row numbers."""
-        ranks = np.searchsorted(self.cumulative[:-1], np.sort(self.random.random(size)))
-        return self.random.permutation(self._by_popularity[ranks])  # sorted only to search faster
+        places = np.searchsorted(self.cumulative[:-1], np.sort(self.random.random(size)))
+        return self.random.permutation(self._by_popularity[places])  # sorted only to search faster
 
     def batches(self, count, size=BATCH):
         """Fresh batches of (row numbers, keys)."""

@@ -11,7 +11,7 @@ from tests.processes import ROOT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(own.stem for own in ROOT.glob("examples/*.py")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/*.py")))
 def test_an_example_runs(name, path, capfd):
     torch.manual_seed(0)
     if name == "several_ranks":

@@ -19,7 +19,7 @@ def test_strings_of_every_length_hash_as_xxh64():
 
 
 @given(st.lists(int64s))
-def test_ranks_equal_the_reference_and_can_be_undone(keys):
+def test_hashes_equal_the_reference_and_can_be_undone(keys):
     values = np.array(keys, np.int64)
     hashing.to_hashes(values)
     assert values.tolist() == list(map(reference.hash_of, keys))

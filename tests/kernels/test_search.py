@@ -58,6 +58,6 @@ def test_every_instruction_set_gives_the_same_bits(tmp_path):
     plain = {"NUMBA_CPU_NAME": "generic"}
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+sse4.2"}
     outputs = {
-        processes.run(SCRIPT, tmp_path / str(i), **own) for i, own in enumerate([{}, plain, avx2])
+        processes.run(SCRIPT, tmp_path / str(i), **cpu) for i, cpu in enumerate([{}, plain, avx2])
     }
     assert len(outputs) == 1

@@ -77,5 +77,5 @@ def test_the_fused_interaction_equals_autograd(path, features, dim):
         gradient, results = torch.randn(300, dot.out_features), []
         for parts in (given, exact):
             (out := dot(*parts)).backward(gradient.to(parts[0].dtype))
-            results.append([own.float() for own in (out, parts[0].grad, parts[1].grad)])
+            results.append([tensor.float() for tensor in (out, parts[0].grad, parts[1].grad)])
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-5)

@@ -120,6 +120,6 @@ class Names(dict):
         return self.torchrec.EmbeddingBagCollection([config])
 
     def end(self):
-        for own in [*dict.values(self), *vars(self).values()]:
-            if isinstance(own, et.Store):
-                own._backend.abandon()
+        for value in [*dict.values(self), *vars(self).values()]:
+            if isinstance(value, et.Store):
+                value._backend.abandon()

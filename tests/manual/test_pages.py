@@ -21,12 +21,14 @@ from tests.manual import given
 from tests.processes import ROOT
 
 _BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.S | re.M)
-PAGES = [own for own in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```" in own.read_text()]
+PAGES = [
+    page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```" in page.read_text()
+]
 STORES = {
     "compression": {"ctr": given.write_click_model, "model": given.write_tables},
     "deployment": {"model": given.write_click_model},
     "kafka": {"model": given.write_click_model},
-    **{own: {"model": given.write_tables} for own in ("gpu", "serving", "store")},
+    **{name: {"model": given.write_tables} for name in ("gpu", "serving", "store")},
 }
 # These install, run the tests, or need other hosts. Triton's model.py has a test of its own.
 _NOT_RUN = "pip install", "make ", "GLOO_SOCKET_IFNAME=eth0", "# model.py"
@@ -75,7 +77,7 @@ class Reader:
     def _command(self, program, *arguments):
         if program == "torchrun":  # whose ranks run elsewhere
             size, rest = int(arguments[1]), arguments[4:]
-            rest = [Path(own).resolve() if re.search(r"\.|ctr", own) else own for own in rest]
+            rest = [Path(word).resolve() if re.search(r"\.|ctr", word) else word for word in rest]
             if rest[0] == "serve":
                 self._held.enter_context(serving(size, *rest[1:]))
             else:
@@ -96,7 +98,7 @@ class Reader:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda own: own.stem)
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.stem)
 def test_a_pages_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

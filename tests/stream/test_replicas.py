@@ -119,7 +119,7 @@ def test_rows_apply_as_they_come_and_files_once_whole_across_restarts_and_repeat
     weights = np.random.default_rng(0).bytes(700_000)
     fill(source, "t", range(100), salt=1)
     source.commit({"step": 1}, files={"weights": weights})
-    first = [own[2] for own in outgoing.Outgoing(source, 1).ours("", set())]
+    first = [message[2] for message in outgoing.Outgoing(source, 1).ours("", set())]
     send(brokers, publisher.topic, *first[:3], first[1])
     with Subscriber(replica, brokers) as subscriber:
         until(lambda: subscriber.poll(0.1) * 0 or subscriber.stats()["skipped"])
@@ -231,7 +231,9 @@ def test_any_message_is_applied_or_refused(pair, brokers):
     source, _, replica = pair
     source.create_index("t", attributes={"key": [1], "n": [1]})
     source.commit(files={"a": b"1"})
-    sound = [messages.decode(own[2]) for own in outgoing.Outgoing(source, 0).ours("", set())]
+    sound = [
+        messages.decode(message[2]) for message in outgoing.Outgoing(source, 0).ours("", set())
+    ]
 
     with Subscriber(replica, brokers, skip_lost=True) as subscriber:
 
