@@ -107,9 +107,8 @@ def round_randomly(dtype: int, rows: Array, keys: Array, salt: int) -> Array:
     if dtype == FLOAT16:  # a subnormal's last digits are lost first
         size = np.where(size < 2**-14, size + np.float32(2**-14) - np.float32(2**-14), size)
     spacing = 2.0 ** (np.maximum(np.frexp(size)[1], least) - digits)
-    chance = (_noise(_seeds(keys, salt) & 0xFFFFFFFF, rows.shape[1]) >> 8 + digits) / 2 ** (
-        24 - digits
-    )
+    noise = _noise(_seeds(keys, salt) & 0xFFFFFFFF, rows.shape[1])
+    chance = (noise >> 8 + digits) / 2 ** (24 - digits)
     rounded: Array = np.copysign(np.floor(size / spacing + chance) * spacing, rows)
     return rounded.astype(np.float32)
 

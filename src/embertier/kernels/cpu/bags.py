@@ -10,24 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu import vector
 from embertier.kernels.cpu.ahead import AHEAD, ask_for_starts, ask_past_start
 from embertier.kernels.cpu.decode import form_of, is_streamed, plain_form, pool_bag
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype
-from embertier.kernels.cpu.machine import (
-    address_of,
-    at,
-    keep_loops_rolled,
-    prefetch_far,
-)
+from embertier.kernels.cpu.machine import address_of, at, keep_loops_rolled, prefetch_far
 from embertier.kernels.cpu.parallel import share
-from embertier.kernels.cpu.vector import (
-    end_streaming,
-    load_float32,
-    spread,
-    store,
-    zeros1,
-    zeros16,
-)
+from embertier.kernels.cpu.vector import load_float32, spread, store
 from embertier.kernels.layout import FLOAT32, Array
 
 
@@ -69,7 +58,7 @@ def pool(dtype: int) -> Callable[..., int]:
             pool_bag(dtype, form, members, target, streamed)
             feature, sample = (feature, sample + 1) if sample + 1 < size else (feature + 1, 0)
         if streamed:
-            end_streaming()
+            vector.end_streaming()
         return 0
 
     return run
@@ -169,7 +158,7 @@ def sum_gradients(
                 total, is_first = address_of(out) + 4 * dim * rows[i], rows[i] == unseen
                 unseen += is_first
                 for j in range(0, dim & -16, 16):
-                    _add(total, gradient, scale, is_first, j, zeros16())
+                    _add(total, gradient, scale, is_first, j, vector.zeros16())
                 for j in range(dim & -16, dim):
-                    _add(total, gradient, scale, is_first, j, zeros1())
+                    _add(total, gradient, scale, is_first, j, vector.zeros1())
     return 0

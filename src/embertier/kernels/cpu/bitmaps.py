@@ -32,9 +32,9 @@ def survey(bits: Array, filled: Array) -> tuple[int, int, float]:
     """
     inside = rows = squares = mixed = row_squares = 0
     for block in range(len(filled)):
-        own, size = count_bits(bits[block]), count_bits(filled[block])
-        inside, rows, squares = inside + own, rows + size, squares + own * own
-        mixed, row_squares = mixed + own * size, row_squares + size * size
+        chosen, size = count_bits(bits[block]), count_bits(filled[block])
+        inside, rows, squares = inside + chosen, rows + size, squares + chosen * chosen
+        mixed, row_squares = mixed + chosen * size, row_squares + size * size
     count, share = inside, inside / max(rows, 1)
     for block in range(len(filled), len(bits)):
         count += count_bits(bits[block])
@@ -45,18 +45,13 @@ def survey(bits: Array, filled: Array) -> tuple[int, int, float]:
 def _emit(stage: int, target: Any, block: int, rows: int, norms: Any) -> None:
     """Move a block from the stage, whose lines are the quads, the scales and the origins."""
     for line in range(target.quads + 2):
-        own, place = stage + 4 * STAGE_LANES * line, LANES * block
+        staged = stage + 4 * STAGE_LANES * line
         if line < target.quads:
-            place = LANES * (block * target.quads + line)
-        array = (
-            target.codes
-            if line < target.quads
-            else target.scales
-            if line == target.quads
-            else target.origins
-        )
-        store(array, place, load_float32(own, 0, zeros64()))
-        store(own, 0, load_float32(own, LANES, zeros64()))
+            array, place = target.codes, LANES * (block * target.quads + line)
+        else:
+            array, place = target.scales if line == target.quads else target.origins, LANES * block
+        store(array, place, load_float32(staged, 0, zeros64()))
+        store(staged, 0, load_float32(staged, LANES, zeros64()))
     at(target.filled, np.int64)[block] = -1 if rows >= LANES else (1 << rows) - 1
     at(target.norms, np.float32)[2 * block], at(target.norms, np.float32)[2 * block + 1] = norms
 

@@ -7,18 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu import machine
 from embertier.kernels.cpu.hashing import cache_hash
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.lanes import at_least, dots, highest
-from embertier.kernels.cpu.machine import (
-    address_of,
-    at,
-    bits_float,
-    lowest_bit,
-    prefetch,
-    record,
-    scale_down,
-)
+from embertier.kernels.cpu.machine import address_of, at, lowest_bit, record
 from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import load_float32, zeros64
 from embertier.kernels.layout import LANES, SHRINK, Array
@@ -56,7 +49,7 @@ def quantise_row(row: int, dim: int, unit: bool, codes: int) -> Any:
         most = max(most, np.int32(at(row, np.int32)[j] & 0x7FFFFFFF))
     norm = np.sqrt(precise_dot(row, row, dim))
     divisor = norm if unit and most else 1.0
-    scale = max(bits_float(most) / divisor / 127, _LEAST_SCALE)
+    scale = max(machine.bits_float(most) / divisor / 127, _LEAST_SCALE)
     factor = 1 / (scale * divisor)
     for j in range(dim):
         at(codes, np.int8)[j] = np.int32(np.rint(at(row, np.float32)[j] * factor))
@@ -78,8 +71,8 @@ def quantise(rows: Array, unit: bool, codes: Array, scales: Array, norms: Array)
     """From finite float32 rows [n, dim]. A row is within half its scale of scale * codes."""
     dim = rows.shape[1]
     for i in range(len(rows)):
-        own = address_of(codes) + i * codes.shape[1]
-        scale, norm = quantise_row(address_of(rows) + 4 * dim * i, dim, unit, own)
+        target = address_of(codes) + i * codes.shape[1]
+        scale, norm = quantise_row(address_of(rows) + 4 * dim * i, dim, unit, target)
         scales[i], norms[i] = scale * SHRINK, norm * SHRINK
 
 
@@ -90,7 +83,7 @@ def place(codes: Array, picks: Array, positions: Array, blocks: Array) -> None:
     for i in range(len(picks)):
         ahead = address_of(codes) + 4 * quads * picks[min(i + 8, len(picks) - 1)]
         for line in range(0, min(4 * quads, 512), 64):
-            prefetch(ahead + line)
+            machine.prefetch(ahead + line)
         source = at(address_of(codes) + 4 * quads * picks[i], np.uint32)
         block, lane = positions[i] // LANES, positions[i] % LANES
         target = at(address_of(blocks) + 4 * (block * quads * LANES + lane), np.uint32)
@@ -116,10 +109,10 @@ def assign(
             work[i] = -np.inf
         for block in range((count + LANES - 1) // LANES):
             centres = address_of(blocks) + 4 * LANES * quads * block
-            own = load_float32(address_of(scales), LANES * block, zeros64())
+            centre_scales = load_float32(address_of(scales), LANES * block, zeros64())
             for i in range(first, last):
                 row = address_of(codes) + 4 * quads * i
-                scores = dots(centres, row, quads, excess_of(row, quads)) * own
+                scores = dots(centres, row, quads, excess_of(row, quads)) * centre_scales
                 best = highest(scores)
                 if best > work[i]:
                     work[i] = best
@@ -155,7 +148,7 @@ def group(lists: Array, ends: Array, members: Array) -> None:
 def _cell(part: Any, key: int) -> int:
     """The cell that has the key's position + 1, or the empty one that would."""
     cells, size = at(part.cells, np.uint32), 2 * part.size
-    cell = scale_down(cache_hash(0, key), size)
+    cell = machine.scale_down(cache_hash(0, key), size)
     while cells[cell] and at(part.keys, np.int64)[cells[cell] - 1] != key:
         cell = cell + 1 if cell + 1 < size else 0
     return int(cell)
@@ -164,23 +157,23 @@ def _cell(part: Any, key: int) -> int:
 @inline
 def _ask_for_cell(part: Any, keys: Array, i: int) -> None:
     key = keys[min(i + 16, len(keys) - 1)]
-    prefetch(part.cells + 4 * scale_down(cache_hash(0, key), 2 * part.size))
+    machine.prefetch(part.cells + 4 * machine.scale_down(cache_hash(0, key), 2 * part.size))
 
 
 @kernel
 def enter(part: int, keys: Array, positions: Array) -> None:
     """Give positions to distinct keys that have none."""
-    own = record(part, PART)
+    fields = record(part, PART)
     for i in range(len(keys)):
-        _ask_for_cell(own, keys, i)
-        at(own.keys, np.int64)[positions[i]] = keys[i]
-        at(own.cells, np.uint32)[_cell(own, keys[i])] = positions[i] + 1
+        _ask_for_cell(fields, keys, i)
+        at(fields.keys, np.int64)[positions[i]] = keys[i]
+        at(fields.cells, np.uint32)[_cell(fields, keys[i])] = positions[i] + 1
 
 
 @kernel
 def locate(part: int, keys: Array, positions: Array) -> None:
     """Each key's position, or -1."""
-    own = record(part, PART)
+    fields = record(part, PART)
     for i in range(len(keys)):
-        _ask_for_cell(own, keys, i)
-        positions[i] = np.int64(at(own.cells, np.uint32)[_cell(own, keys[i])]) - 1
+        _ask_for_cell(fields, keys, i)
+        positions[i] = np.int64(at(fields.cells, np.uint32)[_cell(fields, keys[i])]) - 1

@@ -8,24 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu import vector
 from embertier.kernels.cpu.ahead import AHEAD, ask_for_rest
 from embertier.kernels.cpu.jit import inline
 from embertier.kernels.cpu.machine import at, bits_float, keep_loops_rolled
-from embertier.kernels.cpu.vector import (
-    first,
-    load_bfloat16,
-    load_bytes,
-    load_float16,
-    load_float32,
-    load_nibbles,
-    spread,
-    store,
-    stream,
-    zeros1,
-    zeros4,
-    zeros16,
-    zeros64,
-)
+from embertier.kernels.cpu.vector import first, spread, store, zeros1, zeros4, zeros16, zeros64
 from embertier.kernels.layout import ABSENT, BFLOAT16, FLOAT16, FLOAT32, INT8, Array
 
 _STREAM_BYTES = 4 << 20  # a larger output would only push the hot rows out of the CPU's caches
@@ -46,18 +33,18 @@ def plain_form(dim: int) -> Any:
 @inline
 def _stored(dtype: int, dim: int, row: int, j: int, like: Any) -> Any:
     if dtype == FLOAT32:
-        return load_float32(row, j, like)
+        return vector.load_float32(row, j, like)
     if dtype == FLOAT16:
-        return load_float16(row, j, like)
+        return vector.load_float16(row, j, like)
     if dtype == BFLOAT16:
-        return load_bfloat16(row, j, like)
+        return vector.load_bfloat16(row, j, like)
     if dtype == INT8:
-        scale = first(load_float32(row + dim, 0, zeros1()))
-        bias = first(load_float32(row + dim, 1, zeros1()))
-        return load_bytes(row, j, like) * spread(scale, like) + spread(bias, like)
-    scale = first(load_float16(row + (dim + 1 >> 1), 0, zeros1()))
-    bias = first(load_float16(row + (dim + 1 >> 1), 1, zeros1()))
-    return load_nibbles(row, j, like) * spread(scale, like) + spread(bias, like)
+        scale = first(vector.load_float32(row + dim, 0, zeros1()))
+        bias = first(vector.load_float32(row + dim, 1, zeros1()))
+        return vector.load_bytes(row, j, like) * spread(scale, like) + spread(bias, like)
+    scale = first(vector.load_float16(row + (dim + 1 >> 1), 0, zeros1()))
+    bias = first(vector.load_float16(row + (dim + 1 >> 1), 1, zeros1()))
+    return vector.load_nibbles(row, j, like) * spread(scale, like) + spread(bias, like)
 
 
 @inline
@@ -74,7 +61,7 @@ def is_streamed(out: int, dim: int, size: int) -> bool:
 @inline
 def _put(out: int, j: int, values: Any, streamed: bool) -> None:
     if streamed:
-        stream(out, j, values)
+        vector.stream(out, j, values)
     else:
         store(out, j, values)
 

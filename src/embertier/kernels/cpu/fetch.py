@@ -8,21 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu import machine
 from embertier.kernels.cpu.ahead import keep_ahead
 from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel, outline
-from embertier.kernels.cpu.machine import (
-    address_of,
-    at,
-    clock_ns,
-    lowest_bit,
-    minus,
-    prefetch_far,
-    read_word,
-    record,
-    shift_right,
-    start_reading,
-)
+from embertier.kernels.cpu.machine import address_of, at, minus, prefetch_far, read_word, record
 from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.records import copy_fitted, is_sound
 from embertier.kernels.cpu.vector import match_shorts
@@ -58,7 +48,7 @@ def _part_for(parts: int, begin: int, end: int, key_hash: int) -> int:
 @inline
 def _bucket(part: Any, key_hash: int) -> int:
     """The address of the first record number of a hash's bucket; the next is its end."""
-    return int(part.starts + 4 * shift_right(minus(key_hash, part.first), part.shift))
+    return int(part.starts + 4 * machine.shift_right(minus(key_hash, part.first), part.shift))
 
 
 @inline
@@ -69,7 +59,7 @@ def _candidate(part: Any, key_hash: int, start: int) -> int:
     for number in range(max(int(span[0]), start), stop, 16):
         matches = match_shorts(part.prints + 2 * number, key_hash)
         if matches:
-            found = number + lowest_bit(matches)
+            found = number + machine.lowest_bit(matches)
             return int(found) if found < stop else -1
     return -1
 
@@ -156,7 +146,7 @@ def _fetch(
             horizon = min(i + _QUEUE_STEP + _QUEUE_DEPTH, len(keys))
             for later in range(i and i + _QUEUE_DEPTH, horizon):
                 if numbers[later] >= 0:
-                    start_reading(addresses[later], _part(parts, homes[later]).size)
+                    machine.start_reading(addresses[later], _part(parts, homes[later]).size)
         found[i] = False
         if numbers[i] >= 0:
             address, home = _confirm(parts, bounds, keys[i], homes[i], numbers[i])
@@ -196,7 +186,7 @@ def read(
     homes, numbers, size = located[0], located[1], _SAMPLE_KEYS
     _locate(parts, bounds, keys[start:stop], homes[start:stop], numbers[start:stop])
     while start < stop:
-        step, began = slice(start, min(start + size, stop)), clock_ns()
+        step, began = slice(start, min(start + size, stop)), machine.clock_ns()
         wanted = keys[step], (homes[step], numbers[step], located[2][step])
         part = _fetch(parts, bounds, *wanted, status[0] != 0, rows[step], found[step])
         if part >= 0:
@@ -207,7 +197,7 @@ def read(
             reads += number >= 0
         if reads:
             limit_ns = (reads + 4) * (_COLD_NS + _COLD_NS_PER_BYTE * rows.shape[1])
-            status[0] = clock_ns() - began > limit_ns
+            status[0] = machine.clock_ns() - began > limit_ns
         start, size = start + size, 16 * size
     return 0
 
@@ -226,9 +216,8 @@ def accept(copies: Array, places: Array, keys: Array, picks: Array, answers: Any
     rows, found, settled = answers
     size, width = copies.shape[1], rows.shape[1]
     for i in range(len(picks)):
-        address, own = address_of(copies) + i * size, picks[i]
-        if is_sound(address, size, places[i]) and read_word(address) == keys[own]:
-            settled[own], found[own] = True, not read_word(address + 8) & 1
-            copy_fitted(
-                address_of(rows) + own * width, width, address + RECORD_HEAD, size - RECORD_EXTRA
-            )
+        address, pick = address_of(copies) + i * size, picks[i]
+        if is_sound(address, size, places[i]) and read_word(address) == keys[pick]:
+            settled[pick], found[pick] = True, not read_word(address + 8) & 1
+            row = address_of(rows) + pick * width
+            copy_fitted(row, width, address + RECORD_HEAD, size - RECORD_EXTRA)

@@ -14,18 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels import layout
+from embertier.kernels.cpu import index
 from embertier.kernels.cpu.ahead import AHEAD, ask_for_rest, ask_for_starts
 from embertier.kernels.cpu.decode import decode_row, form_of, is_streamed, pool_bag
-from embertier.kernels.cpu.index import (
-    BUCKETS_AHEAD,
-    CACHE,
-    aim,
-    count_of,
-    find_from,
-    is_crowded,
-    prefetch_bucket,
-    slot_of,
-)
+from embertier.kernels.cpu.index import BUCKETS_AHEAD, CACHE, aim, count_of, slot_of
 from embertier.kernels.cpu.jit import inline, kernel_per_dtype, outline
 from embertier.kernels.cpu.machine import (
     address_of,
@@ -37,24 +30,14 @@ from embertier.kernels.cpu.machine import (
 )
 from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import end_streaming, match_words
-from embertier.kernels.layout import (
-    ABSENT,
-    COLUMN_MASK,
-    COLUMN_SHIFT,
-    COUNT_SHIFT,
-    GONE,
-    MAX_COUNT,
-    MISS,
-    WAYS,
-    Array,
-)
+from embertier.kernels.layout import ABSENT, COLUMN_MASK, COLUMN_SHIFT, GONE, MISS, WAYS, Array
 
 
 @inline
 def _start_stages(state: int, sources: int, start: int, stop: int) -> None:
     keep_loops_rolled()
     for i in range(start, min(start + BUCKETS_AHEAD, stop)):
-        prefetch_bucket(at(sources, np.int64)[i], is_crowded(record(state, CACHE)))
+        index.prefetch_bucket(at(sources, np.int64)[i], index.is_crowded(record(state, CACHE)))
 
 
 @outline
@@ -63,26 +46,26 @@ def _resolve(probe: Any, job: Array, start: int, stop: int) -> int:
     keep_loops_rolled()
     cache = record(probe[0], CACHE)
     keys, sources, last = at(probe[1], np.int64), at(probe[2], np.int64), probe[3] - 1
-    rows, column, crowded = cache.rows, job[4], is_crowded(cache)
+    rows, column, crowded = cache.rows, job[4], index.is_crowded(cache)
     counting = not sources[min(start, last)] & cache.unsampled
     lacking, ahead = 0, min(BUCKETS_AHEAD, last + 1 - stop)
     for i in range(start, stop):
-        prefetch_bucket(sources[i + ahead], crowded)
+        index.prefetch_bucket(sources[i + ahead], crowded)
         bucket, key = sources[i], keys[i]
         ways = match_words(bucket, -1, key)
         ways &= match_words(bucket + 8 * WAYS, COLUMN_MASK | GONE, column << COLUMN_SHIFT)
         if ways:
             entry = bucket + 8 * lowest_bit(ways)
         else:
-            entry = find_from(cache.index, cache.buckets, bucket, column, key)
+            entry = index.find_from(cache.index, cache.buckets, bucket, column, key)
             if not entry or at(entry, np.int64)[WAYS] & GONE:
                 sources[i] = ABSENT if entry else MISS
                 lacking += 1
                 continue
         word = at(entry, np.int64)[WAYS]
         if counting:  # hot entries are only read, so threads share their lines
-            counted = choose(count_of(word) < MAX_COUNT, entry + 8 * WAYS, probe[2] + 8 * i)
-            at(counted, np.int64)[0] = word + (1 << COUNT_SHIFT)
+            counted = choose(count_of(word) < layout.MAX_COUNT, entry + 8 * WAYS, probe[2] + 8 * i)
+            at(counted, np.int64)[0] = word + (1 << layout.COUNT_SHIFT)
         sources[i] = rows + slot_of(word)
     ask_for_starts(probe[2], start, stop)
     return lacking

@@ -5,20 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from embertier.kernels.cpu import machine
 from embertier.kernels.cpu.jit import inline, kernel
-from embertier.kernels.cpu.machine import (
-    address_of,
-    at,
-    choose,
-    minus,
-    plus,
-    prefetch,
-    read_half_word,
-    read_word,
-    scale_down,
-    shift_right,
-    times,
-)
+from embertier.kernels.cpu.machine import address_of, at, minus, plus, times
 from embertier.kernels.layout import CACHE_MIX_A, CACHE_MIX_B, CACHE_SALT, ORDER_A, ORDER_B, Array
 
 
@@ -34,7 +23,7 @@ _P4, _P5 = _signed(0x85EBCA77C2B2AE63), 0x27D4EB2F165667C5
 
 @inline
 def _fold(value: int, bits: int) -> int:
-    return int(value ^ shift_right(value, bits))
+    return int(value ^ machine.shift_right(value, bits))
 
 
 @inline
@@ -88,13 +77,13 @@ def _dedupe(keys: Array, bounds: Array, table: Array, results: Array) -> None:
         stop, before = bounds[part], size
         places = min(3 * (stop - start), len(table))
         for i in range(start, stop):
-            inverse[i] = scale_down(cache_hash(0, values[i]), places)
+            inverse[i] = machine.scale_down(cache_hash(0, values[i]), places)
         for i in range(start, stop):
-            prefetch(address_of(table) + 4 * inverse[min(i + 16, stop - 1)])
+            machine.prefetch(address_of(table) + 4 * inverse[min(i + 16, stop - 1)])
             place = inverse[i]
             unique[size], repeats[size] = values[i], 0
             while True:
-                which = choose(cells[place] > before, cells[place] - 1, size)
+                which = machine.choose(cells[place] > before, cells[place] - 1, size)
                 if unique[which] == values[i]:
                     break
                 place = place + 1 if place + 1 < places else 0
@@ -130,7 +119,7 @@ class Distinct:
 
 @inline
 def _rotate(value: int, bits: int) -> int:
-    return int(times(value, 1 << bits) | shift_right(value, 64 - bits))
+    return int(times(value, 1 << bits) | machine.shift_right(value, 64 - bits))
 
 
 @inline
@@ -145,18 +134,18 @@ def xxh64(text: int, size: int) -> int:
     if size >= 32:
         a, b, c, d = plus(_P1, _P2), _P2, 0, minus(0, _P1)
         while text + 32 <= end:
-            a, b = _round(a, read_word(text)), _round(b, read_word(text + 8))
-            c, d = _round(c, read_word(text + 16)), _round(d, read_word(text + 24))
+            a, b = _round(a, machine.read_word(text)), _round(b, machine.read_word(text + 8))
+            c, d = _round(c, machine.read_word(text + 16)), _round(d, machine.read_word(text + 24))
             text += 32
         state = plus(plus(_rotate(a, 1), _rotate(b, 7)), plus(_rotate(c, 12), _rotate(d, 18)))
         for lane in (a, b, c, d):
             state = plus(times(state ^ _round(0, lane), _P1), _P4)
     state = plus(state, size)
     while text + 8 <= end:
-        state = plus(times(_rotate(state ^ _round(0, read_word(text)), 27), _P1), _P4)
+        state = plus(times(_rotate(state ^ _round(0, machine.read_word(text)), 27), _P1), _P4)
         text += 8
     if text + 4 <= end:
-        state = plus(times(_rotate(state ^ times(read_half_word(text), _P1), 23), _P2), _P3)
+        state = plus(times(_rotate(state ^ times(machine.read_half_word(text), _P1), 23), _P2), _P3)
         text += 4
     while text < end:
         state = times(_rotate(state ^ times(at(text, np.uint8)[0], _P5), 11), _P1)

@@ -8,35 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels import layout
+from embertier.kernels.cpu import machine
 from embertier.kernels.cpu.ahead import AHEAD
 from embertier.kernels.cpu.hashing import cache_hash
 from embertier.kernels.cpu.jit import inline, kernel, outline
-from embertier.kernels.cpu.machine import (
-    at,
-    lowest_bit,
-    prefetch_far,
-    record,
-    scale_down,
-    shift_right,
-    times,
-)
+from embertier.kernels.cpu.machine import at, record
 from embertier.kernels.cpu.vector import match_words
-from embertier.kernels.layout import (
-    BUCKET_BYTES,
-    COLUMN_MASK,
-    COLUMN_SHIFT,
-    COUNT_SHIFT,
-    ENTRY_MASK,
-    MAX_COLUMNS,
-    MAX_COUNT,
-    MAX_PASSED,
-    MOVING,
-    PASSED_SHIFT,
-    SLOT_MASK,
-    SLOT_UNIT,
-    WAYS,
-    Array,
-)
+from embertier.kernels.layout import BUCKET_BYTES, COLUMN_SHIFT, ENTRY_MASK, MOVING, WAYS, Array
 
 _FIELDS = (
     "index",  # address of the buckets; the sketch follows them
@@ -85,17 +64,17 @@ def word_of(entry: int) -> int:
 
 @inline
 def column_of(word: int) -> int:
-    return word >> COLUMN_SHIFT & MAX_COLUMNS
+    return word >> COLUMN_SHIFT & layout.MAX_COLUMNS
 
 
 @inline
 def slot_of(word: int) -> int:
-    return (word & SLOT_MASK) * SLOT_UNIT
+    return (word & layout.SLOT_MASK) * layout.SLOT_UNIT
 
 
 @inline
 def count_of(word: int) -> int:
-    return word >> COUNT_SHIFT & MAX_COUNT
+    return word >> layout.COUNT_SHIFT & layout.MAX_COUNT
 
 
 @inline
@@ -119,7 +98,7 @@ def set_word(cache: Any, entry: int, word: int) -> None:
 @inline
 def home(index: int, buckets: int, column: int, key: int) -> int:
     """The address of the first bucket that may hold a key."""
-    return int(index + scale_down(cache_hash(column, key), buckets) * BUCKET_BYTES)
+    return int(index + machine.scale_down(cache_hash(column, key), buckets) * BUCKET_BYTES)
 
 
 @inline
@@ -129,16 +108,17 @@ def _next(index: int, buckets: int, bucket: int) -> int:
 
 @inline
 def _passed(bucket: int) -> int:
-    return int(shift_right(at(bucket, np.int64)[WAYS], PASSED_SHIFT))
+    return int(machine.shift_right(at(bucket, np.int64)[WAYS], layout.PASSED_SHIFT))
 
 
 @inline
 def _count_passed(cache: Any, bucket: int, step: int) -> None:
     passed = _passed(bucket)
-    if passed < MAX_PASSED:
-        cache.stuck += passed + step == MAX_PASSED
+    if passed < layout.MAX_PASSED:
+        cache.stuck += passed + step == layout.MAX_PASSED
         words = at(bucket, np.int64)
-        words[WAYS] = words[WAYS] & ENTRY_MASK | times(passed + step, 1 << PASSED_SHIFT)
+        field = machine.times(passed + step, 1 << layout.PASSED_SHIFT)
+        words[WAYS] = words[WAYS] & ENTRY_MASK | field
         _note_change(cache, bucket)
 
 
@@ -148,9 +128,9 @@ def find_from(index: int, buckets: int, bucket: int, column: int, key: int) -> i
     start = bucket
     while True:
         ways = match_words(bucket, -1, key)
-        ways &= match_words(bucket + 8 * WAYS, COLUMN_MASK, column << COLUMN_SHIFT)
+        ways &= match_words(bucket + 8 * WAYS, layout.COLUMN_MASK, column << COLUMN_SHIFT)
         if ways:
-            return int(bucket + 8 * lowest_bit(ways))
+            return int(bucket + 8 * machine.lowest_bit(ways))
         if not _passed(bucket):
             return 0
         bucket = _next(index, buckets, bucket)
@@ -166,9 +146,9 @@ def is_crowded(cache: Any) -> bool:
 
 @inline
 def prefetch_bucket(bucket: int, crowded: bool) -> None:
-    prefetch_far(bucket)
+    machine.prefetch_far(bucket)
     if crowded:
-        prefetch_far(bucket + BUCKET_BYTES)
+        machine.prefetch_far(bucket + BUCKET_BYTES)
 
 
 @inline
@@ -205,9 +185,9 @@ def _claim(cache: Any, column: int, key: int) -> int:
     bucket = home(cache.index, cache.buckets, column, key)
     while True:
         words = bucket + 8 * WAYS
-        ways = match_words(words, COLUMN_MASK, 0) | match_words(words, MOVING, MOVING)
+        ways = match_words(words, layout.COLUMN_MASK, 0) | match_words(words, MOVING, MOVING)
         if ways:
-            return int(bucket + 8 * lowest_bit(ways))
+            return int(bucket + 8 * machine.lowest_bit(ways))
         _count_passed(cache, bucket, 1)
         bucket = _next(cache.index, cache.buckets, bucket)
 

@@ -9,18 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu import vector
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, keep_loops_rolled, scratch_row
 from embertier.kernels.cpu.parallel import share
-from embertier.kernels.cpu.vector import (
-    load_float32,
-    spread,
-    store,
-    sum_of,
-    zeros1,
-    zeros16,
-    zeros64,
-)
+from embertier.kernels.cpu.vector import load_float32, spread, store
 from embertier.kernels.layout import MAX_DIM, Array
 
 MAX_VECTORS = MAX_DIM // 2  # their addresses fill a scratch row
@@ -36,10 +29,10 @@ def _list_vectors(dense: Array, sparse: Array, sample: int, addresses: Any) -> N
 
 @inline
 def _dot(a: int, b: int, dim: int) -> Any:
-    lanes = zeros16()
+    lanes = vector.zeros16()
     for j in range(0, dim & -16, 16):
         lanes = lanes + load_float32(a, j, lanes) * load_float32(b, j, lanes)
-    total = sum_of(lanes)
+    total = vector.sum_of(lanes)
     for j in range(dim & -16, dim):
         total += at(a, np.float32)[j] * at(b, np.float32)[j]
     return total
@@ -93,11 +86,11 @@ def backward(
             at(scales, np.float32)[i] = 0
             terms = vectors, at(scales, np.float32), count
             for j in range(0, dim & -64, 64):
-                _blend(terms, targets[i], j, zeros64())
+                _blend(terms, targets[i], j, vector.zeros64())
             for j in range(dim & -64, dim & -16, 16):
-                _blend(terms, targets[i], j, zeros16())
+                _blend(terms, targets[i], j, vector.zeros16())
             for j in range(dim & -16, dim):
-                _blend(terms, targets[i], j, zeros1())
+                _blend(terms, targets[i], j, vector.zeros1())
         for j in range(dim):
             at(targets[0], np.float32)[j] += row[j]
     return 0

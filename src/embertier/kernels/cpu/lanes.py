@@ -1,17 +1,17 @@
 """Vector steps of search, over the LANES rows of a block. Every CPU gives the same bits."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from embertier.kernels.cpu.machine import I16, I32, I64, call, has_feature, instruction
-from embertier.kernels.cpu.vector import F32, Floats, constant, load, splat
+from embertier.kernels.cpu.machine import I16, I32, I64, INT, call, has_feature, instruction
+from embertier.kernels.cpu.vector import F32, Floats, constant, fold, load, splat
 from embertier.kernels.layout import LANES
 
-_INT, _SCORES = types.int64, Floats(LANES)
+_SCORES = Floats(LANES)
 
 
 def _add_products(builder: Any, sums: Any, codes: Any, query: Any) -> Any:
@@ -36,7 +36,7 @@ def _add_products(builder: Any, sums: Any, codes: Any, query: Any) -> Any:
     return sums
 
 
-@instruction(_SCORES, _INT, _INT, _INT, _INT)
+@instruction(_SCORES, INT, INT, INT, INT)
 def dots(builder: Any, block: Any, query: Any, quads: Any, excess: Any) -> Any:
     """Each row's product with the 4 * `quads` int8 at `query`. `excess` is 128 times their sum."""
     lanes = 16 if has_feature("avx512vnni") else 8
@@ -44,16 +44,16 @@ def dots(builder: Any, block: Any, query: Any, quads: Any, excess: Any) -> Any:
     # Eight sums at a time hide the instruction's latency.
     starts = [start, constant(I32, lanes, 0)][: lanes // 8]
     banks = [
-        [cgutils.alloca_once_value(builder, own) for _ in range(LANES // lanes)] for own in starts
+        [cgutils.alloca_once_value(builder, init) for _ in range(LANES // lanes)] for init in starts
     ]
 
     def add(quad: Any, sums: list[Any]) -> None:
         four = load(builder, builder.add(query, builder.mul(quad, I64(4))), I32, 1)
         four = splat(builder, builder.extract_element(four, I32(0)), lanes)
         row = builder.add(block, builder.mul(quad, I64(4 * LANES)))
-        for i, own in enumerate(sums):
+        for i, total in enumerate(sums):
             codes = load(builder, builder.add(row, I64(4 * lanes * i)), I32, lanes)
-            builder.store(_add_products(builder, builder.load(own), codes, four), own)
+            builder.store(_add_products(builder, builder.load(total), codes, four), total)
 
     even = builder.and_(quads, I64(-len(banks)))
     with cgutils.for_range_slice(builder, I64(0), even, I64(len(banks))) as (quad, _):
@@ -61,41 +61,38 @@ def dots(builder: Any, block: Any, query: Any, quads: Any, excess: Any) -> Any:
             add(builder.add(quad, I64(i)), sums)
     with builder.if_then(builder.icmp_signed("<", even, quads)):
         add(even, banks[0])
-    parts = [reduce(builder.add, map(builder.load, own)) for own in zip(*banks, strict=True)]
+    parts = [reduce(builder.add, map(builder.load, totals)) for totals in zip(*banks, strict=True)]
     while len(parts) > 1:
         order = ir.VectorType(I32, lanes := 2 * lanes)([*range(lanes)])
         parts = [builder.shuffle_vector(*parts[i : i + 2], order) for i in range(0, len(parts), 2)]
     return builder.sitofp(parts[0], ir.VectorType(F32, LANES))
 
 
-@instruction(_INT, _SCORES, types.float32)
+@instruction(INT, _SCORES, types.float32)
 def at_least(builder: Any, values: Any, bound: Any) -> Any:
     """One bit for each lane."""
     return builder.bitcast(builder.fcmp_ordered(">=", values, splat(builder, bound, LANES)), I64)
 
 
-@instruction(_SCORES, _SCORES, _SCORES)
-def higher(builder: Any, a: Any, b: Any) -> Any:
+def _higher(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+higher = instruction(_SCORES, _SCORES, _SCORES)(_higher)
 
 
 @instruction(types.float32, _SCORES)
 def highest(builder: Any, values: Any) -> Any:
     """Of values that are not NaN."""
-    lanes = LANES
-    while lanes := lanes // 2:
-        halves = (ir.VectorType(I32, lanes)([*range(i, i + lanes)]) for i in (0, lanes))
-        a, b = (builder.shuffle_vector(values, values, half) for half in halves)
-        values = builder.select(builder.fcmp_ordered(">", a, b), a, b)
-    return builder.extract_element(values, I32(0))
+    return fold(builder, values, partial(_higher, builder))
 
 
-@instruction(_INT, _INT)
+@instruction(INT, INT)
 def count_bits(builder: Any, value: Any) -> Any:
     return builder.ctpop(value)
 
 
-@instruction(types.void, _INT, _SCORES, _INT)
+@instruction(types.void, INT, _SCORES, INT)
 def store_chosen(builder: Any, address: Any, values: Any, bits: Any) -> None:
     """Write the lanes whose bits are set, side by side. It needs room for all LANES."""
     if not has_feature("avx512f"):
@@ -110,14 +107,14 @@ def store_chosen(builder: Any, address: Any, values: Any, bits: Any) -> None:
     for first in range(0, LANES, 16):
         order = ir.VectorType(I32, 16)([*range(first, first + 16)])
         part = builder.shuffle_vector(values, values, order)
-        own = builder.trunc(builder.lshr(bits, I64(first)), I16)
-        mask = builder.bitcast(own, ir.VectorType(ir.IntType(1), 16))
+        kept = builder.trunc(builder.lshr(bits, I64(first)), I16)
+        mask = builder.bitcast(kept, ir.VectorType(ir.IntType(1), 16))
         packed = call(builder, "llvm.x86.avx512.mask.compress.v16f32", part.type, part, part, mask)
         builder.store(packed, builder.inttoptr(address, part.type.as_pointer()), align=1)
-        address = builder.add(address, builder.shl(builder.zext(builder.ctpop(own), I64), I64(2)))
+        address = builder.add(address, builder.shl(builder.zext(builder.ctpop(kept), I64), I64(2)))
 
 
-@instruction(_SCORES, _INT)
+@instruction(_SCORES, INT)
 def counting_from(builder: Any, first: Any) -> Any:
     """Consecutive int32, dressed as floats for `store_chosen`."""
     steps = ir.VectorType(I32, LANES)([*range(LANES)])

@@ -5,42 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels import layout
+from embertier.kernels.cpu import machine, vector
 from embertier.kernels.cpu.ahead import keep_ahead
 from embertier.kernels.cpu.decode import decode_row, plain_form, pool_bag
 from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype, outline
-from embertier.kernels.cpu.machine import (
-    address_of,
-    at,
-    bits_float,
-    float_bits,
-    keep_loops_rolled,
-    scratch_row,
-    write_word,
-)
+from embertier.kernels.cpu.machine import address_of, at, bits_float, float_bits
 from embertier.kernels.cpu.parallel import share
-from embertier.kernels.cpu.vector import (
-    load_float32,
-    root,
-    spread,
-    store,
-    sum_of,
-    within,
-    zeros1,
-    zeros16,
-)
-from embertier.kernels.layout import (
-    ADAGRAD,
-    ADAM,
-    BFLOAT16,
-    FLOAT32,
-    LARGEST,
-    NOISE_MIX_A,
-    NOISE_MIX_B,
-    NOISE_STEP,
-    ROWWISE_ADAGRAD,
-    Array,
-)
+from embertier.kernels.cpu.vector import load_float32, root, spread, store, within
+from embertier.kernels.layout import BFLOAT16, FLOAT32, Array
 
 _WHOLE = (
     "count",
@@ -67,9 +41,9 @@ _LOW_32 = 0xFFFFFFFF
 
 @inline
 def _noise(seed: int, j: int) -> int:
-    bits = seed + j * NOISE_STEP & _LOW_32
-    bits = (bits ^ bits >> 16) * NOISE_MIX_A & _LOW_32
-    bits = (bits ^ bits >> 15) * NOISE_MIX_B & _LOW_32
+    bits = seed + j * layout.NOISE_STEP & _LOW_32
+    bits = (bits ^ bits >> 16) * layout.NOISE_MIX_A & _LOW_32
+    bits = (bits ^ bits >> 15) * layout.NOISE_MIX_B & _LOW_32
     return bits ^ bits >> 15
 
 
@@ -105,12 +79,12 @@ def _round_into(dtype: int, values: int, dim: int, seed: int, row: int) -> None:
 @inline
 def _row_rate(job: Any, gradient: int, state: int) -> Any:
     """Add the mean of the squares to a row's accumulator, and give its rate."""
-    keep_loops_rolled()
-    whole, lanes = job.dim & -16, zeros16()
+    machine.keep_loops_rolled()
+    whole, lanes = job.dim & -16, vector.zeros16()
     for j in range(0, whole, 16):
         block = load_float32(gradient, j, lanes)
         lanes = lanes + block * block
-    total, values = sum_of(lanes), at(gradient, np.float32)
+    total, values = vector.sum_of(lanes), at(gradient, np.float32)
     for j in range(whole, job.dim):
         total += values[j] * values[j]
     accumulator = at(state, np.float32)
@@ -122,11 +96,11 @@ def _row_rate(job: Any, gradient: int, state: int) -> Any:
 def _move(job: Any, places: Any, rate: Any, limit: Any, j: int, like: Any) -> None:
     values, gradient, state = places
     direction = load_float32(gradient, j, like)
-    if job.rule == ADAGRAD:
+    if job.rule == layout.ADAGRAD:
         total = load_float32(state, j, like) + direction * direction
         store(state, j, total)
         direction = direction / (root(total + spread(job.first, like)) + spread(job.eps, like))
-    elif job.rule == ADAM:
+    elif job.rule == layout.ADAM:
         mean, square = load_float32(state, j, like), load_float32(state, job.dim + j, like)
         mean = mean + (direction - mean) * spread(job.first, like)
         square = square + (direction * direction - square) * spread(job.second, like)
@@ -138,7 +112,7 @@ def _move(job: Any, places: Any, rate: Any, limit: Any, j: int, like: Any) -> No
 
 @inline
 def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
-    keep_loops_rolled()
+    machine.keep_loops_rolled()
     row, dim = at(job.rows, np.int64)[i], job.dim
     gradient = job.gradients + 4 * dim * i
     if job.ends:
@@ -148,17 +122,17 @@ def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
     places = row if dtype == FLOAT32 else scratch, gradient, row + job.state
     if dtype != FLOAT32:
         decode_row(dtype, plain_form(dim), row, scratch, False)
-    rate = _row_rate(job, places[1], places[2]) if job.rule == ROWWISE_ADAGRAD else job.rate
-    limit = np.float32(LARGEST[dtype])
+    rate = _row_rate(job, places[1], places[2]) if job.rule == layout.ROWWISE_ADAGRAD else job.rate
+    limit = np.float32(layout.LARGEST[dtype])
     for j in range(0, dim & -16, 16):
-        _move(job, places, rate, limit, j, zeros16())
+        _move(job, places, rate, limit, j, vector.zeros16())
     for j in range(dim & -16, dim):
-        _move(job, places, rate, limit, j, zeros1())
+        _move(job, places, rate, limit, j, vector.zeros1())
     if dtype != FLOAT32:
         seed = hash_of(at(job.keys, np.int64)[i] ^ job.salt) & _LOW_32
         _round_into(dtype, scratch, dim, seed, row)
     if job.seen:
-        write_word(row + job.seen, job.now)
+        machine.write_word(row + job.seen, job.now)
 
 
 @kernel_per_dtype
@@ -167,8 +141,8 @@ def step(dtype: int) -> Callable[..., int]:
         """A shared kernel over the rows of all JOB records in turn, which are distinct."""
         if threads:
             return int(share())
-        keep_loops_rolled()
-        scratch, summed, begin = scratch_row(), scratch_row(), 0
+        machine.keep_loops_rolled()
+        scratch, summed, begin = machine.scratch_row(), machine.scratch_row(), 0
         for job in jobs:
             rows, end = at(job.rows, np.int64), min(stop - begin, job.count)
             for i in range(max(start - begin, 0), end):

@@ -1,6 +1,6 @@
 """Sharing one kernel call among threads, with no interpreter and no sleep in between.
 
-Waking a sleeping core can take as long as a whole call, above all in a virtual machine. So helpers
+Waking a sleeping core can take as long as a whole call, above all in a virtual machine. So workers
 poll for a short while after each call, and take their pieces without the GIL.
 
 A *shared* kernel has the arguments (threads, start, stop, ...), returns an int, and begins with
@@ -17,13 +17,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from embertier.kernels.cpu.jit import inline, kernel
-from embertier.kernels.cpu.machine import I32, I64, at, call, instruction
+from embertier.kernels.cpu.machine import I32, I64, INT, at, call, instruction
 
 # `threads` is the address of these int64, all 0 at first but PIECES.
-PIECES, _OWNED, _LEFT, _ENDED, _TOTAL, _TASK, _ARGUMENTS, _START, _STOP = range(9)
+PIECES, _BUSY, _LEFT, _ENDED, _TOTAL, _TASK, _ARGUMENTS, _START, _STOP = range(9)
 FIELDS = 9
 _POLLS = 2000  # about a millisecond
-_INT = types.int64
 _TASK_TYPE = ir.FunctionType(I64, [I64, I64, I64])
 
 
@@ -31,17 +30,17 @@ def _field(builder: Any, threads: Any, field: Any) -> Any:
     return builder.gep(builder.inttoptr(threads, I64.as_pointer()), [field])
 
 
-@instruction(_INT, _INT, _INT)
+@instruction(INT, INT, INT)
 def _read(builder: Any, threads: Any, field: Any) -> Any:
     return builder.load_atomic(_field(builder, threads, field), "acquire", 8)
 
 
-@instruction(_INT, _INT, _INT, _INT)
+@instruction(INT, INT, INT, INT)
 def _swap(builder: Any, threads: Any, field: Any, value: Any) -> Any:
     return builder.atomic_rmw("xchg", _field(builder, threads, field), value, "acq_rel")
 
 
-@instruction(_INT, _INT, _INT, _INT)
+@instruction(INT, INT, INT, INT)
 def _add(builder: Any, threads: Any, field: Any, value: Any) -> Any:
     """Returns the value before."""
     return builder.atomic_rmw("add", _field(builder, threads, field), value, "acq_rel")
@@ -52,7 +51,7 @@ def _give_way(builder: Any) -> None:
     call(builder, "sched_yield", I32)
 
 
-@instruction(_INT, _INT, _INT, _INT, _INT)
+@instruction(INT, INT, INT, INT, INT)
 def _run(builder: Any, task: Any, arguments: Any, start: Any, stop: Any) -> Any:
     return builder.call(builder.inttoptr(task, _TASK_TYPE.as_pointer()), [arguments, start, stop])
 
@@ -84,7 +83,7 @@ def help_out(threads: int) -> None:
 
 
 def _lead(threads: int, task: int, arguments: int, start: int, stop: int) -> int:
-    if _swap(threads, _OWNED, 1):  # another caller has the helpers
+    if _swap(threads, _BUSY, 1):  # another caller has the workers
         return int(_run(task, arguments, start, stop))
     job = at(threads, np.int64)
     job[_TASK], job[_ARGUMENTS], job[_START], job[_STOP] = task, arguments, start, stop
@@ -94,7 +93,7 @@ def _lead(threads: int, task: int, arguments: int, start: int, stop: int) -> int
         if not _take_piece(threads):
             _give_way()
     total = job[_TOTAL]
-    _swap(threads, _OWNED, 0)
+    _swap(threads, _BUSY, 0)
     return int(total)
 
 
@@ -118,9 +117,9 @@ def _share(_: Any) -> Any:
         saved = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, rest))
         task = _task(builder.function, saved.type)
         values = threads, builder.ptrtoint(task, I64), builder.ptrtoint(saved, I64), start, stop
-        return context.compile_internal(builder, _lead, _INT(*[_INT] * 5), values)
+        return context.compile_internal(builder, _lead, INT(*[INT] * 5), values)
 
-    return _INT(), lower
+    return INT(), lower
 
 
 share: Any = intrinsic(_share)

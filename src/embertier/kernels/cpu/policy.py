@@ -13,52 +13,20 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels import layout
+from embertier.kernels.cpu import index, machine
 from embertier.kernels.cpu.ahead import AHEAD, keep_ahead
 from embertier.kernels.cpu.hashing import cache_hash, hash_of
-from embertier.kernels.cpu.index import (
-    CACHE,
-    aim,
-    column_at,
-    column_of,
-    count_of,
-    entry_at,
-    find,
-    find_aimed,
-    insert,
-    remove,
-    slot_of,
-    word_of,
-)
+from embertier.kernels.cpu.index import CACHE, column_at, column_of, count_of, slot_of, word_of
 from embertier.kernels.cpu.jit import inline, kernel
-from embertier.kernels.cpu.machine import (
-    address_of,
-    at,
-    copy_bytes,
-    prefetch,
-    record,
-    scale_down,
-)
+from embertier.kernels.cpu.machine import address_of, at, record
 from embertier.kernels.cpu.slabs import discard, take_slot
-from embertier.kernels.layout import (
-    ABSENT,
-    BUCKET_BYTES,
-    COUNT_MASK,
-    COUNT_SHIFT,
-    DIRTY,
-    GONE,
-    MAX_COUNT,
-    MISS,
-    PINNED,
-    SKETCH_BYTES,
-    SLOT_UNIT,
-    WANTED,
-    WAYS,
-    Array,
-)
+from embertier.kernels.layout import BUCKET_BYTES, COUNT_MASK, COUNT_SHIFT, MAX_COUNT, WAYS, Array
 
 _SAMPLE_BUCKETS = 3
 _MOST_BUCKETS = 16  # searched when the sample holds nothing that may be evicted
 FORCE = MAX_COUNT + 1  # added to a key's uses, it beats every cached row
+_KEPT = layout.DIRTY | layout.PINNED  # an entry with either flag is never evicted
 _SKETCH_PROBES = 4
 _SKIPS = 7  # after a key loses, this many that were seen only once are turned away unheard
 
@@ -66,8 +34,8 @@ _SKIPS = 7  # after a key loses, this many that were seen only once are turned a
 @inline
 def _sketch_line(cache: Any, column: int, key: int) -> int:
     """The address of the cache line that holds all the counters of a key."""
-    lines = cache.buckets * SKETCH_BYTES // 64
-    line = scale_down(cache_hash(column, key), lines)
+    lines = cache.buckets * layout.SKETCH_BYTES // 64
+    line = machine.scale_down(cache_hash(column, key), lines)
     return int(cache.index + cache.buckets * BUCKET_BYTES + 64 * line)
 
 
@@ -77,7 +45,7 @@ def estimate(state: int, column: int, keys: Array, uses: Array) -> None:
     cache = record(state, CACHE)
     for i in range(len(keys)):
         if i + AHEAD < len(keys):
-            prefetch(_sketch_line(cache, column, keys[i + AHEAD]))
+            machine.prefetch(_sketch_line(cache, column, keys[i + AHEAD]))
         line = at(_sketch_line(cache, column, keys[i]), np.uint8)
         picks = hash_of(keys[i] ^ column)
         least = MAX_COUNT
@@ -97,7 +65,7 @@ def _weakest(cache: Any, spare: int) -> int:
     best, bucket = (MAX_COUNT + 1) << COUNT_SHIFT, cache.hand
     cache.hand += cache.jump - cache.buckets * (cache.hand + cache.jump >= cache.buckets)
     for ahead in range(_SAMPLE_BUCKETS):
-        prefetch(cache.index + (cache.hand + 1 + ahead) * BUCKET_BYTES)
+        machine.prefetch(cache.index + (cache.hand + 1 + ahead) * BUCKET_BYTES)
     for seen in range(_MOST_BUCKETS):
         if seen >= _SAMPLE_BUCKETS and best >> COUNT_SHIFT <= MAX_COUNT:
             break
@@ -123,7 +91,7 @@ def _win_slot(cache: Any, stride: int, uses: int) -> int:
     slot = _free_slot(cache, stride) if cache.starved in (0, stride) else 0
     owed = stride
     while not slot and owed > 0:
-        victim = _weakest(cache, DIRTY | PINNED | WANTED)
+        victim = _weakest(cache, _KEPT | layout.WANTED)
         if not victim or count_of(word_of(victim)) >= uses:
             return 0
         slot = _free_slot(cache, stride)
@@ -131,7 +99,7 @@ def _win_slot(cache: Any, stride: int, uses: int) -> int:
             word = word_of(victim)
             size = column_at(cache, column_of(word)).stride
             if size == stride:
-                remove(cache, victim)
+                index.remove(cache, victim)
                 return slot_of(word)
             discard(cache, victim)
             cache.starved = stride
@@ -146,7 +114,7 @@ def _copy_in(targets: Array, rows: Array) -> None:
     for i in range(len(targets)):
         keep_ahead(address_of(targets), i, len(targets), width)
         if targets[i]:
-            copy_bytes(targets[i], address_of(rows) + i * width, width)
+            machine.copy_bytes(targets[i], address_of(rows) + i * width, width)
 
 
 @kernel
@@ -165,12 +133,13 @@ def admit(
         slot = 0
         if uses[i] <= 1 and skips:
             skips -= 1
-        elif not find(cache, column, keys, i):
+        elif not index.find(cache, column, keys, i):
             slot = _win_slot(cache, stride, uses[i])
             skips = 0 if slot else _SKIPS
         if slot:
             count = uses[i] % FORCE
-            insert(cache, column, keys[i], slot // SLOT_UNIT | count << COUNT_SHIFT | flags)
+            fields = slot // layout.SLOT_UNIT | count << COUNT_SHIFT | flags
+            index.insert(cache, column, keys[i], fields)
         elif cache.loose_bytes > cache.loose_limit:
             stop = i
             break
@@ -188,7 +157,7 @@ def evict(state: int, wanted: int) -> int:
     for _ in range(cache.buckets // _SAMPLE_BUCKETS + 1):
         if evicted == wanted:
             break
-        victim = _weakest(cache, DIRTY | PINNED | WANTED) or _weakest(cache, DIRTY | PINNED)
+        victim = _weakest(cache, _KEPT | layout.WANTED) or _weakest(cache, _KEPT)
         if victim:
             discard(cache, victim)
             evicted += 1
@@ -203,7 +172,7 @@ def halve_counts(state: int, buckets: Array) -> None:
         words = at(cache.index + bucket * BUCKET_BYTES, np.int64)
         for way in range(WAYS, 2 * WAYS):
             half = count_of(words[way]) >> 1
-            words[way] = words[way] & ~(COUNT_MASK | WANTED) | half << COUNT_SHIFT
+            words[way] = words[way] & ~(COUNT_MASK | layout.WANTED) | half << COUNT_SHIFT
 
 
 @kernel
@@ -211,8 +180,9 @@ def halve_sketch(state: int, buckets: Array) -> None:
     """Age the share of the sketch that goes with some buckets."""
     cache = record(state, CACHE)
     for bucket in buckets:
-        counters = at(cache.index + cache.buckets * BUCKET_BYTES + bucket * SKETCH_BYTES, np.int64)
-        for i in range(SKETCH_BYTES // 8):
+        sketch = cache.index + cache.buckets * BUCKET_BYTES
+        counters = at(sketch + bucket * layout.SKETCH_BYTES, np.int64)
+        for i in range(layout.SKETCH_BYTES // 8):
             counters[i] = counters[i] >> 1 & 0x7777777777777777
 
 
@@ -224,12 +194,12 @@ def use(state: int, column: int, keys: Array, flags: int, places: Array) -> int:
     Without flags, many threads may run this at once.
     """
     cache, lacking = record(state, CACHE), 0
-    aim(state, column, address_of(keys), address_of(places), 0, len(keys))
+    index.aim(state, column, address_of(keys), address_of(places), 0, len(keys))
     for i in range(len(keys)):
-        entry = find_aimed(cache, column, keys, places, i)
-        word = at(entry, np.int64)[WAYS] if entry else GONE
-        if word & GONE:
-            places[i] = ABSENT if entry else MISS
+        entry = index.find_aimed(cache, column, keys, places, i)
+        word = at(entry, np.int64)[WAYS] if entry else layout.GONE
+        if word & layout.GONE:
+            places[i] = layout.ABSENT if entry else layout.MISS
             lacking += 1
             continue
         places[i] = cache.rows + slot_of(word)
@@ -245,7 +215,7 @@ def add_counts(state: int, hits: Array) -> None:
     """Credit the entries with uint8 hits that were counted elsewhere, by position."""
     cache = record(state, CACHE)
     for position in range(len(hits)):
-        words = at(entry_at(cache, position), np.int64)
+        words = at(index.entry_at(cache, position), np.int64)
         if hits[position] and column_of(words[WAYS]):
             count = min(count_of(words[WAYS]) + hits[position], MAX_COUNT)
             words[WAYS] = words[WAYS] & ~COUNT_MASK | count << COUNT_SHIFT

@@ -4,23 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu import machine
 from embertier.kernels.cpu.ahead import keep_ahead
 from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel
-from embertier.kernels.cpu.machine import (
-    address_of,
-    at,
-    copy_bytes,
-    crc32c_half_word,
-    crc32c_word,
-    has_feature,
-    minus,
-    read_half_word,
-    read_word,
-    shift_right,
-    write_word,
-    zero_bytes,
-)
+from embertier.kernels.cpu.machine import address_of, at, read_half_word, read_word
 from embertier.kernels.layout import ABSENT, RECORD_EXTRA, RECORD_HEAD, Array
 
 
@@ -55,9 +43,9 @@ def _table_half_word(crc: int, word: int) -> int:
     return _table_step(crc ^ word, 4)
 
 
-_HARDWARE = has_feature("sse4.2")
-_add_word: Any = crc32c_word if _HARDWARE else _table_word
-_add_half_word: Any = crc32c_half_word if _HARDWARE else _table_half_word
+_HARDWARE = machine.has_feature("sse4.2")
+_add_word: Any = machine.crc32c_word if _HARDWARE else _table_word
+_add_half_word: Any = machine.crc32c_half_word if _HARDWARE else _table_half_word
 
 
 @inline
@@ -83,9 +71,9 @@ def is_sound(address: int, size: int, place: int) -> bool:
 @inline
 def copy_fitted(target: int, width: int, source: int, stored: int) -> None:
     """Copy `stored` bytes into `width`. State that an older record lacks reads as zeros."""
-    copy_bytes(target, source, min(width, stored))
+    machine.copy_bytes(target, source, min(width, stored))
     if stored < width:
-        zero_bytes(target + stored, width - stored)
+        machine.zero_bytes(target + stored, width - stored)
 
 
 @kernel
@@ -104,12 +92,12 @@ def fill(keys: Array, sources: Array, commit: int, records: Array) -> None:
     for i in range(len(keys)):
         keep_ahead(address_of(sources), i, len(keys), size - RECORD_EXTRA)
         address = address_of(records) + i * size
-        write_word(address, keys[i])
-        write_word(address + 8, 2 * commit + (sources[i] == ABSENT))
+        machine.write_word(address, keys[i])
+        machine.write_word(address + 8, 2 * commit + (sources[i] == ABSENT))
         if sources[i] == ABSENT:
             records[i, RECORD_HEAD:] = 0
         else:
-            copy_bytes(address + RECORD_HEAD, sources[i], size - RECORD_HEAD - 4)
+            machine.copy_bytes(address + RECORD_HEAD, sources[i], size - RECORD_HEAD - 4)
 
 
 @kernel
@@ -136,7 +124,7 @@ def build_directory(hashes: Array, shift: int, starts: Array, prints: Array) -> 
     bucket = 0
     for i in range(len(hashes)):
         prints[i] = hashes[i] & 0xFFFF
-        while bucket <= shift_right(minus(hashes[i], hashes[0]), shift):
+        while bucket <= machine.shift_right(machine.minus(hashes[i], hashes[0]), shift):
             starts[bucket] = i
             bucket += 1
     starts[bucket:] = len(hashes)

@@ -62,11 +62,8 @@ def orient(part: int, queries: Array, means: Array) -> None:
     for q in range(len(queries)):
         query, squares = queries[q], zeros64()
         for block in range(blocks):
-            store(
-                address_of(means) + 4 * means.shape[1] * q,
-                LANES * block,
-                _guide(base, query, block),
-            )
+            row = address_of(means) + 4 * means.shape[1] * q
+            store(row, LANES * block, _guide(base, query, block))
         for block in range(blocks, blocks + PROBES // LANES):
             products = _guide(base, query, block)
             squares = squares + products * products
@@ -124,9 +121,9 @@ def _best_cases(base: Any, query: Any, means: int, first: int, z: Any) -> Any:
 
 
 @outline
-def _seed(base: Any, query: Any, q: int, own: Any, hopes: int, rows: int, agenda: Any) -> None:
+def _seed(base: Any, query: Any, q: int, row_pair: Any, hopes: int, rows: int, agenda: Any) -> None:
     """Book the most hopeful blocks, until they hold enough rows for a good first threshold."""
-    means, taken = at(own[0], np.float32), at(own[1], np.int32)
+    means, taken = at(row_pair[0], np.float32), at(row_pair[1], np.int32)
     groups = (base.lists + LANES - 1) // LANES
     tops = scratch_row()
     begun = at(scratch_row(), np.int32)
@@ -134,9 +131,9 @@ def _seed(base: Any, query: Any, q: int, own: Any, hopes: int, rows: int, agenda
     for first in range(0, groups, LANES):
         store(tops, first, spread(_NEVER, zeros64()))
     for i in range(groups):
-        cases = _best_cases(base, query, own[0], LANES * i, _SEED_Z)
+        cases = _best_cases(base, query, row_pair[0], LANES * i, _SEED_Z)
         store(hopes, LANES * i, cases)
-        store(own[1], LANES * i, zeros64())
+        store(row_pair[1], LANES * i, zeros64())
         at(tops, np.float32)[i] = highest(cases)
     for _ in range(rows // 4):
         best, i = _NEVER, 0
@@ -165,11 +162,11 @@ def _seed(base: Any, query: Any, q: int, own: Any, hopes: int, rows: int, agenda
 
 
 @outline
-def _extend(base: Any, query: Any, q: int, own: Any, z: Any, agenda: Any) -> None:
+def _extend(base: Any, query: Any, q: int, row_pair: Any, z: Any, agenda: Any) -> None:
     """Book every further block that may matter at z."""
-    means, taken = at(own[0], np.float32), at(own[1], np.int32)
+    means, taken = at(row_pair[0], np.float32), at(row_pair[1], np.int32)
     for first in range(0, base.lists, LANES):
-        chosen = at_least(_best_cases(base, query, own[0], first, z), query.threshold)
+        chosen = at_least(_best_cases(base, query, row_pair[0], first, z), query.threshold)
         while chosen and first + lowest_bit(chosen) < base.lists:
             number = first + lowest_bit(chosen)
             chosen &= chosen - 1
@@ -235,12 +232,13 @@ def search(parts: Any, delta_blocks: Any, queries: Array, means: Array, work: An
         booked[number] = 0
     for turn in range(3):
         for q in range(len(queries)):
-            query, own = queries[q], (address_of(means) + width * q, address_of(taken) + width * q)
+            query = queries[q]
+            row_pair = address_of(means) + width * q, address_of(taken) + width * q
             if turn:
                 z = query.z if turn == 2 else min(query.z - _LIKELY_GAP, _LIKELY_Z)
-                _extend(base, query, q, own, z, agenda)
+                _extend(base, query, q, row_pair, z, agenda)
             else:
-                _seed(base, query, q, own, address_of(hopes), 3 * query.k + 4 * LANES, agenda)
+                _seed(base, query, q, row_pair, address_of(hopes), 3 * query.k + 4 * LANES, agenda)
         _keep_agenda(base, queries, agenda)
         if turn == 2:
             _scan_delta(delta, delta_blocks[1], delta_blocks[0], queries)

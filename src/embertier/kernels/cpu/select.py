@@ -179,14 +179,14 @@ def give_estimates(parts: Any, queries: Array, entries: Array, places: Array, hi
     for q in range(len(queries)):
         query, row = queries[q], at(address_of(entries) + 8 * entries.shape[1] * q, np.int64)
         size = counts[places[q]] = max(min(query.count, query.k), 0)
-        own_keys = at(address_of(keys) + 8 * keys.shape[1] * places[q], np.int64)
-        own_scores = at(address_of(scores) + 4 * keys.shape[1] * places[q], np.float32)
+        hit_keys = at(address_of(keys) + 8 * keys.shape[1] * places[q], np.int64)
+        hit_scores = at(address_of(scores) + 4 * keys.shape[1] * places[q], np.float32)
         for i in range(size):
-            own_keys[i] = _key_address(base, delta, row[i] & _LOW >> 1)
-            prefetch(own_keys[i])
-            own_scores[i] = bits_float(_ordered(row[i] >> 31)) * query.unit
+            hit_keys[i] = _key_address(base, delta, row[i] & _LOW >> 1)
+            prefetch(hit_keys[i])
+            hit_scores[i] = bits_float(_ordered(row[i] >> 31)) * query.unit
         for i in range(size):
-            own_keys[i] = at(own_keys[i], np.int64)[0]
+            hit_keys[i] = at(hit_keys[i], np.int64)[0]
 
 
 @kernel

@@ -8,16 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from embertier.kernels.cpu.index import (
-    CACHE,
-    column_at,
-    column_of,
-    entry_at,
-    remove,
-    set_word,
-    slot_of,
-    word_of,
-)
+from embertier.kernels.cpu import index
+from embertier.kernels.cpu.index import CACHE, column_at, column_of, slot_of, word_of
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import at, copy_bytes, lowest_bit, record, times
 from embertier.kernels.layout import GONE, SLOT_MASK, SLOT_UNIT, WAYS, Array
@@ -114,7 +106,7 @@ def discard(cache: Any, entry: int) -> None:
     word = word_of(entry)
     if not word & GONE:
         free_slot(cache, slot_of(word))
-    remove(cache, entry)
+    index.remove(cache, entry)
 
 
 @kernel
@@ -127,14 +119,14 @@ def vacate(state: int, position: int, moves: Array) -> tuple[int, int]:
     cache = record(state, CACHE)
     size = 0
     while position < WAYS * cache.buckets and size < moves.shape[1]:
-        entry = entry_at(cache, position)
+        entry = index.entry_at(cache, position)
         position += 1
         word = word_of(entry)
         source = slot_of(word)
         if source and _slab_at(cache, source >> cache.slab_shift).closing:
             stride = column_at(cache, column_of(word)).stride
             target = take_slot(cache, stride)
-            set_word(cache, entry, word & ~SLOT_MASK | target // SLOT_UNIT)
+            index.set_word(cache, entry, word & ~SLOT_MASK | target // SLOT_UNIT)
             free_slot(cache, source)
             moves[0, size], moves[1, size], moves[2, size] = source, target, stride
             size += 1

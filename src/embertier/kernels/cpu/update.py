@@ -1,18 +1,7 @@
 """Writes, deletions and invalidations in a cache. Each needs the cache to itself."""
 
-from embertier.kernels.cpu.index import (
-    CACHE,
-    aim,
-    column_at,
-    column_of,
-    entry_at,
-    find,
-    find_aimed,
-    insert,
-    set_word,
-    slot_of,
-    word_of,
-)
+from embertier.kernels.cpu import index
+from embertier.kernels.cpu.index import CACHE, column_at, column_of, slot_of, word_of
 from embertier.kernels.cpu.jit import kernel
 from embertier.kernels.cpu.machine import address_of, copy_bytes, record
 from embertier.kernels.cpu.slabs import discard, take_slot
@@ -31,17 +20,17 @@ def put(
     cache = record(state, CACHE)
     width = rows.shape[1]
     for i in range(len(keys)):
-        entry = find(cache, column, keys, i)
+        entry = index.find(cache, column, keys, i)
         word = word_of(entry) if entry else 0
         fresh[i] = not word & DIRTY
         if word & GONE:
             discard(cache, entry)
             entry = 0
         if entry:
-            set_word(cache, entry, word | flags)
+            index.set_word(cache, entry, word | flags)
         elif flags & DIRTY:
             slot = take_slot(cache, column_at(cache, column).stride)
-            entry = insert(cache, column, keys[i], slot // SLOT_UNIT | flags)
+            entry = index.insert(cache, column, keys[i], slot // SLOT_UNIT | flags)
         else:
             continue
         copy_bytes(cache.rows + slot_of(word_of(entry)), address_of(rows) + picks[i] * width, width)
@@ -54,16 +43,16 @@ def claim(state: int, column: int, keys: Array, places: Array, fresh: Array) -> 
     Lists the keys that were clean in `fresh`, and returns their number.
     """
     cache, size = record(state, CACHE), 0
-    aim(state, column, address_of(keys), address_of(places), 0, len(keys))
+    index.aim(state, column, address_of(keys), address_of(places), 0, len(keys))
     for i in range(len(keys)):
-        entry = find_aimed(cache, column, keys, places, i)
+        entry = index.find_aimed(cache, column, keys, places, i)
         word = word_of(entry) if entry else GONE
         places[i] = 0
         if not word & GONE:
             places[i], fresh[size] = cache.rows + slot_of(word), keys[i]
             size += not word & DIRTY
             if word & (WANTED | DIRTY) != DIRTY:
-                set_word(cache, entry, word & ~WANTED | DIRTY)
+                index.set_word(cache, entry, word & ~WANTED | DIRTY)
     return size
 
 
@@ -72,20 +61,20 @@ def bury(state: int, column: int, keys: Array, fresh: Array) -> None:
     """Mark distinct keys as deleted; the index has room. `fresh` is as in `put`."""
     cache = record(state, CACHE)
     for i in range(len(keys)):
-        entry = find(cache, column, keys, i)
+        entry = index.find(cache, column, keys, i)
         fresh[i] = not entry or not word_of(entry) & DIRTY
         if entry:
             discard(cache, entry)
-        insert(cache, column, keys[i], DIRTY | GONE)
+        index.insert(cache, column, keys[i], DIRTY | GONE)
 
 
 @kernel
 def clean(state: int, column: int, keys: Array, keep: bool) -> None:
     cache = record(state, CACHE)
     for i in range(len(keys)):
-        entry = find(cache, column, keys, i)
+        entry = index.find(cache, column, keys, i)
         if entry and keep and not word_of(entry) & GONE:
-            set_word(cache, entry, word_of(entry) & ~DIRTY)
+            index.set_word(cache, entry, word_of(entry) & ~DIRTY)
         elif entry:
             discard(cache, entry)
 
@@ -95,7 +84,7 @@ def forget(state: int, column: int, keys: Array, spare: int) -> None:
     """Remove the keys' entries, except those with a flag in `spare`."""
     cache = record(state, CACHE)
     for i in range(len(keys)):
-        entry = find(cache, column, keys, i)
+        entry = index.find(cache, column, keys, i)
         if entry and not word_of(entry) & spare:
             discard(cache, entry)
 
@@ -106,6 +95,6 @@ def forget_column(state: int, column: int) -> None:
     for position in range(WAYS * cache.buckets):
         if not column_at(cache, column).entries:
             break
-        entry = entry_at(cache, position)
+        entry = index.entry_at(cache, position)
         while column_of(word_of(entry)) == column:  # another may move into its place
             discard(cache, entry)

@@ -10,21 +10,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
-from embertier.kernels.cpu.machine import (
-    I8,
-    I16,
-    I32,
-    I64,
-    Lowering,
-    call,
-    has_feature,
-    instruction,
-)
+from embertier.kernels.cpu import machine
+from embertier.kernels.cpu.machine import I8, I16, I32, I64, INT, generic, instruction
 
 F32 = ir.FloatType()
-_INT = types.int64
 
 
 class Floats(types.Type):  # type: ignore[misc]
@@ -55,30 +46,30 @@ def load(builder: Any, address: Any, element: Any, lanes: int) -> Any:
     return builder.load(pointer, align=1)
 
 
+def fold(builder: Any, values: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine the lower half of the lanes with the upper, until one value is left."""
+    lanes = values.type.count
+    while lanes := lanes // 2:
+        halves = (ir.VectorType(I32, lanes)([*range(i, i + lanes)]) for i in (0, lanes))
+        values = combine(*(builder.shuffle_vector(values, values, half) for half in halves))
+    return builder.extract_element(values, I32(0))
+
+
 def _element(builder: Any, row: Any, index: Any, size: int) -> Any:
     return builder.add(row, builder.mul(index, I64(size)))
 
 
 def _zeros(lanes: int) -> Any:
-    def lower(*_: Any) -> Any:
-        return constant(F32, lanes, 0.0)
-
-    return intrinsic(lambda _: (Floats(lanes)(), lower))
+    return instruction(Floats(lanes))(lambda _: constant(F32, lanes, 0.0))
 
 
 zeros64, zeros16, zeros4, zeros1 = (_zeros(lanes) for lanes in (64, 16, 4, 1))
 
 
-def _loader(emit: Lowering) -> Any:
+def _loader(emit: machine.Lowering) -> Any:
     """Make `load(row, index, like)`: the values from `index` on of the row at that address."""
-
-    def typer(_: Any, row: Any, index: Any, like: Any) -> Any:
-        def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-            return emit(builder, arguments[0], arguments[1], like.lanes)
-
-        return like(_INT, _INT, like), lower
-
-    return intrinsic(typer)
+    typed = generic(lambda row, index, like: like(INT, INT, like))
+    return typed(lambda builder, row, index, like: emit(builder, row, index, like.type.count))
 
 
 @_loader
@@ -90,7 +81,7 @@ def load_float32(builder: Any, row: Any, index: Any, lanes: int) -> Any:
 def load_float16(builder: Any, row: Any, index: Any, lanes: int) -> Any:
     floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
     halves = load(builder, _element(builder, row, index, 2), I16, lanes)
-    if has_feature("f16c") or has_feature("neon"):
+    if machine.has_feature("f16c") or machine.has_feature("neon"):
         return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
     # Stored values are finite, so moving the bits and correcting the exponent is exact.
     moved = builder.shl(builder.sext(halves, words), constant(I32, lanes, 13))
@@ -128,15 +119,13 @@ def load_nibbles(builder: Any, row: Any, index: Any, lanes: int) -> Any:
 def _storer(past_caches: bool) -> Any:
     """Make `store(row, index, values)`: write float32 from `index` on, in the row at an address."""
 
-    def lower(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        row, index, values = arguments
+    def emit(builder: Any, row: Any, index: Any, values: Any) -> None:
         pointer = builder.inttoptr(_element(builder, row, index, 4), values.type.as_pointer())
         stored = builder.store(values, pointer, 64 if past_caches else 1)
         if past_caches:
             stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
-        return context.get_dummy_value()
 
-    return intrinsic(lambda _, row, index, values: (types.void(_INT, _INT, values), lower))
+    return generic(lambda row, index, values: types.void(INT, INT, values))(emit)
 
 
 store = _storer(past_caches=False)
@@ -146,71 +135,44 @@ stream = _storer(past_caches=True)
 
 @instruction(types.void)
 def end_streaming(builder: Any) -> None:
-    if has_feature("sse"):
-        call(builder, "llvm.x86.sse.sfence", ir.VoidType())
+    if machine.has_feature("sse"):
+        machine.call(builder, "llvm.x86.sse.sfence", ir.VoidType())
     builder.fence("seq_cst")
 
 
-def _spread(_: Any, value: Any, like: Any) -> Any:
+@generic(lambda value, like: like(types.float32, like))
+def spread(builder: Any, value: Any, like: Any) -> Any:
     """One float32 in every lane."""
-
-    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return splat(builder, arguments[0], like.lanes)
-
-    return like(types.float32, like), lower
+    return splat(builder, value, like.type.count)
 
 
-def _first(_: Any, values: Any) -> Any:
-    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.extract_element(arguments[0], I32(0))
-
-    return types.float32(values), lower
+@generic(lambda values: types.float32(values))
+def first(builder: Any, values: Any) -> Any:
+    return builder.extract_element(values, I32(0))
 
 
-def _root(_: Any, values: Any) -> Any:
-    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return call(builder, f"llvm.sqrt.v{values.lanes}f32", arguments[0].type, *arguments)
-
-    return values(values), lower
+@generic(lambda values: values(values))
+def root(builder: Any, values: Any) -> Any:
+    return machine.call(builder, f"llvm.sqrt.v{values.type.count}f32", values.type, values)
 
 
-def _within(_: Any, values: Any, limit: Any) -> Any:
+@generic(lambda values, limit: values(values, types.float32))
+def within(builder: Any, values: Any, limit: Any) -> Any:
     """Values cut to the range from -limit to limit. A NaN becomes the limit."""
-
-    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        cut, high = arguments[0], splat(builder, arguments[1], values.lanes)
-        for order, bound in (("<", high), (">", builder.fneg(high))):
-            cut = builder.select(builder.fcmp_ordered(order, cut, bound), cut, bound)
-        return cut
-
-    return values(values, types.float32), lower
+    high = splat(builder, limit, values.type.count)
+    for order, bound in (("<", high), (">", builder.fneg(high))):
+        values = builder.select(builder.fcmp_ordered(order, values, bound), values, bound)
+    return values
 
 
-def _sum_of(_: Any, values: Any) -> Any:
+@generic(lambda values: types.float32(values))
+def sum_of(builder: Any, values: Any) -> Any:
     """The sum of the lanes: the upper half is added to the lower, until one is left."""
-
-    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        total, lanes = arguments[0], values.lanes
-        while lanes := lanes // 2:
-            halves = (ir.VectorType(I32, lanes)([*range(i, i + lanes)]) for i in (0, lanes))
-            total = builder.fadd(*(builder.shuffle_vector(total, total, half) for half in halves))
-        return builder.extract_element(total, I32(0))
-
-    return types.float32(values), lower
-
-
-spread: Any = intrinsic(_spread)
-first: Any = intrinsic(_first)
-root: Any = intrinsic(_root)
-within: Any = intrinsic(_within)
-sum_of: Any = intrinsic(_sum_of)
+    return fold(builder, values, builder.fadd)
 
 
 def _arithmetic(symbol: Callable[[Any, Any], Any], name: str) -> None:
-    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return getattr(builder, name)(*arguments)
-
-    apply = intrinsic(lambda _, a, b: (a(a, b), lower))
+    apply = generic(lambda a, b: a(a, b))(lambda builder, a, b: getattr(builder, name)(a, b))
     overload(symbol, inline="always")(
         lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Floats) and a == b else None
     )
@@ -228,14 +190,14 @@ def _equal_lanes(builder: Any, values: Any, wanted: Any) -> Any:
     return builder.zext(builder.bitcast(equal, ir.IntType(lanes)), I64)
 
 
-@instruction(_INT, _INT, _INT, _INT)
+@instruction(INT, INT, INT, INT)
 def match_words(builder: Any, address: Any, mask: Any, wanted: Any) -> Any:
     """One bit for each of four int64 at an address, set where `word & mask == wanted`."""
     words = builder.and_(load(builder, address, I64, 4), splat(builder, mask, 4))
     return _equal_lanes(builder, words, wanted)
 
 
-@instruction(_INT, _INT, _INT)
+@instruction(INT, INT, INT)
 def match_shorts(builder: Any, address: Any, wanted: Any) -> Any:
     """One bit for each of 16 uint16 at an address, set where it equals the low bits of `wanted`."""
     return _equal_lanes(builder, load(builder, address, I16, 16), builder.trunc(wanted, I16))

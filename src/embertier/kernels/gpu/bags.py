@@ -30,11 +30,8 @@ def pool(
 ) -> torch.Tensor:
     """Gives [batch, features, dim]."""
     pooled = _pool(rows, inverse, offsets, weights, mean)
-    return (
-        pooled.view(features, len(pooled) // max(features, 1), pooled.shape[1])
-        .transpose(0, 1)
-        .contiguous()
-    )
+    by_feature = pooled.view(features, len(pooled) // max(features, 1), pooled.shape[1])
+    return by_feature.transpose(0, 1).contiguous()
 
 
 def _offsets(lengths: Any) -> Any:

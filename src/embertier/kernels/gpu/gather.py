@@ -137,19 +137,15 @@ def pool_kernel(
     tl.store(out + bags[:, None] * DIM + columns[None, :], total, mask=mask)
 
 
-def tiling(dtype: int, dim: int, width: int, tile: int) -> dict[str, int]:
-    """The compile-time arguments for rows of one form, with `tile` values to a program."""
-    columns = min(triton.next_power_of_2(dim), 256)
-    align = 4 if width % 16 == 0 else 1
-    rows = max(tile // max(columns, 8), 1)
-    return {"DTYPE": dtype, "DIM": dim, "ALIGN": align, "ROWS": rows, "COLUMNS": columns}
-
-
 def _launch(kernel: Any, form: Any, tile: int, size: int, *tensors: Any, **flags: bool) -> None:
+    """Compile for rows of one form, with `tile` values to a program, and run."""
     if size:
         dtype, dim, width, default = (int(field) for field in form[:4])
-        shape = tiling(dtype, dim, width, tile)
-        grid = triton.cdiv(size, shape["ROWS"]), triton.cdiv(dim, shape["COLUMNS"])
+        columns = min(triton.next_power_of_2(dim), 256)
+        align = 4 if width % 16 == 0 else 1
+        rows = max(tile // max(columns, 8), 1)
+        shape = {"DTYPE": dtype, "DIM": dim, "ALIGN": align, "ROWS": rows, "COLUMNS": columns}
+        grid = triton.cdiv(size, rows), triton.cdiv(dim, columns)
         kernel[grid](*tensors, size, default - (default >> 31 << 32), **flags, **shape, **OPTIONS)
 
 
@@ -163,12 +159,5 @@ def pool(
 ) -> None:
     """`offsets` is int64 and has been checked; `weights` is float32 or None."""
     tensors = arena, staged, slots, offsets, out if weights is None else weights, out
-    _launch(
-        pool_kernel,
-        form,
-        POOL_TILE,
-        len(offsets) - 1,
-        *tensors,
-        WEIGHTED=weights is not None,
-        MEAN=mean,
-    )
+    flags = {"WEIGHTED": weights is not None, "MEAN": mean}
+    _launch(pool_kernel, form, POOL_TILE, len(offsets) - 1, *tensors, **flags)

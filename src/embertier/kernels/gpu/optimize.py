@@ -90,12 +90,12 @@ def step_kernel(
     live, j = i < size, tl.arange(0, COLUMNS)[None, :]
     mask = live[:, None] & (j < DIM)
     slot = tl.load(work + i, mask=live, other=0)
-    own = gradients + tl.load(work + 2 * size + i, mask=live, other=0) * DIM
-    direction = tl.load(own[:, None] + j, mask=mask, other=0.0)
+    gradient = gradients + tl.load(work + 2 * size + i, mask=live, other=0) * DIM
+    direction = tl.load(gradient[:, None] + j, mask=mask, other=0.0)
     states = floats + (slot + state) // 4
     rates = tl.full([ROWS], rate, tl.float32)
     if RULE == _ROWWISE_ADAGRAD:
-        mean = tl.div_rn(_sum_of_squares(own, ROWS, DIM), tl.full([ROWS], DIM, tl.float32))
+        mean = tl.div_rn(_sum_of_squares(gradient, ROWS, DIM), tl.full([ROWS], DIM, tl.float32))
         accumulator = tl.load(states, mask=live, other=0.0) + mean
         rates = _over_root(rates, accumulator + first, eps)
     elif RULE == _ADAGRAD:

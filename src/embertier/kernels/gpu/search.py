@@ -54,9 +54,9 @@ def score_kernel(
         rows = block * _LANES + lanes
         sums = tl.zeros([QUERIES, _LANES], tl.int32)
         for j in range(0, WIDTH, DEPTH):
-            own = tl.load(queries + q[:, None] * WIDTH + j + depth, mask=asked[:, None], other=0)
+            query = tl.load(queries + q[:, None] * WIDTH + j + depth, mask=asked[:, None], other=0)
             stored = tl.load(codes + rows[None, :] * WIDTH + j + depth[:, None])
-            sums = tl.dot(own, stored, sums, out_dtype=tl.int32)
+            sums = tl.dot(query, stored, sums, out_dtype=tl.int32)
         products, scale = sums.to(tl.float32), tl.load(scales + rows)[None, :]
         eligible = tl.load(mask + block, mask=asked & (step < last), other=0)
         upper = (products + slack) * scale
