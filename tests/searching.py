@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmarks import items
 from embertier.api import requests
+from embertier.api.keys import is_tensor
 
 
 def scores_of(queries, rows, metric):
@@ -56,7 +57,8 @@ def by_int8_alone(index, queries, k):
         np.asarray(queries.tolist(), np.float32), k, 1, None, None, None, "int"
     )
     request.rescore = False
-    return index._search(request, queries)
+    device = queries.device if is_tensor(queries) else None
+    return index._hits(index._indexes.search(index.table.name, request, device), device)
 
 
 def topics(seed=0):
