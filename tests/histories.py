@@ -60,12 +60,13 @@ class History:
         self.path, self.rank, self.size, self.is_sharded = path, rank, max(size, 1), bool(size)
         self.dice, self.luck, self.salts = random.Random(seed), random.Random(rank), count(1)
         self.disk = MemoryDisk() if in_memory else LocalStorage()
-        self.calls_left, self.seen = None, Counter()
+        self.counted, self.calls_left, self.seen = None, None, Counter()
         self.now = Commit({name: {} for name in DIMS}, {}, 0)
         self.versions, self.tags = {}, {}
         self.store = self.open()
         for name in DIMS:
             self.create(name)
+            self.upsert(name, range(0, KEYS, 3))
         self.commit()
         self.reader = self.open(readonly=True)
 
@@ -73,6 +74,8 @@ class History:
         for move in self.dice.choices(list(MOVES), list(MOVES.values()), k=moves):
             getattr(self, move)()
             self.seen[move] += 1
+            if self.dice.random() < 0.3:  # not always, so that an index must catch up with much
+                assert self.store.index("searched").stats()["rows"] == len(self.store["searched"])
             assert self.store.tags == self.tags
             assert {n: len(self.store[n]) for n in DIMS} == {
                 name: len(rows) for name, rows in self.now.tables.items()
@@ -89,9 +92,9 @@ class History:
         more = {"timeout": 60} if self.is_sharded else {}
         return opener(self.path, ram="1MiB", threads=2, **options, **more)
 
-    def count_down(self, _):
+    def count_down(self, call):
         if self.calls_left is not None:
-            self.calls_left -= 1
+            self.calls_left -= self.counted in (call, None)
             if self.calls_left < 0:
                 raise OSError(errno.EIO, "the power is off")
 
@@ -101,9 +104,9 @@ class History:
         if name == "searched":
             self.store.create_index(name, attributes={"key": [-1], "colour": [0]})
 
-    def some_keys(self, name):
+    def some_keys(self, name, keys=None):
         start, size = self.dice.randrange(KEYS // 3), self.dice.choice([1, 9, 90, KEYS])
-        keys = range(start, min(start + size, KEYS), self.dice.choice([1, 2]))
+        keys = keys or range(start, min(start + size, KEYS), self.dice.choice([1, 2]))
         return [f"{'long ' * (key % 12)}{key}" for key in keys] if name == "named" else [*keys]
 
     def some_table(self):
@@ -132,8 +135,8 @@ class History:
         self.search(store, commit)
         assert (store.meta, store.read_file("note")) == ({"note": commit.note}, b"%d" % commit.note)
 
-    def upsert(self):
-        name, keys = self.some_table()
+    def upsert(self, name=None, numbers=None):
+        name, keys = (name, self.some_keys(name, numbers)) if name else self.some_table()
         values = rows_for(hashed(keys), DIMS[name], next(self.salts))
         self.store[name].upsert(self.mine(keys), self.mine(values))
         self.now.tables[name].update(zip(keys, map(Row, values), strict=True))
@@ -176,10 +179,11 @@ class History:
     def search(self, store=None, commit=None):
         commit, colour = commit or self.now, self.dice.choice([None, 0, 1])
         query, rows = rows_for([next(self.salts)], DIMS["searched"])[0], commit.tables["searched"]
+        k = self.dice.choice([5, KEYS])
         where = None if colour is None else f"colour = {colour}"
-        hits = (store or self.store).index("searched").search(query, 5, 1, where=where)
+        hits = (store or self.store).index("searched").search(query, k, 1, where=where)
         eligible = [key for key in rows if colour in (None, commit.colours.get(key))]
-        best = sorted((rows[key].values @ query for key in eligible), reverse=True)[:5]
+        best = sorted((rows[key].values @ query for key in eligible), reverse=True)[:k]
         np.testing.assert_allclose(hits.scores[0, : hits.counts[0]], best, atol=1e-4)
         assert set(hits.keys[0, : hits.counts[0]].tolist()) <= set(eligible)
 
@@ -265,13 +269,14 @@ class History:
     def crash(self):
         """One rank's disk fails for good in the middle of a change, and then all lose power."""
         move = self.dice.choice([self.commit, self.commit, self.restore, self.compact, self.tag])
-        victim, calls = self.dice.randrange(self.size), self.dice.randrange(30)
+        victim, self.counted = self.dice.randrange(self.size), self.dice.choice([None, "rename"])
+        calls = 0 if self.counted else self.dice.randrange(30)
         before, is_done = (self.store.version, dict(self.tags)), False
         with suppress(et.StorageError, et.StateError, SystemExit), self.store:
             self.calls_left = calls if victim == self.rank else None
             move()
             is_done = True
-            self.calls_left = 0
+            self.calls_left = -1
             raise SystemExit
         self.reader.close()
         is_done = any(self.gathered(is_done))
