@@ -52,9 +52,9 @@ def test_the_installed_core_runs_without_torch(tmp_path, source):
     ("module", "absent", "extra"),
     [
         ("nn", "safetensors.torch", "torch"),
-        ("store.device", "torch", "torch"),
+        ("store.tiers.device", "torch", "torch"),
         ("serve", "grpc", "serve"),
-        ("store.redis_node", "redis", "redis"),
+        ("store.tiers.redis_node", "redis", "redis"),
         ("stream.kafka", "confluent_kafka", "kafka"),
         ("plan.report", "matplotlib", "plot"),
     ],

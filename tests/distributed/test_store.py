@@ -244,3 +244,17 @@ def outlive(rank, _size, path):
 
 def test_a_rank_that_has_lost_another_wakes_those_that_wait_for_it(tmp_path):
     assert "Timed out" not in on_ranks(3, outlive, tmp_path)[1]
+
+
+def name_an_unknown_table(rank, _size, path):
+    with distributed.open(path) as store:
+        fill(store, "t", KEYS)
+        store.create_index("t")
+        for call in (store.drop_table, store.drop_index, store.index):
+            with pytest.raises(et.NotFoundError, match="unknown"):
+                call("t" if rank else "unknown")
+        assert store.index("t").stats()["rows"] == len(KEYS)
+
+
+def test_a_table_that_one_rank_names_wrongly_is_refused_on_all(path):
+    on_ranks(2, name_an_unknown_table, path)

@@ -113,7 +113,9 @@ def test_compaction_keeps_each_tags_rows_and_feed_and_no_other_key(path, monkeyp
 
 
 def assert_bounded(store, name):
-    """Each column may have 1 MiB of waste besides."""
+    """Each column may have 1 MiB of waste besides. A merge under way needs spare disk."""
+    if merging := store._backend._engine.compactor._thread:
+        merging.join()
     columns = store._backend._catalog.table(name).columns.values()
     live = sum((c.count + len(c.dirty)) * (c.width + 23) for c in columns)
     limit = merges.MAX_SPACE * live + len(columns) * (1.2 * 2**20)

@@ -17,7 +17,7 @@ from embertier.api.records import Records
 from embertier.api.status import Status
 from embertier.api.values import Files, Meta
 from embertier.kernels.layout import Array
-from embertier.store.tiers.column import Changes, TableInfo, TableStats
+from embertier.store.tiers.column import FeedBatch, TableInfo, TableStats
 from embertier.store.tiers.tier import Fetched, Values
 from embertier.train.stepping import Update
 from embertier.train.training import Ids
@@ -57,7 +57,7 @@ class Rows(Protocol):
 
     # These give this rank's share, and need no other.
     def scan(self, table: str) -> Iterator[tuple[Array, Array]]: ...
-    def changes(self, table: str, since: int) -> Iterator[Changes]: ...
+    def changes(self, table: str, since: int) -> Iterator[FeedBatch]: ...
 
 
 class Indexes(Protocol):

@@ -26,6 +26,8 @@ from embertier.store.upkeep import history
 from embertier.store.upkeep.warming import Chooser
 from embertier.train.training import LocalTraining
 
+NO_PICKLE = "a store cannot be pickled; open it in the other process with readonly=True"
+
 _log = logging.getLogger("embertier")
 
 
@@ -55,9 +57,7 @@ class LocalBackend:
         self.writing, self.verify = engine.writing, engine.verify
 
     def __reduce__(self) -> NoReturn:
-        raise BadTypeError(
-            "a store cannot be pickled; open it in the other process with readonly=True"
-        )
+        raise BadTypeError(NO_PICKLE)  # as when a table or a layer is pickled
 
     def checking(self) -> AbstractContextManager[object]:
         return nullcontext()

@@ -26,7 +26,7 @@ def shaped(keys: Any, shape: Shape, rows: Any) -> Any:
     return like(keys, rows if len(shape) == 1 else rows.reshape(*shape, rows.shape[1]))
 
 
-def stay(backend: Backend, table: str, values: Any, kind: str) -> bool:
+def on_device(backend: Backend, table: str, values: Any, kind: str) -> bool:
     """Whether they are a tensor on the table's device, with a dtype whose name has `kind`."""
     is_there = is_tensor(values) and values.device == backend.rows.device(table)
     return is_there and kind in str(values.dtype)
@@ -35,7 +35,7 @@ def stay(backend: Backend, table: str, values: Any, kind: str) -> bool:
 def flat_keys(backend: Backend, table: str, keys: Any) -> tuple[Values, Shape]:
     if is_plain(keys) and keys.ndim == 1 and len(keys) < 1 << 30:
         return keys, keys.shape
-    if stay(backend, table, keys, "int"):
+    if on_device(backend, table, keys, "int"):
         return keys.long().contiguous().view(-1), tuple(keys.shape)
     return as_keys(keys, backend.status.table(table).key_type)[:2]
 
@@ -49,9 +49,9 @@ def bags(
     backend: Backend, table: str, size: int, shape: Shape, offsets: Any, weights: Any
 ) -> tuple[Values, "Values | None"]:
     """If only their values could be wrong, they stay on the device: it checks them with no wait."""
-    if stay(backend, table, offsets, "int") and offsets.ndim == 1 and len(offsets):
+    if on_device(backend, table, offsets, "int") and offsets.ndim == 1 and len(offsets):
         if weights is None:
             return offsets.long().contiguous(), None
-        if stay(backend, table, weights, "float") and weights.shape == shape:
+        if on_device(backend, table, weights, "float") and weights.shape == shape:
             return offsets.long().contiguous(), weights.detach().float().contiguous()
     return checked_bags(size, shape, offsets, weights)

@@ -12,7 +12,7 @@ from embertier.kernels.layout import RECORD_HEAD, Array
 from embertier.store.engine import Engine
 from embertier.store.files.manifest import IDS, ROWS
 from embertier.store.files.segment import keys_in, row_addresses, stamps_in
-from embertier.store.tiers.column import Change, Changes, Column
+from embertier.store.tiers.column import Change, Column, FeedBatch
 from embertier.store.upkeep.recoding import Draft
 
 
@@ -31,12 +31,12 @@ class Records:
     def row_width(self, table: str, role: str) -> int:
         return self._column(table, role).row_width
 
-    def changes(self, table: str, role: str, since: int) -> Iterator[Changes]:
+    def changes(self, table: str, role: str, since: int) -> Iterator[FeedBatch]:
         """Of a reader. Each batch overwrites the one before."""
         column = self._column(table, role)
         for batch in column.disk.scan(since):
             rows = batch[:, RECORD_HEAD:][:, : column.row_width]
-            yield Changes(keys_in(batch), rows, stamps_in(batch) & 1 == 1)
+            yield FeedBatch(keys_in(batch), rows, stamps_in(batch) & 1 == 1)
 
     def write(self, table: str, role: str, keys: Array, rows: Array | None) -> None:
         """With no rows, this deletes the keys."""

@@ -12,7 +12,7 @@ from embertier.kernels.layout import Array
 from embertier.store import ids, tables
 from embertier.store.engine import Engine
 from embertier.store.files.manifest import IDS
-from embertier.store.tiers.column import Changes
+from embertier.store.tiers.column import FeedBatch
 from embertier.store.tiers.tier import Fetched, Values
 
 
@@ -73,5 +73,5 @@ class LocalRows:
     def scan(self, table: str) -> Iterator[tuple[Array, Array]]:
         return tables.scan(self._engine, table)
 
-    def changes(self, table: str, since: int) -> Iterator[Changes]:
+    def changes(self, table: str, since: int) -> Iterator[FeedBatch]:
         return tables.changes(self._engine, table, since)

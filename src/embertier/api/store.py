@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from embertier.api import reads, values
 from embertier.api.backend import Backend
-from embertier.api.local import LocalBackend
+from embertier.api.local import NO_PICKLE, LocalBackend
 from embertier.api.table import Table
 from embertier.errors import BadTypeError, BadValueError
 from embertier.store.options import Opening, Options, PlacementArgument
@@ -84,6 +84,9 @@ class Store:
         """Release the folder and the memory. With pending writes it raises, and keeps them."""
         self._backend.close(discard=False)
 
+    def __reduce__(self) -> NoReturn:
+        raise BadTypeError(NO_PICKLE)
+
     def __repr__(self) -> str:
         state = f"version {self.version}, tables {list(self)}" if self._status.is_open else "closed"
         return f"<Store {str(self.path)!r}: {state}>"
@@ -109,6 +112,10 @@ class Store:
 
     def __getitem__(self, name: str) -> Table:
         return Table(self._backend, self._status.table(name).name)
+
+    def _known(self, table: str) -> str:
+        with self._backend.checking():
+            return self._status.table(table).name
 
     def __contains__(self, name: object) -> bool:
         return name in list(self)
@@ -154,7 +161,7 @@ class Store:
 
     def drop_table(self, name: str) -> None:
         """Remove a table. Like any write, this can be rolled back until it is committed."""
-        self._backend.drop_table(name)
+        self._backend.drop_table(self._known(name))
 
     def create_index(
         self, name: str, metric: str = "dot", attributes: Any = None, *, exist_ok: bool = False
@@ -181,12 +188,12 @@ class Store:
         """A table's search index."""
         from embertier.api.index import Index
 
-        self._backend.indexes.load((table := self[name]).name)
-        return Index(table)
+        self._backend.indexes.load(self._known(name))
+        return Index(self[name])
 
     def drop_index(self, name: str) -> None:
         """Remove a table's index and its attributes. This too can be rolled back."""
-        self._backend.indexes.drop(self[name].name)
+        self._backend.indexes.drop(self._known(name))
 
     def lookup(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         """`Table.lookup` for many tables in one call, which sees one version of them all.

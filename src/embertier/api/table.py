@@ -123,7 +123,7 @@ class Table:
         with self._backend.writing():
             checked, dim = as_keys(keys, self.key_type), self.dim
             shape = (*checked.shape, dim)
-            stays = reads.stay(self._backend, self._name, rows, "float32")
+            stays = reads.on_device(self._backend, self._name, rows, "float32")
             if stays and rows.shape == shape and rows.isfinite().all():
                 rows = rows.detach().contiguous()
             else:
@@ -157,4 +157,5 @@ class Table:
         A key comes once, as the last commit has it. Raises ResyncError if deletions that old are
         no longer kept; `since=0` always works.
         """
-        return self._rows.changes(self._name, whole_number(since, "since", 0, 2**62))
+        batches = self._rows.changes(self._name, whole_number(since, "since", 0, 2**62))
+        return (batch[:] for batch in batches)  # as plain tuples

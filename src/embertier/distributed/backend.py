@@ -70,7 +70,7 @@ class ShardedBackend:
         self.all("create", info, kind, self.shard.new_uid())
 
     def drop_table(self, table: str) -> None:
-        self.all("local", "drop_table", self.status.table(table).name)
+        self.all("local", "drop_table", table)
 
     def commit(self, meta: Meta, files: Files, tag: str | None) -> int:
         """The first rank's `meta` and files count."""

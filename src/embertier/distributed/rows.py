@@ -14,7 +14,7 @@ from embertier.distributed.messages import Mail
 from embertier.distributed.shard import LocalShard
 from embertier.distributed.training import ShardedTraining
 from embertier.kernels.layout import ABSENT, Array
-from embertier.store.tiers.column import Changes
+from embertier.store.tiers.column import FeedBatch
 from embertier.store.tiers.tier import Fetched, Values
 from embertier.train.bags import Bags
 from embertier.train.passes import Call
@@ -116,5 +116,5 @@ class ShardedRows:
     def scan(self, table: str) -> Iterator[tuple[Array, Array]]:
         return self._share_of(table, self._local.rows.scan(table))
 
-    def changes(self, table: str, since: int) -> Iterator[Changes]:
-        return map(Changes._make, self._share_of(table, self._local.rows.changes(table, since)))
+    def changes(self, table: str, since: int) -> Iterator[FeedBatch]:
+        return map(FeedBatch._make, self._share_of(table, self._local.rows.changes(table, since)))

@@ -12,7 +12,7 @@ from embertier.store import ids
 from embertier.store.engine import Engine
 from embertier.store.files.manifest import IDS
 from embertier.store.files.runs import RunSet
-from embertier.store.tiers.column import HIT_TIERS, Change, Changes, LiveTable, TableStats
+from embertier.store.tiers.column import HIT_TIERS, Change, FeedBatch, LiveTable, TableStats
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -72,7 +72,7 @@ def scan(engine: Engine, name: str) -> Iterator[tuple[Array, Array]]:
     )
 
 
-def changes(engine: Engine, name: str, since: int) -> Iterator[Changes]:
+def changes(engine: Engine, name: str, since: int) -> Iterator[FeedBatch]:
     with engine.catalog.writing:
         column, version = engine.catalog.table(name).rows, engine.catalog.version
         state = column.state

@@ -113,7 +113,7 @@ def check_topic(topic: object) -> str:
     return topic
 
 
-def own_topic(store_id: str) -> str:
+def default_topic(store_id: str) -> str:
     return f"embertier.{store_id}"
 
 

@@ -106,7 +106,7 @@ class Publisher(AbstractContextManager["Publisher"]):
         self.topic = kafka.check_topic(
             hps_topic(hps, "")
             if hps
-            else topic or kafka.own_topic(self._store._backend.status.store_id)
+            else topic or kafka.default_topic(self._store._backend.status.store_id)
         )
         newest = self._store.version
         self._since = None if since is None else whole_number(since, "since", 0, newest)

@@ -89,7 +89,7 @@ class Subscriber(AbstractContextManager["Subscriber"]):
                 "an empty store does not know its source; start from a snapshot, or name the topic"
             )
         self.topic = kafka.check_topic(
-            topic or kafka.own_topic(source or store._backend.status.store_id)
+            topic or kafka.default_topic(source or store._backend.status.store_id)
         )
         self._counts, self._lag, self._log_at = Counter[str](), 0.0, 0.0
         self._alarm: Error | None = None

@@ -32,7 +32,7 @@ class Workers:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._pool = ThreadPoolExecutor(max(threads - 1, 1), "embertier-worker")
-        self._helpers: list[Future[None]] = []
+        self._polling: list[Future[None]] = []
         self._record = np.zeros(parallel.FIELDS, np.int64)
         self._address: int = self._record.ctypes.data
         self._record[parallel.PIECES] = _PIECES_PER_THREAD * threads
@@ -41,9 +41,9 @@ class Workers:
         """The first argument of a shared kernel. One thread is woken for each `grain` of `size`."""
         if size < 2 * grain or self.threads < 2:
             return 0
-        helpers = [helper for helper in self._helpers if not helper.done()]
-        wanted = min(self.threads, size // grain) - 1 - len(helpers)
-        self._helpers = helpers + [start(self._pool, self._help) for _ in range(wanted)]
+        polling = [worker for worker in self._polling if not worker.done()]
+        wanted = min(self.threads, size // grain) - 1 - len(polling)
+        self._polling = polling + [start(self._pool, self._help) for _ in range(wanted)]
         return self._address
 
     def each(self, work: Callable[[T], None], jobs: Sequence[T]) -> None:

@@ -58,7 +58,7 @@ class TableStats(TypedDict):
     segments: int
 
 
-class Changes(NamedTuple):
+class FeedBatch(NamedTuple):
     """A batch of the change feed."""
 
     keys: Array
@@ -143,10 +143,10 @@ class Column:
         stored = self.encode(np.arange(len(rows)), np.ascontiguousarray(rows))
         return self.decode(row_addresses(stored))
 
-    def decode_records(self, batch: Array) -> Changes:
+    def decode_records(self, batch: Array) -> FeedBatch:
         deleted = (stamps_in(batch) & 1).astype(bool)
         sources = found_addresses(batch, ~deleted, RECORD_HEAD)
-        return Changes(keys_in(batch), self.decode(sources), deleted)
+        return FeedBatch(keys_in(batch), self.decode(sources), deleted)
 
     def decode(self, sources: Array) -> Array:
         """The float32 rows at some addresses."""

@@ -1,7 +1,8 @@
 """The tier seam: how a lookup and a step meet the GPU, RAM, Redis and disk.
 
 The tiers form a chain, closest first, and each asks the next for what it lacks. All four can be
-read. The GPU and RAM are also caches: a lookup or a step begins at a column's closest one.
+read. The GPU and RAM are also caches: a lookup begins at its column's closest one, and a step,
+which has many columns, at the store's first.
 """
 
 from collections.abc import Callable, Sequence

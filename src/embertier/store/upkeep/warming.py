@@ -22,7 +22,7 @@ _MAX_WAITING = 64
 _STEP_BYTES = 8 << 20
 _PIECE_BYTES, _LEAST_PIECE = 512 << 10, 512  # large buffers would stay in this thread's heap
 _ATTEMPTS = 4  # to read rows while their files keep changing
-_ALONE = Workers(1)  # the helpers are for calls that someone waits for
+_ALONE = Workers(1)  # the other workers are for calls that someone waits for
 
 
 class Warmer:
