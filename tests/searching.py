@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 
+import embertier as et
 from benchmarks import items
 from embertier.api import requests
 from embertier.api.keys import is_tensor
@@ -58,7 +59,7 @@ def by_int8_alone(index, queries, k):
     )
     request.rescore = False
     device = queries.device if is_tensor(queries) else None
-    return index._hits(index._indexes.search(index.table.name, request, device), device)
+    return et.Hits(index._indexes.search(index.table.name, request, device), index.table, device)
 
 
 def topics(seed=0):
