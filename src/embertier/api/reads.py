@@ -23,6 +23,8 @@ def like(keys: Any, result: Any) -> Any:
 
 def shaped(keys: Any, shape: Shape, rows: Any) -> Any:
     """Rows [n, dim] in the shape and of the kind of their keys."""
+    if type(keys) is type(rows) is np.ndarray and len(shape) == 1:
+        return rows
     return like(keys, rows if len(shape) == 1 else rows.reshape(*shape, rows.shape[1]))
 
 
