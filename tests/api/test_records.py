@@ -3,14 +3,16 @@
 import pytest
 
 import embertier as et
-from embertier.stream.outgoing import Outgoing
-from embertier.stream.sending import Refused
 from tests.expected import fill
 
 KAFKA_FRAMING_BYTES = 61 + 36  # of a batch, and at most of its one record
 
 
 def test_the_last_message_of_a_publish_is_measured_as_kafka_will_measure_it(path):
+    pytest.importorskip("confluent_kafka")
+    from embertier.stream.outgoing import Outgoing
+    from embertier.stream.sending import Refused
+
     with et.open(path) as store:
         fill(store, "t", [1])
         store.commit({"words": "x" * 5000})
