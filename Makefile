@@ -10,10 +10,6 @@ LOWEST_TESTS ?= tests/api tests/cli/test_commands.py tests/cli/test_file_flags.p
 # It is installed without its dependencies, since it asks for the CUDA build of FBGEMM.
 TORCHREC := torchrec==1.8.0
 
-# Numba's cache misses an edit to a function that a kernel inlines from another file.
-KERNELS := $(shell cat src/embertier/kernels/layout.py src/embertier/kernels/cpu/*.py | cksum | cut -d' ' -f1)
-export NUMBA_CACHE_DIR := $(CURDIR)/.cache/numba-$(KERNELS)
-
 .PHONY: demo test test-slow test-all test-lowest triton-check lint bench large soak gpu-check
 
 demo: .venv/has-demo

@@ -74,7 +74,6 @@ def demo(
         from embertier.cli.story import tell as run
     except ImportError:  # an extra is missing
         run = _look_up
-    output.note("The first run on a machine also compiles the kernels.")
     with tempfile.TemporaryDirectory(prefix="embertier-demo-") as folder:
         result, lines = run(Path(folder), ram=budget, gpu=gpu, threads=threads)
     output.show(as_json, {"ram_bytes": budget, **result}, *lines)

@@ -14,6 +14,7 @@ import typer
 
 import embertier
 from embertier.cli import (
+    compiling,
     demo,
     files,
     planning,
@@ -57,6 +58,7 @@ app.command()(train.predict)
 app.command()(retrieve.recommend)
 app.command()(serve.serve)
 app.command()(streams.publish)
+app.command()(compiling.warm_up)
 for command in (
     *(planning.plan, planning.sweep, planning.compress),
     *(upkeep.info, upkeep.verify, upkeep.compact),
@@ -92,6 +94,7 @@ def main() -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     # Full collections, while torch is imported and at the exit, would add over a second.
     gc.set_threshold(700, 10, 200)
+    compiling.announce(sys.argv[1:2] == ["warm-up"])
     try:
         with ranks.quiet_unless_first():
             app(prog_name="embertier")

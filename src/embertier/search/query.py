@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from embertier.kernels.cpu import scan, select
-from embertier.kernels.cpu.checks import address
 from embertier.kernels.layout import LANES, Array
 from embertier.search.part import Part, blocks_for
 from embertier.search.view import View
@@ -96,7 +95,7 @@ def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, k
     taken = np.ndarray((size, lists), np.int32, work, 20 * cell)
     hopes = np.ndarray(lists, np.float32, work, 24 * cell)
     booked = np.ndarray(lists, np.int32, work, 24 * cell + 4 * lists)
-    masks = np.array([address(mask) for mask in task.masks])
+    masks = np.array([mask.ctypes.data for mask in task.masks])
     excluded = (_NONE, _NONE) if task.excluded is None else (task.excluded, task.cuts)
     buffers = work[24 * cell + 8 * lists :]
     select.equip(queries, places, (task.z, masks, task.which, *excluded), task.k, kept, buffers)

@@ -47,15 +47,14 @@ class Lookup(Operation):
             )
         if self._threshold is not None and call.outputs and "SKIPPED" not in call.outputs:
             call.outputs.append("SKIPPED")  # never unsaid
-        parts, stop, size_bytes, is_warm = {}, 0, 0, True
+        parts, stop, size_bytes = {}, 0, 0
         for name, size in zip(names, sizes, strict=True):
             if size:
                 table, start, stop = self.served.status.table(name), stop, stop + size
                 parts[name] = _int64_keys(keys[start:stop], table.key_type)
                 size_bytes += 4 * size * table.dim
-                is_warm &= table.dtype in self.served.warm_dtypes
         work_bytes = size_bytes + (scratch_bytes := KEY_BYTES * len(keys))
-        is_long = work_bytes > BATCH_BYTES or not is_warm
+        is_long = work_bytes > BATCH_BYTES
         return Job(call.claim, None, parts, size_bytes, scratch_bytes, work_bytes, is_long)
 
     def run(self, jobs: Sequence[Job]) -> list[Outputs]:
@@ -144,7 +143,7 @@ class Pool(Operation):
         given, row_bytes = (table, mode, keys, lengths, weights), 4 * table.dim
         size_bytes, scratch_bytes = row_bytes * len(lengths), KEY_BYTES * (len(keys) + len(lengths))
         work_bytes = size_bytes + row_bytes * len(keys) + scratch_bytes
-        is_long = work_bytes > BATCH_BYTES or table.dtype not in self.served.warm_dtypes
+        is_long = work_bytes > BATCH_BYTES
         return Job(call.claim, group, given, size_bytes, scratch_bytes, work_bytes, is_long)
 
     def run(self, jobs: Sequence[Job]) -> list[Outputs]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from embertier import distributed
 from embertier.errors import BadValueError
+from embertier.kernels.cpu.jit import load_kernels
 from embertier.serve.settings import Model
 from embertier.serve.worker import STOPS, share_of
 from embertier.store.files.shards import MANIFEST
@@ -30,6 +31,7 @@ def follow(model: Model) -> None:
     store, stop, feeding = open_shards(model), threading.Event(), None
     for number in STOPS:  # the first rank drains, and needs this one until it has
         signal.signal(number, signal.SIG_IGN)
+    load_kernels(training=False, backwards=True)
     if model.brokers and os.environ.get("LOCAL_RANK") == "0":
         from embertier.serve.updates import feeder_of
 

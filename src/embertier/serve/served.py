@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from embertier.api.keys import hash_keys
 from embertier.api.store import Store
 from embertier.errors import Error
 from embertier.serve.loading import Trained
@@ -36,7 +35,6 @@ class Served:
         self.trained, self.turns = Trained(model.name, store), Turns()
         self.failures = 0
         self.hits_before: dict[str, dict[str, int]] = {}  # those of warming up
-        self.warm_dtypes: set[str] = set()  # whose kernels are loaded
         self._problem, self._retry_at = "", math.inf
         store._backend.indexes.land_within(
             partial(self.turns.without, Kind.SEARCH, Kind.PREDICTION, Kind.POOL)
@@ -73,12 +71,11 @@ class Served:
             return read(), self.store.version
 
     def warm(self) -> None:
-        """Load the hot rows, the indexes and the models, and the kernels that they need."""
+        """Load the models, the hot rows and the indexes."""
         store = self.store
         self.trained.load()
-        hash_keys(["a string"])
-        for name in store:
-            self._load_kernels(name)
+        for name in store if self.status.options.gpu_bytes else ():
+            self._load_gpu_kernels(name)
         if self.model.warm_share:
             from embertier.compat.hps_stores import preload
 
@@ -92,11 +89,10 @@ class Served:
             seconds = (self.model.ranks or {}).get("timeout", _RANK_TIMEOUT_SECONDS)
             self._shards.all("timeout", seconds)
 
-    def _load_kernels(self, name: str) -> None:
+    def _load_gpu_kernels(self, name: str) -> None:
         for keys, _ in islice((table := self.store[name]).scan(), 1):
             table.find(keys[:1])
             table.pool(keys[:1], [0, 1])
-            self.warm_dtypes.add(table.dtype)
 
     def follow(self) -> None:
         """Move to the newest commit. If that cannot be read, the old one is served on."""
@@ -127,6 +123,6 @@ class Served:
                     self._retry_at = time.monotonic() + _RETRY_SECONDS
                     self.trained.load()
                     self._retry_at = math.inf
-        for name in status.names if status.version is not before else ():
-            if status.table(name).dtype not in self.warm_dtypes:
-                self._load_kernels(name)
+        for name in status.names if status.options.gpu_bytes else ():
+            if name not in before.tables:
+                self._load_gpu_kernels(name)

@@ -6,6 +6,7 @@ import signal
 import threading
 from pathlib import Path
 
+from embertier.kernels.cpu.jit import load_kernels
 from embertier.serve.metrics import Metrics
 from embertier.serve.settings import Model, Settings
 from embertier.serve.status import StatusFiles
@@ -21,6 +22,7 @@ def feeder_of(model: Model) -> Feeder:
 def feed(settings: Settings, status_files: StatusFiles) -> None:
     with contextlib.suppress(AttributeError, OSError):  # its fair share, but never a request's turn
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    load_kernels(training=False, backwards=True)  # the server is not ready before the first post
     stop, metrics, asked = threading.Event(), Metrics(status_files, "updates"), list[int]()
     for stop_signal in STOPS:
         signal.signal(stop_signal, lambda number, _: asked.append(number))

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import grpc
 
 from embertier.api.store import Store
 from embertier.errors import BadValueError
+from embertier.kernels.cpu.jit import load_kernels
 from embertier.serve.connections import http_server
 from embertier.serve.http import Application
 from embertier.serve.metrics import Metrics
@@ -104,6 +106,7 @@ async def work(
     threads: list[threading.Thread] = []
 
     async def warm_up() -> None:
+        await _in_background(partial(load_kernels, training=False, backwards=number % 2 == 1))
         for served in stores:
             await _in_background(served.warm)
             threads.append(_every(_FOLLOW_SECONDS, served.follow, stop))
@@ -155,7 +158,7 @@ async def _until(stopped: asyncio.Future[Any], work: Awaitable[None]) -> bool:
     return not stopped.done()
 
 
-def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
+def _in_background(work: Callable[[], object]) -> asyncio.Future[None]:
     """On a thread that does not keep the process alive."""
     done: Future[None] = Future()
     done.set_running_or_notify_cancel()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu import bags
-from embertier.kernels.cpu.checks import address, largest
+from embertier.kernels.cpu.checks import largest
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import MAX_GRADIENT, Array
 
@@ -75,9 +75,9 @@ class RowGradients:
     def addresses(self) -> tuple[int, int, int, int]:
         """Their fields in a step's job. They are on the host."""
         if not isinstance(values := self._values, Terms):
-            return address(values), 0, 0, 0
-        scales = address(values.scales) if len(values.scales) else 0
-        return 0, address(values.ends), address(values.terms), scales
+            return values.ctypes.data, 0, 0, 0
+        scales = values.scales.ctypes.data if len(values.scales) else 0
+        return 0, values.ends.ctypes.data, values.terms.ctypes.data, scales
 
     def is_finite(self) -> Any:
         """A bool, or a tensor of one that does not make the host wait for its device yet."""

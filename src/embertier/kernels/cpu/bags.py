@@ -12,6 +12,7 @@ import numpy as np
 
 from embertier.kernels.cpu import vector
 from embertier.kernels.cpu.ahead import AHEAD, ask_for_starts, ask_past_start
+from embertier.kernels.cpu.arrays import Floats1D, Floats2D, Floats3D, Ints1D, Ints2D
 from embertier.kernels.cpu.decode import form_of, is_streamed, plain_form, pool_bag
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype
 from embertier.kernels.cpu.machine import address_of, at, keep_loops_rolled, prefetch_far
@@ -26,15 +27,15 @@ def pool(dtype: int) -> Callable[..., int]:
         threads: int,
         start: int,
         stop: int,
-        job: Array,
-        rows: Array,
-        inverse: Array,
-        sources: Array,
-        offsets: Array,
-        weights: Array,
+        job: Ints1D,
+        rows: Ints1D,
+        inverse: Ints1D,
+        sources: Ints1D,
+        offsets: Ints1D,
+        weights: Floats1D,
         mean: bool,
         all_found: bool,
-        out: Array,
+        out: Floats3D,
     ) -> int:
         """A shared kernel over the bags. `rows` has addresses, and `sources` is int64 scratch."""
         if threads:
@@ -72,15 +73,15 @@ def _scale(weights: Array, i: int, mean: bool, length: int) -> Any:
 
 @kernel
 def list_terms(
-    inverse: Array,
-    repeats: Array,
-    offsets: Array,
-    weights: Array,
+    inverse: Ints1D,
+    repeats: Ints1D,
+    offsets: Ints1D,
+    weights: Floats1D,
     mean: bool,
-    gradients: Array,
-    ends: Array,
-    terms: Array,
-    scales: Array,
+    gradients: Floats3D,
+    ends: Ints1D,
+    terms: Ints1D,
+    scales: Floats1D,
 ) -> None:
     """List what `sum_gradients` would add up, so that a step can do so with no buffer in between.
 
@@ -104,7 +105,7 @@ def list_terms(
 
 
 @kernel
-def sum_terms(ends: Array, terms: Array, scales: Array, out: Array) -> None:
+def sum_terms(ends: Ints1D, terms: Ints1D, scales: Floats1D, out: Floats2D) -> None:
     """Add up what `list_terms` gave, into out [rows, dim]."""
     form, factors = plain_form(out.shape[1]), address_of(scales) if len(scales) else 0
     for row in range(len(out)):
@@ -129,13 +130,13 @@ def sum_gradients(
     threads: int,
     start: int,
     stop: int,
-    parts: Array,
-    inverse: Array,
-    offsets: Array,
-    weights: Array,
+    parts: Ints2D,
+    inverse: Ints1D,
+    offsets: Ints1D,
+    weights: Floats1D,
     mean: bool,
-    gradients: Array,
-    out: Array,
+    gradients: Floats3D,
+    out: Floats2D,
 ) -> int:
     """A shared kernel over tables, which adds each row's gradients in order into out [rows, dim].
 

@@ -4,18 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu.arrays import Floats2D, Ints1D
 from embertier.kernels.cpu.codes import PART
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.lanes import count_bits, counting_from, store_chosen
 from embertier.kernels.cpu.machine import address_of, at, record
 from embertier.kernels.cpu.vector import load_float32, store, zeros64
-from embertier.kernels.layout import LANES, Array
+from embertier.kernels.layout import LANES
 
 STAGE_LANES = 3 * LANES
 
 
 @kernel
-def set_bits(bits: Array, positions: Array, value: bool) -> None:
+def set_bits(bits: Ints1D, positions: Ints1D, value: bool) -> None:
     """In an int64 bitmap. Positions below 0 are passed over."""
     for position in positions:
         if position >= 0:
@@ -25,7 +26,7 @@ def set_bits(bits: Array, positions: Array, value: bool) -> None:
 
 
 @kernel
-def survey(bits: Array, filled: Array) -> tuple[int, int, float]:
+def survey(bits: Ints1D, filled: Ints1D) -> tuple[int, int, float]:
     """The set bits: all, and those in the blocks of `filled`; and their scatter over those blocks.
 
     That is the sum of squares of what each block has beyond its fair share.
@@ -57,7 +58,7 @@ def _emit(stage: int, target: Any, block: int, rows: int, norms: Any) -> None:
 
 
 @kernel
-def extract(source: int, bits: Array, target: int, stage: Array) -> None:
+def extract(source: int, bits: Ints1D, target: int, stage: Floats2D) -> None:
     """Pack the rows of a bitmap into the same lists of another part, and note their origins.
 
     `stage` is float32 [quads + 2, STAGE_LANES].

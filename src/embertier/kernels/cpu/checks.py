@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from embertier.kernels.cpu.arrays import Floats1D, Ints1D
 from embertier.kernels.cpu.jit import kernel
 from embertier.kernels.cpu.machine import address_of, at, bits_float
-from embertier.kernels.layout import INFINITY_BITS, Array
+from embertier.kernels.layout import INFINITY_BITS
 
 
 @kernel
-def first_not_finite(values: Array) -> int:
+def first_not_finite(values: Floats1D) -> int:
     """The index of the first NaN or infinity among flat float32 values, or -1."""
     bits = at(address_of(values), np.int32)
     for start in range(0, len(values), 1024):
@@ -24,7 +25,7 @@ def first_not_finite(values: Array) -> int:
 
 
 @kernel
-def largest(values: Array) -> float:
+def largest(values: Floats1D) -> float:
     """The greatest size among flat float32 values. It is NaN if any of them is."""
     bits, most = at(address_of(values), np.int32), np.int32(0)
     for i in range(len(values)):
@@ -33,22 +34,10 @@ def largest(values: Array) -> float:
 
 
 @kernel
-def are_offsets(offsets: Array, size: int) -> bool:
+def are_offsets(offsets: Ints1D, size: int) -> bool:
     """Whether int64 values go from 0 to `size` and never fall."""
     rising = len(offsets) > 0 and offsets[0] == 0 and offsets[-1] == size
     values = at(address_of(offsets), np.int64)
     for i in range(1, len(offsets)):
         rising &= values[i - 1] <= values[i]
     return bool(rising)
-
-
-@kernel
-def address(values: Array) -> int:
-    """Several times faster than `values.ctypes.data`."""
-    return int(address_of(values))
-
-
-@kernel
-def to_cache_line(values: Array) -> int:
-    """The index of the first float32 that starts a cache line."""
-    return int((-address_of(values) & 63) >> 2)

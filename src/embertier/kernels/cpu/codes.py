@@ -3,11 +3,12 @@
 A *part* is the address of a PART record. Row-major codes are int8 [n, 4 * quads].
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from embertier.kernels.cpu import machine
+from embertier.kernels.cpu.arrays import Blocks, Codes, Floats1D, Floats2D, Ints1D
 from embertier.kernels.cpu.hashing import cache_hash
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.lanes import at_least, dots, highest
@@ -24,6 +25,7 @@ PART = np.dtype(
 )
 _LEAST_SCALE = 2.0**-100  # it is still a normal float32 once it is shrunk
 _ASSIGN_ROWS = 128
+Lists = Annotated[Array, np.int32, 1]  # the number of each row's list
 
 
 @inline
@@ -67,7 +69,7 @@ def excess_of(codes: int, quads: int) -> int:
 
 
 @kernel
-def quantise(rows: Array, unit: bool, codes: Array, scales: Array, norms: Array) -> None:
+def quantise(rows: Floats2D, unit: bool, codes: Codes, scales: Floats1D, norms: Floats1D) -> None:
     """From finite float32 rows [n, dim]. A row is within half its scale of scale * codes."""
     dim = rows.shape[1]
     for i in range(len(rows)):
@@ -77,7 +79,7 @@ def quantise(rows: Array, unit: bool, codes: Array, scales: Array, norms: Array)
 
 
 @kernel
-def place(codes: Array, picks: Array, positions: Array, blocks: Array) -> None:
+def place(codes: Codes, picks: Ints1D, positions: Ints1D, blocks: Blocks) -> None:
     """Write row-major codes[picks] at their positions in uint8 blocks [n, quads, LANES, 4]."""
     quads = blocks.shape[1]
     for i in range(len(picks)):
@@ -93,7 +95,13 @@ def place(codes: Array, picks: Array, positions: Array, blocks: Array) -> None:
 
 @kernel
 def assign(
-    threads: int, start: int, stop: int, codes: Array, guide: Any, work: Array, nearest: Array
+    threads: int,
+    start: int,
+    stop: int,
+    codes: Codes,
+    guide: tuple[Blocks, Floats1D, int],
+    work: Floats1D,
+    nearest: Lists,
 ) -> int:
     """A shared kernel: the centre with the highest product for each row of codes.
 
@@ -121,7 +129,9 @@ def assign(
 
 
 @kernel
-def add_directions(codes: Array, lists: Array, sums: Array, counts: Array) -> None:
+def add_directions(
+    codes: Codes, lists: Lists, sums: Annotated[Array, np.float64, 2], counts: Ints1D
+) -> None:
     """Add each row that is not zero, at unit length, to the float64 sum and count of its list."""
     width = codes.shape[1]
     for i in range(len(codes)):
@@ -137,7 +147,7 @@ def add_directions(codes: Array, lists: Array, sums: Array, counts: Array) -> No
 
 
 @kernel
-def group(lists: Array, ends: Array, members: Array) -> None:
+def group(lists: Lists, ends: Ints1D, members: Ints1D) -> None:
     """List the rows by their list. `ends` comes in as where each list starts."""
     for i in range(len(lists)):
         members[ends[lists[i]]] = i
@@ -161,7 +171,7 @@ def _ask_for_cell(part: Any, keys: Array, i: int) -> None:
 
 
 @kernel
-def enter(part: int, keys: Array, positions: Array) -> None:
+def enter(part: int, keys: Ints1D, positions: Ints1D) -> None:
     """Give positions to distinct keys that have none."""
     fields = record(part, PART)
     for i in range(len(keys)):
@@ -171,7 +181,7 @@ def enter(part: int, keys: Array, positions: Array) -> None:
 
 
 @kernel
-def locate(part: int, keys: Array, positions: Array) -> None:
+def locate(part: int, keys: Ints1D, positions: Ints1D) -> None:
     """Each key's position, or -1."""
     fields = record(part, PART)
     for i in range(len(keys)):

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu.arrays import Bytes2D, Floats2D
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, bits_float, float_bits
 from embertier.kernels.cpu.vector import first, load_float16, zeros1
-from embertier.kernels.layout import BFLOAT16, FLOAT16, INFINITY_BITS, INT8, Array
+from embertier.kernels.layout import BFLOAT16, FLOAT16, INFINITY_BITS, INT8
 
 _FLOAT16_OVERFLOW = 65520.0  # the least value that rounds to infinity
 
@@ -94,7 +95,7 @@ def _encode_int4(row: Any, dim: int, target: int) -> bool:
 
 
 @kernel
-def encode(dtype: int, rows: Array, out: Array) -> int:
+def encode(dtype: int, rows: Floats2D, out: Bytes2D) -> int:
     """Encode finite float32 rows [n, dim] into zeroed uint8 [n, row_bytes].
 
     `dtype` is not FLOAT32. Returns the first row that overflows it, or -1.

@@ -10,6 +10,7 @@ import numpy as np
 
 from embertier.kernels.cpu import machine
 from embertier.kernels.cpu.ahead import keep_ahead
+from embertier.kernels.cpu.arrays import Bools1D, Bytes2D, Ints1D, Ints2D
 from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel, outline
 from embertier.kernels.cpu.machine import address_of, at, minus, prefetch_far, read_word, record
@@ -65,7 +66,7 @@ def _candidate(part: Any, key_hash: int, start: int) -> int:
 
 
 @kernel
-def mark_parts(parts: int, bounds: Array, keys: Array, needed: Array) -> None:
+def mark_parts(parts: int, bounds: Ints1D, keys: Ints1D, needed: Bools1D) -> None:
     """Set bool needed[p] for each part that a search for these keys may read."""
     for run in range(len(bounds) - 1):
         for key in keys:
@@ -165,12 +166,12 @@ def read(
     start: int,
     stop: int,
     parts: int,
-    bounds: Array,
-    keys: Array,
-    located: Array,
-    rows: Array,
-    found: Array,
-    status: Array,
+    bounds: Ints1D,
+    keys: Ints1D,
+    located: Ints2D,
+    rows: Bytes2D,
+    found: Bools1D,
+    status: Ints1D,
 ) -> int:
     """A shared kernel that copies the keys' rows into uint8 `rows`, and sets bool `found`.
 
@@ -203,12 +204,18 @@ def read(
 
 
 @kernel
-def locate(parts: int, bounds: Array, keys: Array, homes: Array, numbers: Array) -> None:
+def locate(parts: int, bounds: Ints1D, keys: Ints1D, homes: Ints1D, numbers: Ints1D) -> None:
     _locate(parts, bounds, keys, homes, numbers)
 
 
 @kernel
-def accept(copies: Array, places: Array, keys: Array, picks: Array, answers: Any) -> None:
+def accept(
+    copies: Bytes2D,
+    places: Ints1D,
+    keys: Ints1D,
+    picks: Ints1D,
+    answers: tuple[Bytes2D, Bools1D, Bools1D],
+) -> None:
     """Take uint8 copies of the located records of keys[picks], if they are sound and of that key.
 
     `places` are as `is_sound` takes them, and `answers` is (rows, found, settled).

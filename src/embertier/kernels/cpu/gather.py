@@ -17,6 +17,7 @@ import numpy as np
 from embertier.kernels import layout
 from embertier.kernels.cpu import index
 from embertier.kernels.cpu.ahead import AHEAD, ask_for_rest, ask_for_starts
+from embertier.kernels.cpu.arrays import Floats1D, Ints1D, Ints2D
 from embertier.kernels.cpu.decode import decode_row, form_of, is_streamed, pool_bag
 from embertier.kernels.cpu.index import BUCKETS_AHEAD, CACHE, aim, count_of, slot_of
 from embertier.kernels.cpu.jit import inline, kernel_per_dtype, outline
@@ -78,10 +79,10 @@ def lookup(dtype: int) -> Callable[..., int]:
         start: int,
         stop: int,
         state: int,
-        jobs: Array,
-        keys: Array,
-        sources: Array,
-        out: Array,
+        jobs: Ints2D,
+        keys: Ints1D,
+        sources: Ints1D,
+        out: Floats1D,
     ) -> int:
         """Decode the cached rows of keys[start:stop] into flat float32 `out`.
 
@@ -125,7 +126,13 @@ def lookup(dtype: int) -> Callable[..., int]:
 @kernel_per_dtype
 def decode(dtype: int) -> Callable[..., int]:
     def run(
-        threads: int, start: int, stop: int, job: Array, sources: Array, places: Array, out: Array
+        threads: int,
+        start: int,
+        stop: int,
+        job: Ints1D,
+        sources: Ints1D,
+        places: Ints1D,
+        out: Floats1D,
     ) -> int:
         """Decode the row at each address in `sources` into row places[i] of flat float32 `out`."""
         if threads:
@@ -148,13 +155,13 @@ def pool(dtype: int) -> Callable[..., int]:
         first: int,
         last: int,
         state: int,
-        job: Array,
-        keys: Array,
-        sources: Array,
-        offsets: Array,
-        weights: Array,
+        job: Ints1D,
+        keys: Ints1D,
+        sources: Ints1D,
+        offsets: Ints1D,
+        weights: Floats1D,
         mean: bool,
-        out: Array,
+        out: Floats1D,
     ) -> int:
         """Pool bags[first:last] that `offsets` cuts from the keys into flat float32 `out`.
 

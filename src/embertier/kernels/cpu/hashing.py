@@ -2,10 +2,12 @@
 
 from functools import cached_property
 from itertools import pairwise
+from typing import Annotated
 
 import numpy as np
 
 from embertier.kernels.cpu import machine
+from embertier.kernels.cpu.arrays import Bytes1D, Ints1D, Ints2D
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, minus, plus, times
 from embertier.kernels.layout import CACHE_MIX_A, CACHE_MIX_B, CACHE_SALT, ORDER_A, ORDER_B, Array
@@ -40,28 +42,30 @@ def cache_hash(column: int, key: int) -> int:
 
 
 @kernel
-def to_hashes(values: Array) -> None:
+def to_hashes(values: Ints1D) -> None:
     """Replace int64 keys with their hashes."""
     for i in range(len(values)):
         values[i] = hash_of(values[i])
 
 
 @kernel
-def to_keys(values: Array) -> None:
+def to_keys(values: Ints1D) -> None:
     """Replace int64 hashes with their keys."""
     for i in range(len(values)):
         values[i] = _fold(times(_fold(times(_fold(values[i], 33), _UNDO_B), 33), _UNDO_A), 33)
 
 
 @kernel
-def to_rows(values: Array, rows: int) -> None:
+def to_rows(values: Ints1D, rows: int) -> None:
     """Replace int64 keys with their hash, without its sign bit, modulo `rows`."""
     for i in range(len(values)):
         values[i] = (hash_of(values[i]) & 0x7FFFFFFFFFFFFFFF) % rows
 
 
 @kernel
-def _dedupe(keys: Array, bounds: Array, table: Array, results: Array) -> None:
+def _dedupe(
+    keys: Ints1D, bounds: Ints1D, table: Annotated[Array, np.uint32, 1], results: Ints2D
+) -> None:
     """`bounds` cuts the keys into parts, and ends up cutting the results into them.
 
     Whether a key is new cannot be predicted, so no branch depends on it: each key is first listed
@@ -154,7 +158,7 @@ def xxh64(text: int, size: int) -> int:
 
 
 @kernel
-def hash_strings(text: Array, offsets: Array, keys: Array) -> None:
+def hash_strings(text: Bytes1D, offsets: Ints1D, keys: Ints1D) -> None:
     """keys[i] = XXH64 with seed 0 of the uint8 text[offsets[i]:offsets[i + 1]]."""
     for i in range(len(keys)):
         keys[i] = xxh64(address_of(text) + offsets[i], offsets[i + 1] - offsets[i])

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from embertier.kernels.cpu.arrays import HitArrays, Ints1D
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, choose
-from embertier.kernels.layout import Array
 
 
 @inline
@@ -29,7 +29,7 @@ def _take(one: Any, i: int, other: Any, j: int, is_best: bool, out: Any, place: 
 
 
 @kernel
-def merge_best(given: Any, places: Array, hits: Any, spare: Any) -> None:
+def merge_best(given: HitArrays, places: Ints1D, hits: HitArrays, spare: HitArrays) -> None:
     """Merge more hits into those of the queries at `places`, and keep the best.
 
     All are contiguous (int64 keys, float32 scores, counts), best first, and `spare` is room for one

@@ -11,6 +11,7 @@ import numpy as np
 from embertier.kernels import layout
 from embertier.kernels.cpu import machine
 from embertier.kernels.cpu.ahead import AHEAD
+from embertier.kernels.cpu.arrays import Ints1D
 from embertier.kernels.cpu.hashing import cache_hash
 from embertier.kernels.cpu.jit import inline, kernel, outline
 from embertier.kernels.cpu.machine import at, record
@@ -274,7 +275,7 @@ def rehash(state: int, buckets: int) -> None:
 
 
 @kernel
-def read_words(state: int, column: int, keys: Array, words: Array) -> None:
+def read_words(state: int, column: int, keys: Ints1D, words: Ints1D) -> None:
     """Give each key's word, or 0. This does not count as a use."""
     cache = record(state, CACHE)
     for i in range(len(keys)):
@@ -283,7 +284,7 @@ def read_words(state: int, column: int, keys: Array, words: Array) -> None:
 
 
 @kernel
-def change_flags(state: int, column: int, keys: Array, add: int, clear: int) -> None:
+def change_flags(state: int, column: int, keys: Ints1D, add: int, clear: int) -> None:
     """Set and clear bits in the words of those keys that are cached."""
     cache = record(state, CACHE)
     for i in range(len(keys)):

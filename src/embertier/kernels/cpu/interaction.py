@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu import vector
+from embertier.kernels.cpu.arrays import Floats2D, Floats3D, Ints2D
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, keep_loops_rolled, scratch_row
 from embertier.kernels.cpu.parallel import share
@@ -48,7 +49,9 @@ def _blend(terms: Any, out: int, j: int, total: Any) -> None:
 
 
 @kernel
-def forward(threads: int, start: int, stop: int, dense: Array, sparse: Array, out: Array) -> int:
+def forward(
+    threads: int, start: int, stop: int, dense: Floats2D, sparse: Floats3D, out: Floats2D
+) -> int:
     if threads:
         return int(share())
     keep_loops_rolled()
@@ -67,7 +70,13 @@ def forward(threads: int, start: int, stop: int, dense: Array, sparse: Array, ou
 
 @kernel
 def backward(
-    threads: int, start: int, stop: int, given: Any, places: Array, gradient: Array, outs: Any
+    threads: int,
+    start: int,
+    stop: int,
+    given: tuple[Floats2D, Floats3D],
+    places: Ints2D,
+    gradient: Floats2D,
+    outs: tuple[Floats2D, Floats3D],
 ) -> int:
     """`given` and `outs` are (dense, sparse). `gradient` has pair (i, j) at places[i, j]."""
     if threads:

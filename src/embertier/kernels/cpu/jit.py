@@ -1,32 +1,40 @@
 """How kernels are compiled: once per machine, with no GIL and no allocation."""
 
+import importlib
 import os
+import pkgutil
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar, cast
+from inspect import signature
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
 
 import numba
+import numpy as np
+from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
+from embertier.kernels.cpu.compiling import Pipeline, helper
+from embertier.kernels.cpu.saving import Saved
 from embertier.kernels.layout import DTYPES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+KERNELS: list[Any] = []  # of the modules that have been imported
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_TRAINING = "gradients", "optimize"  # modules that only a backward pass and a step need
 
 
 def kernel(function: F) -> F:
-    """Compile a function that Python calls."""
-    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
-    with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
-        compiled.enable_caching()
+    """Compile a function that Python calls, when it is first used. `arrays` has its annotations."""
+    KERNELS.append(compiled := numba.njit(pipeline_class=Pipeline, **_OPTIONS)(function))
+    compiled._cache = Saved(function)
     return cast(F, compiled)
 
 
-def kernel_per_dtype(make: Callable[[int], F]) -> list[F]:
-    """A kernel for each dtype of rows, compiled when it is first used."""
-    functions = [make(dtype) for dtype in range(len(DTYPES))]
-    for name, function in zip(DTYPES, functions, strict=True):
+def kernel_per_dtype(make: Callable[[int], F], dtypes: int = len(DTYPES)) -> list[F]:
+    """A kernel for each dtype of rows, or for the first few."""
+    functions = [make(dtype) for dtype in range(dtypes)]
+    for name, function in zip(DTYPES, functions, strict=False):
         # Numba names cache files after this, and two processes that share one can mix them up.
         function.__qualname__ = f"{make.__name__}_{name}"
     return [kernel(function) for function in functions]
@@ -34,12 +42,54 @@ def kernel_per_dtype(make: Callable[[int], F]) -> list[F]:
 
 def inline(function: F) -> F:
     """Compile a function that only kernels call."""
-    return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(F, helper(function, inlined=True))
 
 
 def outline(function: F) -> F:
-    """Like `inline`, for a loop that is better off with the registers to itself."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    """Like `inline`, for a function that is large, or better off with the registers to itself."""
+    return cast(F, helper(function, inlined=False))
+
+
+def _type_of(annotation: Any) -> Any:
+    if get_origin(annotation) is Annotated:
+        dtype, dimensions = annotation.__metadata__
+        return numba.typeof(np.empty((2,) * dimensions, dtype))
+    if get_origin(annotation) is tuple:
+        return numba.types.Tuple(list(map(_type_of, get_args(annotation))))
+    return numba.typeof(annotation())
+
+
+def declared(kernel: Any) -> tuple[Any, ...]:
+    """The types of a kernel's arguments."""
+    return tuple(_type_of(p.annotation) for p in signature(kernel.py_func).parameters.values())
+
+
+def load_kernels(training: bool = True, backwards: bool = False) -> set[Path | None]:
+    """Load all kernels, and compile those that are not saved. Gives the folders that have them.
+
+    Two processes that go in opposite ways share the work.
+    """
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f"{__package__}.{module.name}")
+    chosen = [k for k in KERNELS if training or not k.__module__.endswith(_TRAINING)]
+    for kernel in sorted(chosen, key=lambda k: (k.__module__, k.__qualname__), reverse=backwards):
+        kernel.compile(declared(kernel))
+    return {kernel._cache.folder for kernel in chosen}
+
+
+def when_compiling(tell: Callable[[], None]) -> None:
+    """Call this as the first kernel begins to compile, if one ever does."""
+    waiting = [tell]
+
+    class Listener(event.Listener):  # type: ignore[misc]
+        def on_start(self, _: object) -> None:
+            while waiting:
+                waiting.pop()()
+
+        def on_end(self, _: object) -> None:
+            pass
+
+    event.register("numba:compile", Listener())
 
 
 def is_compiling() -> bool:

@@ -212,7 +212,10 @@ def start_reading(builder: Any, address: Any, size: Any) -> None:
 @instruction(INT)
 def scratch_row(builder: Any) -> Any:
     """The address of room for any float32 row, on the stack of the function that asks."""
-    return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(I32, MAX_DIM)), I64)
+    with builder.goto_entry_block():  # Numba's own way writes zeros, which takes LLVM seconds
+        room = builder.alloca(ir.ArrayType(I32, MAX_DIM))
+        room.align = 64
+    return builder.ptrtoint(room, I64)
 
 
 @instruction(INT)

@@ -1,9 +1,10 @@
 """Merging runs of records in order of hash."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from embertier.kernels.cpu.arrays import Bytes2D
 from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, read_word, start_reading
@@ -47,7 +48,7 @@ def _settle(cursor: Any) -> int:
 
 
 @kernel
-def merge(cursors: Array, since: int, out: Array) -> tuple[int, int, int]:
+def merge(cursors: Annotated[Array, CURSOR, 1], since: int, out: Bytes2D) -> tuple[int, int, int]:
     """Copy each key's newest record into uint8 out [n, size], if it is newer than commit `since`.
 
     Checksums are left out. The cursors are in different runs, newest first. Returns the number of

@@ -1,13 +1,14 @@
 """New rows, and optimizer steps on stored rows in place. The GPU kernel gives the same bits."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from embertier.kernels import layout
 from embertier.kernels.cpu import machine, vector
 from embertier.kernels.cpu.ahead import keep_ahead
+from embertier.kernels.cpu.arrays import Floats2D, Ints1D
 from embertier.kernels.cpu.decode import decode_row, plain_form, pool_bag
 from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype, outline
@@ -48,7 +49,7 @@ def _noise(seed: int, j: int) -> int:
 
 
 @kernel
-def initial_rows(keys: Array, salt: int, bound: float, out: Array) -> None:
+def initial_rows(keys: Ints1D, salt: int, bound: float, out: Floats2D) -> None:
     """Fill float32 out [n, dim] evenly from -bound to bound, by key and salt alone."""
     dim = out.shape[1]
     for i in range(len(keys)):
@@ -135,9 +136,8 @@ def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
         machine.write_word(row + job.seen, job.now)
 
 
-@kernel_per_dtype
-def step(dtype: int) -> Callable[..., int]:
-    def run(threads: int, start: int, stop: int, jobs: Array) -> int:
+def _step(dtype: int) -> Callable[..., int]:
+    def run(threads: int, start: int, stop: int, jobs: Annotated[Array, JOB, 1]) -> int:
         """A shared kernel over the rows of all JOB records in turn, which are distinct."""
         if threads:
             return int(share())
@@ -153,3 +153,6 @@ def step(dtype: int) -> Callable[..., int]:
         return 0
 
     return run
+
+
+step = kernel_per_dtype(_step, dtypes=layout.INT8)  # the floats

@@ -16,6 +16,7 @@ import numpy as np
 from embertier.kernels import layout
 from embertier.kernels.cpu import index, machine
 from embertier.kernels.cpu.ahead import AHEAD, keep_ahead
+from embertier.kernels.cpu.arrays import Bytes1D, Bytes2D, Ints1D
 from embertier.kernels.cpu.hashing import cache_hash, hash_of
 from embertier.kernels.cpu.index import CACHE, column_at, column_of, count_of, slot_of, word_of
 from embertier.kernels.cpu.jit import inline, kernel
@@ -40,7 +41,7 @@ def _sketch_line(cache: Any, column: int, key: int) -> int:
 
 
 @kernel
-def estimate(state: int, column: int, keys: Array, uses: Array) -> None:
+def estimate(state: int, column: int, keys: Ints1D, uses: Ints1D) -> None:
     """Add int64 `uses` to the sketch, and replace them with each key's estimated total."""
     cache = record(state, CACHE)
     for i in range(len(keys)):
@@ -119,7 +120,7 @@ def _copy_in(targets: Array, rows: Array) -> None:
 
 @kernel
 def admit(
-    state: int, column: int, keys: Array, uses: Array, rows: Array, flags: int, start: int
+    state: int, column: int, keys: Ints1D, uses: Ints1D, rows: Bytes2D, flags: int, start: int
 ) -> int:
     """Offer distinct keys from `start` on, with their estimated uses, which this overwrites.
 
@@ -165,7 +166,7 @@ def evict(state: int, wanted: int) -> int:
 
 
 @kernel
-def halve_counts(state: int, buckets: Array) -> None:
+def halve_counts(state: int, buckets: Ints1D) -> None:
     """Age the entries of some buckets."""
     cache = record(state, CACHE)
     for bucket in buckets:
@@ -176,7 +177,7 @@ def halve_counts(state: int, buckets: Array) -> None:
 
 
 @kernel
-def halve_sketch(state: int, buckets: Array) -> None:
+def halve_sketch(state: int, buckets: Ints1D) -> None:
     """Age the share of the sketch that goes with some buckets."""
     cache = record(state, CACHE)
     for bucket in buckets:
@@ -187,7 +188,7 @@ def halve_sketch(state: int, buckets: Array) -> None:
 
 
 @kernel
-def use(state: int, column: int, keys: Array, flags: int, places: Array) -> int:
+def use(state: int, column: int, keys: Ints1D, flags: int, places: Ints1D) -> int:
     """Credit each cached key with a use and add `flags`. Returns the number that have no row here.
 
     A key's place is its row's address, its slot if the rows are on a device, or MISS or ABSENT.
@@ -211,7 +212,7 @@ def use(state: int, column: int, keys: Array, flags: int, places: Array) -> int:
 
 
 @kernel
-def add_counts(state: int, hits: Array) -> None:
+def add_counts(state: int, hits: Bytes1D) -> None:
     """Credit the entries with uint8 hits that were counted elsewhere, by position."""
     cache = record(state, CACHE)
     for position in range(len(hits)):

@@ -1,11 +1,12 @@
 """Checksums and directories of segments. docs/format.md gives the bytes."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from embertier.kernels.cpu import machine
 from embertier.kernels.cpu.ahead import keep_ahead
+from embertier.kernels.cpu.arrays import Bytes2D, Ints1D
 from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, read_half_word, read_word
@@ -86,7 +87,7 @@ def first_unsound(address: int, count: int, size: int, salt: int) -> int:
 
 
 @kernel
-def fill(keys: Array, sources: Array, commit: int, records: Array) -> None:
+def fill(keys: Ints1D, sources: Ints1D, commit: int, records: Bytes2D) -> None:
     """Make uint8 records [n, size] of the rows at `sources`. ABSENT makes a tombstone."""
     size = records.shape[1]
     for i in range(len(keys)):
@@ -101,7 +102,7 @@ def fill(keys: Array, sources: Array, commit: int, records: Array) -> None:
 
 
 @kernel
-def seal(records: Array, place: int, hashes: Array) -> tuple[int, int]:
+def seal(records: Bytes2D, place: int, hashes: Ints1D) -> tuple[int, int]:
     """Checksum records that go to consecutive places, and give their hashes.
 
     Returns their newest commit and the number of tombstones.
@@ -119,7 +120,12 @@ def seal(records: Array, place: int, hashes: Array) -> tuple[int, int]:
 
 
 @kernel
-def build_directory(hashes: Array, shift: int, starts: Array, prints: Array) -> None:
+def build_directory(
+    hashes: Ints1D,
+    shift: int,
+    starts: Annotated[Array, np.uint32, 1],
+    prints: Annotated[Array, np.uint16, 1],
+) -> None:
     """Fill the uint32 first record of each bucket, and each record's uint16 fingerprint."""
     bucket = 0
     for i in range(len(hashes)):

@@ -6,22 +6,23 @@ standard deviations more. A block matters only while reach * norm is above the q
 a query scans a prefix of each list, or a suffix where the reach is negative.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from embertier.kernels.cpu.arrays import Codes, Floats1D, Floats2D
 from embertier.kernels.cpu.codes import PART, excess_of, quantise_row
 from embertier.kernels.cpu.jit import inline, kernel, outline
 from embertier.kernels.cpu.lanes import at_least, count_bits, dots, higher, highest
 from embertier.kernels.cpu.machine import address_of, at, lowest_bit, record, scratch_row
-from embertier.kernels.cpu.select import offer, tighten
+from embertier.kernels.cpu.select import Queries, offer, tighten
 from embertier.kernels.cpu.vector import load_float32, spread, store, sum_of, zeros64
 from embertier.kernels.layout import LANES, MAX_DIM, SHRINK, Array
 
 PROBES = 2 * LANES  # samples of what the centres leave unexplained, which follow them in the guide
 LEAST_DEVIATION = np.float32(0.002)  # as a share of the query's length: what int8 blurs anyway
 # A query's steps `start` to `stop` in a list, counted from its better end.
-VISIT = np.dtype([(name, np.int32) for name in ("query", "start", "stop")] + [("reach", "f4")])
+VISIT = np.dtype([("query", "i4"), ("start", "i4"), ("stop", "i4"), ("reach", "f4")], align=True)
 _VISIT_BYTES = VISIT.itemsize
 _DELTA_BLOCKS = 4
 _SEED_Z, _LIKELY_Z, _LIKELY_GAP = np.float32(1), np.float32(2), np.float32(0.8)
@@ -29,7 +30,7 @@ _NEVER = np.float32(-np.inf)
 
 
 @kernel
-def prepare(vectors: Array, unit: bool, band: float, codes: Array, queries: Array) -> None:
+def prepare(vectors: Floats2D, unit: bool, band: float, codes: Codes, queries: Queries) -> None:
     """Quantise finite float32 vectors. `band` is the share of the worst error to allow for."""
     dim, quads = vectors.shape[1], codes.shape[1] // 4
     for q in range(len(vectors)):
@@ -56,7 +57,7 @@ def _guide(base: Any, query: Any, block: int) -> Any:
 
 
 @kernel
-def orient(part: int, queries: Array, means: Array) -> None:
+def orient(part: int, queries: Queries, means: Floats2D) -> None:
     """Fill float32 means [queries, lists rounded up to LANES] with the products with centres."""
     base, blocks = record(part, PART), means.shape[1] // LANES
     for q in range(len(queries)):
@@ -218,7 +219,18 @@ def _scan_delta(delta: Any, blocks: int, before: int, queries: Array) -> None:
 
 
 @kernel
-def search(parts: Any, delta_blocks: Any, queries: Array, means: Array, work: Any) -> int:
+def search(
+    parts: tuple[int, int],
+    delta_blocks: tuple[int, int],
+    queries: Queries,
+    means: Floats2D,
+    work: tuple[
+        Annotated[Array, np.int32, 2],
+        Floats1D,
+        Annotated[Array, VISIT, 2],
+        Annotated[Array, np.int32, 1],
+    ],
+) -> int:
     """Find the candidates of prepared and oriented queries. Returns the most that any has.
 
     `delta_blocks` is (those before the delta, those in it). `work` is (int32 like `means`, float32

@@ -4,10 +4,11 @@ A candidate's true score lies between its `lower` and its `upper`. The threshold
 candidates are sure to reach, so nothing whose `upper` is below it can matter.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from embertier.kernels.cpu.arrays import Bytes1D, Floats2D, HitArrays, Ints1D, Ints2D
 from embertier.kernels.cpu.codes import PART, precise_dot
 from embertier.kernels.cpu.jit import inline, kernel, outline
 from embertier.kernels.cpu.lanes import at_least, count_bits, counting_from, store_chosen
@@ -44,12 +45,20 @@ QUERY = np.dtype(
     + [(name, np.float32) for name in _MEASURES],
     align=True,
 )
+Queries = Annotated[Array, QUERY, 1]
 NO_KEY = 2**63 - 1
 _LOW = 0xFFFFFFFF
 
 
 @kernel
-def equip(queries: Array, places: Array, task: Any, k: int, room: int, buffers: Array) -> None:
+def equip(
+    queries: Queries,
+    places: Ints1D,
+    task: tuple[Annotated[Array, np.float64, 1], Ints1D, Ints1D, Ints1D, Ints1D],
+    k: int,
+    room: int,
+    buffers: Bytes1D,
+) -> None:
     """Query q is number places[q] of a task: (z, mask addresses, which, excluded, cuts).
 
     Each takes 12 * (room + LANES) bytes of `buffers`. With no `cuts`, nothing is excluded.
@@ -160,7 +169,7 @@ def _key_address(base: Any, delta: Any, position: int) -> int:
 
 
 @kernel
-def list_estimates(queries: Array, entries: Array) -> None:
+def list_estimates(queries: Queries, entries: Ints2D) -> None:
     """Fill int64 entries [queries, width], which sort best first: scores, and then positions."""
     for q in range(len(queries)):
         query, row = queries[q], at(address_of(entries) + 8 * entries.shape[1] * q, np.int64)
@@ -172,7 +181,9 @@ def list_estimates(queries: Array, entries: Array) -> None:
 
 
 @kernel
-def give_estimates(parts: Any, queries: Array, entries: Array, places: Array, hits: Any) -> None:
+def give_estimates(
+    parts: tuple[int, int], queries: Queries, entries: Ints2D, places: Ints1D, hits: HitArrays
+) -> None:
     """From sorted entries, fill the rows `places` of hits: (keys, scores, counts)."""
     base, delta = record(parts[0], PART), record(parts[1], PART)
     keys, scores, counts = hits
@@ -190,7 +201,7 @@ def give_estimates(parts: Any, queries: Array, entries: Array, places: Array, hi
 
 
 @kernel
-def list_keys(parts: Any, queries: Array, keys: Array) -> None:
+def list_keys(parts: tuple[int, int], queries: Queries, keys: Ints2D) -> None:
     """Fill int64 keys [queries, width] with the candidates', and then NO_KEY."""
     base, delta = record(parts[0], PART), record(parts[1], PART)
     for q in range(len(queries)):
@@ -203,7 +214,9 @@ def list_keys(parts: Any, queries: Array, keys: Array) -> None:
 
 
 @kernel
-def list_scores(vectors: Array, rows: Array, cells: Array, unit: bool, entries: Array) -> None:
+def list_scores(
+    vectors: Floats2D, rows: Floats2D, cells: Ints1D, unit: bool, entries: Ints2D
+) -> None:
     """Score each float32 row for its cell of entries [queries, width], given as a flat index.
 
     Entries sort best first, and then by their column. With `unit` the score is the cosine.
@@ -222,7 +235,9 @@ def list_scores(vectors: Array, rows: Array, cells: Array, unit: bool, entries: 
 
 
 @kernel
-def give_scores(candidates: Array, entries: Array, k: int, places: Array, hits: Any) -> None:
+def give_scores(
+    candidates: Ints2D, entries: Ints2D, k: int, places: Ints1D, hits: HitArrays
+) -> None:
     """Like `give_estimates`, for the entries of `list_scores` and the keys of their columns."""
     keys, scores, counts = hits
     for q in range(len(entries)):

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from embertier.kernels.cpu import index
+from embertier.kernels.cpu.arrays import Ints1D, Ints2D
 from embertier.kernels.cpu.index import CACHE, column_at, column_of, slot_of, word_of
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import at, copy_bytes, lowest_bit, record, times
-from embertier.kernels.layout import GONE, SLOT_MASK, SLOT_UNIT, WAYS, Array
+from embertier.kernels.layout import GONE, SLOT_MASK, SLOT_UNIT, WAYS
 
 # `stride` is 0 in a free slab, no bitmap word before `hint` has a free slot, and a `closing` slab
 # is being emptied and gives out nothing.
@@ -110,7 +111,7 @@ def discard(cache: Any, entry: int) -> None:
 
 
 @kernel
-def vacate(state: int, position: int, moves: Array) -> tuple[int, int]:
+def vacate(state: int, position: int, moves: Ints2D) -> tuple[int, int]:
     """Give rows in closing slabs new slots, sweeping the index from `position`.
 
     The other slabs have room for them. Fills int64 moves [3, n] with (from, to, stride), which
@@ -134,6 +135,6 @@ def vacate(state: int, position: int, moves: Array) -> tuple[int, int]:
 
 
 @kernel
-def move_rows(arena: int, sources: Array, targets: Array, strides: Array) -> None:
+def move_rows(arena: int, sources: Ints1D, targets: Ints1D, strides: Ints1D) -> None:
     for i in range(len(sources)):
         copy_bytes(arena + targets[i], arena + sources[i], strides[i])

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from embertier.kernels.cpu.arrays import Ints1D
 from embertier.kernels.cpu.hashing import xxh64
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import at, plus, read_half_word, times
-from embertier.kernels.layout import Array
 
 _SPACE, _MINUS, _POINT, _COMMA, _ZERO = b" -.,0"
 _TRUE, _FALS = (int.from_bytes(word, "little") for word in (b"true", b"fals"))
@@ -36,7 +36,7 @@ def _key(address: int, size: int) -> int:
 
 
 @kernel
-def keys_of(text: int, offsets: int, keys: Array) -> None:
+def keys_of(text: int, offsets: int, keys: Ints1D) -> None:
     """The keys of an Arrow array of strings, given by the addresses of its buffers.
 
     An int64 in plain decimal is its own key, true and false are 1 and 0, and other text is hashed.

@@ -1,16 +1,17 @@
 """Writes, deletions and invalidations in a cache. Each needs the cache to itself."""
 
 from embertier.kernels.cpu import index
+from embertier.kernels.cpu.arrays import Bools1D, Bytes2D, Ints1D
 from embertier.kernels.cpu.index import CACHE, column_at, column_of, slot_of, word_of
 from embertier.kernels.cpu.jit import kernel
 from embertier.kernels.cpu.machine import address_of, copy_bytes, record
 from embertier.kernels.cpu.slabs import discard, take_slot
-from embertier.kernels.layout import DIRTY, GONE, SLOT_UNIT, WANTED, WAYS, Array
+from embertier.kernels.layout import DIRTY, GONE, SLOT_UNIT, WANTED, WAYS
 
 
 @kernel
 def put(
-    state: int, column: int, keys: Array, rows: Array, picks: Array, flags: int, fresh: Array
+    state: int, column: int, keys: Ints1D, rows: Bytes2D, picks: Ints1D, flags: int, fresh: Bools1D
 ) -> None:
     """Store the uint8 rows[picks[i]] for distinct keys, for which there is room.
 
@@ -37,7 +38,7 @@ def put(
 
 
 @kernel
-def claim(state: int, column: int, keys: Array, places: Array, fresh: Array) -> int:
+def claim(state: int, column: int, keys: Ints1D, places: Ints1D, fresh: Ints1D) -> int:
     """Flag cached rows as dirty and give their places, or 0.
 
     Lists the keys that were clean in `fresh`, and returns their number.
@@ -57,7 +58,7 @@ def claim(state: int, column: int, keys: Array, places: Array, fresh: Array) -> 
 
 
 @kernel
-def bury(state: int, column: int, keys: Array, fresh: Array) -> None:
+def bury(state: int, column: int, keys: Ints1D, fresh: Bools1D) -> None:
     """Mark distinct keys as deleted; the index has room. `fresh` is as in `put`."""
     cache = record(state, CACHE)
     for i in range(len(keys)):
@@ -69,7 +70,7 @@ def bury(state: int, column: int, keys: Array, fresh: Array) -> None:
 
 
 @kernel
-def clean(state: int, column: int, keys: Array, keep: bool) -> None:
+def clean(state: int, column: int, keys: Ints1D, keep: bool) -> None:
     cache = record(state, CACHE)
     for i in range(len(keys)):
         entry = index.find(cache, column, keys, i)
@@ -80,7 +81,7 @@ def clean(state: int, column: int, keys: Array, keep: bool) -> None:
 
 
 @kernel
-def forget(state: int, column: int, keys: Array, spare: int) -> None:
+def forget(state: int, column: int, keys: Ints1D, spare: int) -> None:
     """Remove the keys' entries, except those with a flag in `spare`."""
     cache = record(state, CACHE)
     for i in range(len(keys)):

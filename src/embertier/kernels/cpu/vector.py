@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import models, overload, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from embertier.kernels.cpu import machine
 from embertier.kernels.cpu.machine import I8, I16, I32, I64, INT, generic, instruction
@@ -172,9 +172,9 @@ def sum_of(builder: Any, values: Any) -> Any:
 
 
 def _arithmetic(symbol: Callable[[Any, Any], Any], name: str) -> None:
-    apply = generic(lambda a, b: a(a, b))(lambda builder, a, b: getattr(builder, name)(a, b))
-    overload(symbol, inline="always")(
-        lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Floats) and a == b else None
+    type_callable(symbol)(lambda _: lambda a, b: a if isinstance(a, Floats) and a == b else None)
+    lower_builtin(symbol, Floats, Floats)(
+        lambda _, builder, __, pair: getattr(builder, name)(*pair)
     )
 
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from embertier.kernels.cpu.checks import to_cache_line
 from embertier.kernels.layout import Array
 
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -19,7 +18,7 @@ def buffer(size: int) -> Array:
     if size < 1 << 16:
         return np.empty(size, np.float32)
     spare = np.empty(size + 16, np.float32)
-    start = to_cache_line(spare)
+    start = -spare.ctypes.data % 64 // 4
     return spare[start : start + size]
 
 

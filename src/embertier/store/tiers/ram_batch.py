@@ -8,7 +8,6 @@ from typing import TypeVar
 import numpy as np
 
 from embertier.kernels.cpu import optimize
-from embertier.kernels.cpu.checks import address
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import ABSENT, Array
 from embertier.store.files.segment import row_addresses
@@ -82,7 +81,7 @@ def _claim(ram: RamCache, column: Column, keys: Array) -> Array:
 def _run(ram: RamCache, updates: Sequence[RowUpdate], places: Sequence[Array]) -> None:
     by_dtype = defaultdict(list)
     for (column, gradients, rule), addresses in zip(updates, places, strict=True):
-        arrays = address(addresses), address(gradients.keys), *gradients.addresses()
+        arrays = addresses.ctypes.data, gradients.keys.ctypes.data, *gradients.addresses()
         by_dtype[column.dtype].append((len(addresses), *arrays, *rule))
     for dtype, jobs in by_dtype.items():
         size = int(sum(job[0] for job in jobs))
