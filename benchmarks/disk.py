@@ -1,7 +1,6 @@
 """Lookups from a table ten times the RAM tier."""
 
 import json
-import os
 import statistics
 import subprocess
 import time
@@ -9,6 +8,7 @@ import time
 import numpy as np
 
 import embertier as et
+from benchmarks import pagecache
 from benchmarks.measure import Result, race, speed
 from benchmarks.peers import Lmdb, RocksDb
 from benchmarks.workload import BATCH, DIM, ROWS
@@ -68,11 +68,34 @@ def hit_rate(work, folder):
     yield result("100 batches after popularity is reshuffled", 1, 0.93)
 
 
-def _drop_from_page_cache(files):
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def partly_cached(work, folder):
+    """Each side reads until the page cache holds its share, as under a limit on memory.
+
+    So it has the pages that were used last. Those that a batch adds are evicted before the next.
+    LMDB has no cache of its own, so its share is larger by our budget.
+    """
+    store, peer, sides = _open(work, folder), Lmdb(work, folder), []
+    _run(work, store, 100)
+    ours = store["t"], sorted((work.store(folder) / "data").glob("*.seg")), 0
+    for reader, files, more_bytes in (ours, (peer, [folder / "lmdb/data.mdb"], BUDGET_BYTES)):
+        share = 0.5 + more_bytes / sum(path.stat().st_size for path in files)
+        (mapped := pagecache.Mapped(files)).empty()
+        assert mapped.cached().mean() < 0.05
+        while (kept := mapped.cached()).mean() < share:
+            reader.lookup(work.keys[work.draw(BATCH // 4)])
+        sides.append((reader, mapped, kept, []))
+    for rows, keys in work.batches(15):
+        for reader, mapped, kept, seconds in sides:
+            mapped.keep_only(kept)
+            assert mapped.cached().mean() < kept.mean() + 0.005
+            began = time.perf_counter()
+            got = reader.lookup(keys)
+            seconds.append(time.perf_counter() - began)
+            assert np.array_equal(got, work.rows[rows])
+    peer.close()
+    store.close()
+    medians = [statistics.median(seconds) for *_, seconds in sides]
+    yield speed("RAM holds 10%, and the page cache half of the files", "LMDB", BATCH, medians, 4)
 
 
 def _fio_iops(files):
@@ -88,7 +111,7 @@ def cold(work, folder):
     files = sorted((work.store(folder) / "data").glob("*.seg"))
     ours, theirs = [], []
     for _ in range(8):
-        _drop_from_page_cache(files)
+        pagecache.drop(files)
         rows = work.random.choice(ROWS, _COLD_KEYS + 64, replace=False)
         with _open(work, folder) as store:
             store["t"].lookup(work.keys[rows[:64]])  # reads the directories, once for each open
@@ -98,4 +121,4 @@ def cold(work, folder):
         assert np.array_equal(got, work.rows[rows[64:]])
         theirs.append(_fio_iops(files))
     rates = (statistics.median(rates[1:]) / 1e3 for rates in (ours, theirs))
-    yield Result("Cold files, uniform keys", "fio, 4 KiB at depth 64", *rates, "k reads/s", 0.7)
+    yield Result("Cold files, uniform keys", "fio, 4 KiB at depth 64", *rates, "k reads/s", 0.8)

@@ -1,4 +1,4 @@
-"""Training steps against FBGEMM and TorchRec."""
+"""Training steps against FBGEMM, and against a plain one in C."""
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 import embertier as et
 from benchmarks.measure import race, speed
 from benchmarks.workload import BATCH, DIM, ROWS
+from benchmarks.yardstick import Yardstick
 from embertier import nn, optim
 
 
@@ -24,6 +25,7 @@ def bag_step(work, folder):
     )
     (weights,) = peer.split_embedding_weights()
     weights.copy_(torch.from_numpy(work.rows))
+    yardstick = Yardstick(work, folder)
     with et.open(folder / "bag-step", ram="2GiB", threads=1) as store:
         table = store.create_table("t", DIM)
         bag = nn.EmbeddingBag(table)
@@ -42,9 +44,14 @@ def bag_step(work, folder):
             def theirs(batch, offsets=offsets, gradient=gradient):
                 peer(torch.from_numpy(batch[0]), offsets).backward(gradient)
 
-            seconds = race([ours, theirs], lambda: work.batches(10))
+            def in_c(batch, length=length, gradient=gradient):
+                yardstick.step(batch[1], length, gradient.numpy(), 0.01)
+
+            ours, theirs, in_c = race([ours, theirs, in_c], lambda: work.batches(10))
             rows = work.draw()
-            assert np.allclose(table.lookup(work.keys[rows]), weights[rows], atol=1e-4)
+            for learned in (weights, yardstick.rows):
+                assert np.allclose(table.lookup(work.keys[rows]), learned[rows], atol=1e-4)
             case = f"Forward, backward and row-wise Adagrad, bags of {length}"
-            yield speed(case, "FBGEMM", BATCH, seconds, 2)
+            yield speed(case, "FBGEMM", BATCH, (ours, theirs), 1.3)
+            yield speed(case, "the step in C", BATCH, (ours, in_c), 0.9)
         store.rollback()

@@ -57,7 +57,7 @@ class _Dot(torch.nn.Module):
         self.out_features, self._workers = dim + len(above), workers
 
     def span(self, sparse: torch.Tensor) -> tuple[int, int, int]:
-        return self._workers.wake(sparse.numel(), _GRAIN_VALUES), 0, len(sparse)
+        return self._workers.wake_in_model(sparse.numel(), _GRAIN_VALUES), 0, len(sparse)
 
     def forward(self, dense: torch.Tensor, sparse: torch.Tensor) -> torch.Tensor:
         sparse = sparse.unflatten(1, (-1, dense.shape[1]))

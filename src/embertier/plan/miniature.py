@@ -54,14 +54,15 @@ class Miniature:
         together = 1 if self.rate == 1 and batch_keys >= 256 else together
         firsts = np.arange(0, batches + together, together).clip(max=batches)
         cuts = np.searchsorted(uses.batches, firsts).tolist()
-        missed, places = np.zeros(len(uses.hashes), bool), np.empty(len(uses.hashes), np.int64)
+        missed = np.zeros(len(uses.hashes), bool)
+        places = np.empty((2, len(uses.hashes)), np.int64)
         for (start, stop), size in zip(pairwise(cuts), np.diff(firsts).tolist(), strict=True):
             keys, before = uses.hashes[start:stop], slots.hits
-            lacking = slots.use(_COLUMN, keys, 0, places[start:stop])
+            lacking = slots.use(_COLUMN, keys, 0, places[:, start:stop])
             slots.hits = before + max(round(expected * size) - lacking, 0)  # which ages the counts
             if not lacking:
                 continue
-            misses = start + np.flatnonzero(places[start:stop] == MISS)
+            misses = start + np.flatnonzero(places[0, start:stop] == MISS)
             distinct = Distinct(uses.hashes[misses])
             slots.admit(_COLUMN, distinct.keys, distinct.repeats, _NO_ROWS, 0)
             missed[misses] = together == 1 or self._before_admission(distinct, uses.batches[misses])

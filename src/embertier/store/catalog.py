@@ -115,11 +115,12 @@ class Catalog:
         """Give every row more state, all zeros. The column has no dirty row."""
         disk = RunSet(self.folder, column.width + size, column.state.runs + column.spills)
         with self.reading.exclusive():
-            self._forget(column, None)
+            if self.gpu:
+                self.gpu.forget(column, None)
+                self.gpu.slots.add_column(column.number, disk.width)
+            self.ram.widen(column, disk.width)
             column.lay_out({**column.fields, name: size})
             column.disk = disk
-            for cache in self.caches():
-                cache.slots.add_column(column.number, column.width)
 
     def touch(self, column: Column, keys: Array) -> None:
         """Note that the rows of some keys have changed, while `reading` is exclusive."""

@@ -160,7 +160,7 @@ class Writer:
         if change.rows is not None:
             update.put(state, column.number, keys, change.rows, change.picks, flags, fresh)
         elif flags:
-            update.bury(state, column.number, keys, fresh)
+            self._slots.bury(column.number, keys, fresh)
         else:
             self._slots.forget(column.number, keys)
         column.count += added

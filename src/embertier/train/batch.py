@@ -17,7 +17,7 @@ from embertier.store.files.segment import row_addresses
 from embertier.store.system.signals import uninterrupted
 from embertier.store.tiers.column import Change, Column, Form
 from embertier.store.tiers.ram_batch import Addresses
-from embertier.store.tiers.tier import Values
+from embertier.store.tiers.tier import Claimed, Values
 from embertier.train import vocabulary
 from embertier.train.bags import Bags
 from embertier.train.vocabulary import Vocabulary
@@ -51,6 +51,7 @@ class Batch:
         self.uses = self.distinct.repeats  # more, if others have deduped the ids before
         self.on_gpu = bool(self._catalog.gpu and self._catalog.options.placement(tables[0][0]).gpu)
         self.found: Array | None = None
+        self.claimed: Claimed | None = None
         self._learning = [i for i, learns in enumerate(learning) if learns]
         self._spelling = None if bags.texts is None else bags.spelling
         self._flags = WANTED if learning else 0
@@ -61,7 +62,7 @@ class Batch:
         with self._reading() as columns:
             cache = self._catalog.closest(columns[0])
             fetched = cache.gather(columns, self.distinct, self._flags)
-            self.found = np.not_equal(fetched.sources, ABSENT)
+            self.found, self.claimed = np.not_equal(fetched.sources, ABSENT), fetched.claimed
             for places, addresses in self._grow():
                 fetched.rows[places] = cache.put(columns[0].decode(addresses))  # type: ignore[assignment]
         return fetched.rows
@@ -71,6 +72,7 @@ class Batch:
         with self._reading() as columns:
             rows = Addresses(self._catalog.ram, columns, self.distinct, self._flags)
             self.found = None if rows.were_all_cached else rows.addresses != ABSENT
+            self.claimed = rows.claimed
             for places, addresses in self._grow():
                 rows.addresses[places] = addresses
             return rows.use(lambda sources: work(columns[0].job[0], sources, self.found is None))

@@ -1,48 +1,52 @@
 """The gradients of a table's rows, between a backward pass and a step."""
 
-import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from embertier.kernels.cpu import bags
+from embertier.kernels.cpu import gradients as kernels
 from embertier.kernels.cpu.checks import largest
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import MAX_GRADIENT, Array
+from embertier.store.tiers.tier import Claimed
 
 
-class Terms:
+class Terms(NamedTuple):
     """For each row, the gradients of its bags, which are not summed yet."""
 
-    def __init__(
-        self, distinct: Distinct, offsets: Array, weights: Array, mean: bool, gradients: Array
-    ) -> None:
-        size = len(distinct.inverse)
-        self.gradients = gradients
-        self.ends, self.terms = np.empty(len(distinct.keys) + 1, np.int64), np.empty(size, np.int64)
-        self.scales = np.empty(size if mean or len(weights) else 0, np.float32)
-        keys, listed = (distinct.inverse, distinct.repeats), (self.ends, self.terms, self.scales)
-        bags.list_terms(*keys, offsets, weights, mean, gradients, *listed)
-        scale = largest(weights) if len(weights) else 1
-        self.bound = 2 * size * scale * largest(gradients.reshape(-1))  # of any sum
-
-    def part(self, rows: slice) -> "Terms":
-        part = copy.copy(self)
-        part.ends = self.ends[rows.start : rows.stop + 1]
-        return part
+    ends: Array  # row r has terms[ends[r]:ends[r + 1]]
+    terms: Array  # addresses in `gradients`
+    scales: Array  # their factors, unless it is empty
+    gradients: Array
 
     def summed(self) -> Array:
         sums = np.empty((len(self.ends) - 1, self.gradients.shape[2]), np.float32)
-        bags.sum_terms(self.ends, self.terms, self.scales, sums)
+        kernels.sum_terms(self.ends, self.terms, self.scales, sums)
         return sums
+
+
+def list_terms(
+    distinct: Distinct, offsets: Array, weights: Array, mean: bool, gradients: Array
+) -> tuple[Terms, bool]:
+    """Also says whether every sum is sure to be below MAX_GRADIENT."""
+    size = len(distinct.inverse)
+    listed = np.empty(len(distinct.keys) + 1, np.int64), np.empty(size, np.int64)
+    scales = np.empty(size if mean or len(weights) else 0, np.float32)
+    bags = distinct.inverse, distinct.repeats, offsets, weights, mean
+    kernels.list_terms(*bags, gradients, *listed, scales)
+    most = largest(gradients.reshape(-1)) * (largest(weights) if len(weights) else 1)
+    return Terms(*listed, scales, gradients), 2 * size * most < MAX_GRADIENT
 
 
 class RowGradients:
     """For distinct keys: Terms, or float32 [keys, dim] as an array or a tensor on any device."""
 
-    def __init__(self, keys: Array, values: Any) -> None:
-        self.keys, self._values = keys, values
+    def __init__(
+        self, keys: Array, values: Any, are_small: bool = False, claimed: Claimed | None = None
+    ) -> None:
+        self.keys, self._values, self.claimed = keys, values, claimed
+        self._are_small = are_small  # known to be below MAX_GRADIENT
         self.dim: int = (values.gradients if isinstance(values, Terms) else values).shape[-1]
         self.unscaled = False  # by a GradScaler
 
@@ -53,7 +57,7 @@ class RowGradients:
 
         if isinstance(self._values, Terms):
             self._values = self._values.summed()
-        self._values = torch.as_tensor(self._values)
+        self._values, self._are_small = torch.as_tensor(self._values), False
         return self._values
 
     def __add__(self, other: "RowGradients") -> "RowGradients":
@@ -70,7 +74,7 @@ class RowGradients:
     def on_host(self) -> "RowGradients":
         if isinstance(self._values, Terms | np.ndarray):
             return self
-        return RowGradients(self.keys, self._values.numpy(force=True))
+        return RowGradients(self.keys, self._values.numpy(force=True), claimed=self.claimed)
 
     def addresses(self) -> tuple[int, int, int, int]:
         """Their fields in a step's job. They are on the host."""
@@ -81,7 +85,7 @@ class RowGradients:
 
     def is_finite(self) -> Any:
         """A bool, or a tensor of one that does not make the host wait for its device yet."""
-        if isinstance(self._values, Terms) and self._values.bound < MAX_GRADIENT:
+        if self._are_small:
             return True
         if isinstance(self._values, np.ndarray) or self.values.is_cpu:
             return largest(np.asarray(self._values).reshape(-1)) < MAX_GRADIENT

@@ -67,6 +67,6 @@ class LocalPass:
             Delivery(i, j, rows)
             for i, learning in enumerate(self._learning)
             if any(learning)
-            for j, rows in enumerate(self.works[i].spread(gradients[i], self._batches[i].found))
+            for j, rows in enumerate(self.works[i].spread(gradients[i], self._batches[i]))
             if learning[j]
         ]

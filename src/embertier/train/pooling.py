@@ -1,23 +1,24 @@
 """The arithmetic of one fused forward and backward pass over tables of one form."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from embertier.kernels.cpu import bags as on_cpu
+from embertier.kernels.cpu.gradients import sum_gradients
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import FLOAT32, Array
 from embertier.store.files.segment import row_addresses
 from embertier.store.system.workers import Workers
 from embertier.store.tiers.column import Form
-from embertier.store.tiers.tier import Values
+from embertier.store.tiers.tier import Claimed, Values
 from embertier.train.bags import Bags
 from embertier.train.batch import Batch
 from embertier.train.buffers import Recycled
-from embertier.train.gradients import RowGradients, Terms
+from embertier.train.gradients import RowGradients, Terms, list_terms
 from embertier.train.vocabulary import Vocabulary
 
 _GRAIN_KEYS = 8192
@@ -71,14 +72,19 @@ class Work(ABC):
     def summed(self, gradients: torch.Tensor) -> Values:
         """The gradient of each distinct key, from those of the pooled rows."""
 
-    def spread(self, gradients: torch.Tensor, found: Array | None) -> list[RowGradients]:
+    def spread(self, gradients: torch.Tensor, batch: Batch) -> list[RowGradients]:
         """Each table's gradients, for the keys that have a row."""
-        sums, keys = self._sums(gradients), self.distinct.keys
-        parts = [(RowGradients(keys[span], sums(span)), span) for span in self.distinct.spans]
-        return [part if found is None else part.only(found[span]) for part, span in parts]
+        (values, are_small), known, parts = self._by_table(gradients), batch.claimed, []
+        for span, part in zip(self.distinct.spans, values, strict=True):
+            claimed = known and Claimed(known.addresses[span], known.era)
+            rows = RowGradients(self.distinct.keys[span], part, are_small, claimed)
+            parts.append(rows if batch.found is None else rows.only(batch.found[span]))
+        return parts
 
-    def _sums(self, gradients: torch.Tensor) -> Callable[[slice], Any]:
-        return self.summed(gradients).__getitem__
+    def _by_table(self, gradients: torch.Tensor) -> tuple[list[Any], bool]:
+        """Their values, and whether all are sure to be below MAX_GRADIENT."""
+        sums = self.summed(gradients)
+        return [sums[span] for span in self.distinct.spans], False
 
     def of_weights(self, gradients: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         places, lengths = self.places()
@@ -95,7 +101,7 @@ class Work(ABC):
 
 class _OnCpu(Work):
     def _wake(self) -> int:
-        return self.workers.wake(len(self.inverse), _GRAIN_KEYS)
+        return self.workers.wake_in_model(len(self.inverse), _GRAIN_KEYS)
 
     def _bags(self) -> tuple[Array, Array, bool]:
         scales = _NO_WEIGHTS if self.weights is None else self.weights.numpy(force=True)
@@ -117,18 +123,25 @@ class _OnCpu(Work):
             return self.pool(batch.rows())
         return Pooled(batch.in_place(self._pool), None)
 
-    def _sums(self, gradients: torch.Tensor) -> Callable[[slice], Any]:
+    def _by_table(self, gradients: torch.Tensor) -> tuple[list[Any], bool]:
+        spans = self.distinct.spans
         if 2 * (len(self.offsets) - 1) >= len(self.distinct.keys):
-            return super()._sums(gradients)
+            sums, are_small = self._sum(gradients)
+            return [sums[span] for span in spans], are_small
         # The bags' gradients are far fewer than the rows', so the step sums those itself.
-        return Terms(self.distinct, *self._bags(), gradients.numpy().copy()).part
+        torch.from_numpy(kept := self.group.sums(*self.shape)).copy_(gradients)
+        (ends, *terms), are_small = list_terms(self.distinct, *self._bags(), kept)
+        return [Terms(ends[span.start : span.stop + 1], *terms) for span in spans], are_small
 
     def summed(self, gradients: torch.Tensor) -> Array:
-        distinct, span = self.distinct, (self._wake(), 0, len(self.group.tables))
+        return self._sum(gradients)[0]
+
+    def _sum(self, gradients: torch.Tensor) -> tuple[Array, bool]:
+        distinct, tables = self.distinct, len(self.group.tables)
         sums = self.group.sums(len(distinct.keys), self.shape[2])
-        parts = np.array([self.group.feature_bounds, distinct.bounds])
-        on_cpu.sum_gradients(*span, parts, self.inverse, *self._bags(), gradients.numpy(), sums)
-        return sums
+        parts = np.array([self.group.feature_bounds, distinct.bounds]), self.inverse
+        span = self._wake() if tables > 1 else 0, 0, tables
+        return sums, not sum_gradients(*span, *parts, *self._bags(), gradients.numpy(), sums)
 
 
 class _OnGpu(Work):

@@ -25,9 +25,10 @@ _PART_BYTES = PART.itemsize
 _BLOCK = 256  # keys whose directory lines load at once
 _QUEUE_DEPTH = 256  # reads in flight when the files are cold
 _QUEUE_STEP = 32  # started together, which is far faster than one between each two waits
-_SAMPLE_KEYS = 64
-# A row that takes longer than this came from the device and not from the page cache.
-_COLD_NS, _COLD_NS_PER_BYTE = 2000, 1
+# A step that takes longer than this, and a nanosecond for each byte, has waited for the device.
+_STALL_NS = 30_000
+# After a stall, so many reads are started ahead. The least cost about as much as a few stalls.
+LEAST_AHEAD, _MOST_AHEAD = 256, 16_384
 
 
 @inline
@@ -76,11 +77,14 @@ def mark_parts(parts: int, bounds: Ints1D, keys: Ints1D, needed: Bools1D) -> Non
 
 
 @outline
-def _locate(parts: int, bounds: Array, keys: Array, homes: Array, numbers: Array) -> None:
-    """Give each key's likely part and record number (-1 if it has none), reading no record."""
-    numbers[:] = -1
-    for start in range(0, len(keys), _BLOCK):
-        stop = min(start + _BLOCK, len(keys))
+def _locate(
+    parts: int, bounds: Array, keys: Any, homes: Any, numbers: Any, begin: int, end: int
+) -> None:
+    """Give some keys their likely part and record number (-1 for none), reading no record."""
+    for start in range(begin, end, _BLOCK):
+        stop = min(start + _BLOCK, end)
+        for i in range(start, stop):
+            numbers[i] = -1
         for run in range(len(bounds) - 1):
             for i in range(start, stop):
                 if numbers[i] < 0:
@@ -125,38 +129,15 @@ def _confirm(parts: int, bounds: Array, key: int, home: int, number: int) -> tup
         run += home < 0
 
 
-@outline
-def _fetch(
-    parts: int, bounds: Array, keys: Array, located: Any, cold: bool, rows: Array, found: Array
-) -> int:
-    """Copy the located rows into uint8 `rows` and set bool `found`. Returns a damaged part, or -1.
-
-    If `cold`, reads are started far ahead of their use, so the device sees a deep queue.
-    """
-    homes, numbers, addresses = located
-    width, widest = rows.shape[1], 0
-    for i in range(len(keys)):
-        addresses[i] = 0
-        if numbers[i] >= 0:
-            part = _part(parts, homes[i])
-            addresses[i], widest = part.records + numbers[i] * part.size, max(widest, part.size)
-    for i in range(len(keys)):
-        if not cold:
-            keep_ahead(address_of(addresses), i, len(keys), widest)
-        elif not i % _QUEUE_STEP:
-            horizon = min(i + _QUEUE_STEP + _QUEUE_DEPTH, len(keys))
-            for later in range(i and i + _QUEUE_DEPTH, horizon):
-                if numbers[later] >= 0:
-                    machine.start_reading(addresses[later], _part(parts, homes[later]).size)
-        found[i] = False
-        if numbers[i] >= 0:
-            address, home = _confirm(parts, bounds, keys[i], homes[i], numbers[i])
-            if address < 0:
-                return home
-            if address and not read_word(address + 8) & 1:
-                found[i] = True
-                stored = _part(parts, home).size - RECORD_EXTRA
-                copy_fitted(address_of(rows) + i * width, width, address + RECORD_HEAD, stored)
+@inline
+def _take(parts: int, bounds: Array, key: int, home: int, number: int, row: Any) -> int:
+    """Copy a located key's row to (address, width). Gives -1 if done, -2 for none, or a bad part."""
+    address, home = _confirm(parts, bounds, key, home, number)
+    if address < 0:
+        return home
+    if not address or read_word(address + 8) & 1:
+        return -2
+    copy_fitted(row[0], row[1], address + RECORD_HEAD, _part(parts, home).size - RECORD_EXTRA)
     return -1
 
 
@@ -175,37 +156,56 @@ def read(
 ) -> int:
     """A shared kernel that copies the keys' rows into uint8 `rows`, and sets bool `found`.
 
-    `located` is int64 [3, keys] of scratch. `status` is int64: whether the files seem cold, and a
-    damaged part or -1.
+    `located` is int64 [3, keys] of scratch. `status` is a damaged part or -1, how many more reads to
+    start ahead, and how many the last stall asked for. The last two carry over to the next call.
 
     Mappings are fastest by far while the pages are in memory. Otherwise each page fault would wait
-    alone, so reads are started ahead, at one system call each. The pace of a sample tells the two
-    apart. Steps then grow, so that a wrong guess is short-lived and a right one is cheap.
+    alone, so reads are started ahead, at one system call each. That pays if even one page in a
+    hundred is missing, which no sample would show. So every step is timed, one stall is enough,
+    and each that follows soon doubles the reads that are started ahead.
     """
     if threads:
         return int(share())
-    homes, numbers, size = located[0], located[1], _SAMPLE_KEYS
-    _locate(parts, bounds, keys[start:stop], homes[start:stop], numbers[start:stop])
-    while start < stop:
-        step, began = slice(start, min(start + size, stop)), machine.clock_ns()
-        wanted = keys[step], (homes[step], numbers[step], located[2][step])
-        part = _fetch(parts, bounds, *wanted, status[0] != 0, rows[step], found[step])
-        if part >= 0:
-            status[1] = part
-            break
-        reads = 0
-        for number in numbers[step]:
-            reads += number >= 0
-        if reads:
-            limit_ns = (reads + 4) * (_COLD_NS + _COLD_NS_PER_BYTE * rows.shape[1])
-            status[0] = machine.clock_ns() - began > limit_ns
-        start, size = start + size, 16 * size
+    asked, width, widest = at(address_of(keys), np.int64), rows.shape[1], 0
+    places, line = address_of(located), 8 * located.shape[1]
+    homes, numbers = at(places + line, np.int64), at(places + 2 * line, np.int64)
+    addresses = at(places, np.int64)
+    _locate(parts, bounds, asked, homes, numbers, start, stop)
+    for i in range(start, stop):
+        addresses[i] = 0
+        if numbers[i] >= 0:
+            part = _part(parts, homes[i])
+            addresses[i], widest = part.records + numbers[i] * part.size, max(widest, part.size)
+    credit, patience, started = status[1], status[2], start
+    for low in range(start, stop, _QUEUE_STEP):
+        high, horizon = min(low + _QUEUE_STEP, stop), min(low + _QUEUE_STEP + _QUEUE_DEPTH, stop)
+        for i in range(max(started, low), horizon if credit > 0 else 0):
+            if addresses[i]:
+                machine.start_reading(addresses[i], _part(parts, homes[i]).size)
+            started = horizon
+        began = machine.clock_ns()
+        for i in range(low, high):
+            keep_ahead(places + 8 * start, i - start, stop - start, widest)
+            outcome = -2
+            if addresses[i]:
+                row, credit = (address_of(rows) + i * width, width), credit - 1
+                outcome = _take(parts, bounds, asked[i], homes[i], numbers[i], row)
+            if outcome >= 0:
+                status[0] = outcome
+                return 0
+            found[i] = outcome == -1
+        if machine.clock_ns() - began > _STALL_NS + (high - low) * widest:
+            credit = patience = (
+                min(2 * patience, _MOST_AHEAD) if credit > -patience else LEAST_AHEAD
+            )
+    status[1], status[2] = credit, patience
     return 0
 
 
 @kernel
 def locate(parts: int, bounds: Ints1D, keys: Ints1D, homes: Ints1D, numbers: Ints1D) -> None:
-    _locate(parts, bounds, keys, homes, numbers)
+    asked, located = at(address_of(keys), np.int64), at(address_of(homes), np.int64)
+    _locate(parts, bounds, asked, located, at(address_of(numbers), np.int64), 0, len(keys))
 
 
 @kernel

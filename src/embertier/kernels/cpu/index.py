@@ -172,15 +172,6 @@ def aim(state: int, column: int, keys: int, homes: int, start: int, stop: int) -
 
 
 @inline
-def find_aimed(cache: Any, column: int, keys: Array, homes: Array, i: int) -> int:
-    """A quicker `find`, after `aim` on contiguous arrays. A home may be overwritten once used."""
-    if not i & AHEAD - 1:
-        for later in range(i and i + BUCKETS_AHEAD, min(i + BUCKETS_AHEAD + AHEAD, len(keys))):
-            prefetch_bucket(homes[later], is_crowded(cache))
-    return find_from(cache.index, cache.buckets, homes[i], column, keys[i])
-
-
-@inline
 def _claim(cache: Any, column: int, key: int) -> int:
     """The first way on a key's path that is empty or waits to be rehashed."""
     bucket = home(cache.index, cache.buckets, column, key)

@@ -20,15 +20,26 @@ from embertier.kernels.layout import DTYPES
 F = TypeVar("F", bound=Callable[..., Any])
 
 KERNELS: list[Any] = []  # of the modules that have been imported
-_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_TRAINING = "gradients", "optimize"  # modules that only a backward pass and a step need
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "pipeline_class": Pipeline}
+_TRAINING = "gradients", "optimize", "rectify"  # modules that only a backward pass and a step need
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, is_for_c: bool = False) -> F:
     """Compile a function that Python calls, when it is first used. `arrays` has its annotations."""
-    KERNELS.append(compiled := numba.njit(pipeline_class=Pipeline, **_OPTIONS)(function))
+    KERNELS.append(compiled := numba.njit(no_cfunc_wrapper=not is_for_c, **_OPTIONS)(function))
     compiled._cache = Saved(function)
     return cast(F, compiled)
+
+
+def c_kernel(function: Callable[..., None]) -> Callable[[], int]:
+    """A kernel that C calls. The result gives its address."""
+    compiled: Any = kernel(function, is_for_c=True)
+
+    def address() -> int:
+        compiled.compile(signature := declared(compiled))
+        return int(numba.types.CompileResultWAP(compiled.overloads[signature]).address)
+
+    return address
 
 
 def kernel_per_dtype(make: Callable[[int], F], dtypes: int = len(DTYPES)) -> list[F]:

@@ -9,7 +9,7 @@ from embertier.kernels import layout
 from embertier.kernels.cpu import machine, vector
 from embertier.kernels.cpu.ahead import keep_ahead
 from embertier.kernels.cpu.arrays import Floats2D, Ints1D
-from embertier.kernels.cpu.decode import decode_row, plain_form, pool_bag
+from embertier.kernels.cpu.gradients import sum_row
 from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype, outline
 from embertier.kernels.cpu.machine import address_of, at, bits_float, float_bits
@@ -60,6 +60,23 @@ def initial_rows(keys: Ints1D, salt: int, bound: float, out: Floats2D) -> None:
             row[j] = unit * np.float32(bound)
 
 
+@inline
+def _half(dtype: int, row: int, j: int, like: Any) -> Any:
+    return (
+        vector.load_bfloat16(row, j, like)
+        if dtype == BFLOAT16
+        else vector.load_float16(row, j, like)
+    )
+
+
+@inline
+def _widen(dtype: int, row: int, dim: int, out: int) -> None:
+    for j in range(0, dim & -16, 16):
+        store(out, j, _half(dtype, row, j, vector.zeros16()))
+    for j in range(dim & -16, dim):
+        store(out, j, _half(dtype, row, j, vector.zeros1()))
+
+
 @outline
 def _round_into(dtype: int, values: int, dim: int, seed: int, row: int) -> None:
     """Round up or down, with chances such that the mean is exact."""
@@ -80,7 +97,6 @@ def _round_into(dtype: int, values: int, dim: int, seed: int, row: int) -> None:
 @inline
 def _row_rate(job: Any, gradient: int, state: int) -> Any:
     """Add the mean of the squares to a row's accumulator, and give its rate."""
-    machine.keep_loops_rolled()
     whole, lanes = job.dim & -16, vector.zeros16()
     for j in range(0, whole, 16):
         block = load_float32(gradient, j, lanes)
@@ -94,41 +110,47 @@ def _row_rate(job: Any, gradient: int, state: int) -> Any:
 
 
 @inline
-def _move(job: Any, places: Any, rate: Any, limit: Any, j: int, like: Any) -> None:
-    values, gradient, state = places
-    direction = load_float32(gradient, j, like)
+def _adapted(job: Any, state: int, j: int, gradient: Any) -> Any:
+    """Update the state that Adagrad or Adam has for each value, and give the direction."""
     if job.rule == layout.ADAGRAD:
-        total = load_float32(state, j, like) + direction * direction
+        total = load_float32(state, j, gradient) + gradient * gradient
         store(state, j, total)
-        direction = direction / (root(total + spread(job.first, like)) + spread(job.eps, like))
-    elif job.rule == layout.ADAM:
-        mean, square = load_float32(state, j, like), load_float32(state, job.dim + j, like)
-        mean = mean + (direction - mean) * spread(job.first, like)
-        square = square + (direction * direction - square) * spread(job.second, like)
-        store(state, j, mean)
-        store(state, job.dim + j, square)
-        direction = mean / (root(square) + spread(job.eps, like))
+        return gradient / (root(total + spread(job.first, total)) + spread(job.eps, total))
+    mean, square = load_float32(state, j, gradient), load_float32(state, job.dim + j, gradient)
+    mean = mean + (gradient - mean) * spread(job.first, mean)
+    square = square + (gradient * gradient - square) * spread(job.second, mean)
+    store(state, j, mean)
+    store(state, job.dim + j, square)
+    return mean / (root(square) + spread(job.eps, mean))
+
+
+@inline
+def _move(job: Any, move: Any, j: int, like: Any) -> None:
+    values, gradient, state, rate, limit = move
+    direction = load_float32(gradient, j, like)
+    if state:
+        direction = _adapted(job, state, j, direction)
     store(values, j, within(load_float32(values, j, like) - direction * spread(rate, like), limit))
 
 
 @inline
 def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
-    machine.keep_loops_rolled()
-    row, dim = at(job.rows, np.int64)[i], job.dim
-    gradient = job.gradients + 4 * dim * i
+    row, dim, limit = at(job.rows, np.int64)[i], job.dim, np.float32(layout.LARGEST[dtype])
+    gradient, state, rate = job.gradients + 4 * dim * i, row + job.state, job.rate
     if job.ends:
         gradient, ends = summed, at(job.ends, np.int64)
-        members = job.terms, job.scales, ends[i], ends[i + 1], ends[job.count], False, True
-        pool_bag(FLOAT32, plain_form(dim), members, summed, False)
-    places = row if dtype == FLOAT32 else scratch, gradient, row + job.state
+        sum_row((job.terms, job.scales, ends[i], ends[i + 1]), dim, summed)
+    if job.rule == layout.ROWWISE_ADAGRAD:
+        rate, state = _row_rate(job, gradient, state), 0
+    elif job.rule == layout.SGD:
+        state = 0
     if dtype != FLOAT32:
-        decode_row(dtype, plain_form(dim), row, scratch, False)
-    rate = _row_rate(job, places[1], places[2]) if job.rule == layout.ROWWISE_ADAGRAD else job.rate
-    limit = np.float32(layout.LARGEST[dtype])
+        _widen(dtype, row, dim, scratch)
+    move = row if dtype == FLOAT32 else scratch, gradient, state, rate, limit
     for j in range(0, dim & -16, 16):
-        _move(job, places, rate, limit, j, vector.zeros16())
+        _move(job, move, j, vector.zeros16())
     for j in range(dim & -16, dim):
-        _move(job, places, rate, limit, j, vector.zeros1())
+        _move(job, move, j, vector.zeros1())
     if dtype != FLOAT32:
         seed = hash_of(at(job.keys, np.int64)[i] ^ job.salt) & _LOW_32
         _round_into(dtype, scratch, dim, seed, row)
@@ -143,7 +165,8 @@ def _step(dtype: int) -> Callable[..., int]:
             return int(share())
         machine.keep_loops_rolled()
         scratch, summed, begin = machine.scratch_row(), machine.scratch_row(), 0
-        for job in jobs:
+        for n in range(len(jobs)):
+            job = jobs[n]
             rows, end = at(job.rows, np.int64), min(stop - begin, job.count)
             for i in range(max(start - begin, 0), end):
                 keep_ahead(job.rows, i, end, job.width)

@@ -1,7 +1,8 @@
 """Sharing one kernel call among threads, with no interpreter and no sleep in between.
 
 Waking a sleeping core can take as long as a whole call, above all in a virtual machine. So workers
-poll for a short while after each call, and take their pieces without the GIL.
+poll for a short while after each call, and take their pieces without the GIL. PyTorch's OpenMP
+threads do the same, so in a model's step that *team* takes the pieces, and none competes with it.
 
 A *shared* kernel has the arguments (threads, start, stop, ...), returns an int, and begins with
 `if threads: return share()`. That runs the same kernel on pieces of range(start, stop), with
@@ -16,13 +17,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from embertier.kernels.cpu.jit import inline, kernel
-from embertier.kernels.cpu.machine import I32, I64, INT, at, call, instruction
+from embertier.kernels.cpu.jit import c_kernel, inline, kernel, outline
+from embertier.kernels.cpu.machine import I32, I64, INT, at, call, clock_ns, instruction
 
-# `threads` is the address of these int64, all 0 at first but PIECES.
-PIECES, _BUSY, _LEFT, _ENDED, _TOTAL, _TASK, _ARGUMENTS, _START, _STOP = range(9)
-FIELDS = 9
-_POLLS = 2000  # about a millisecond
+# `threads` is the address of these int64, which are 0 at first. The caller sets PIECES, and for a
+# team the addresses of GOMP_parallel and of `take_pieces`.
+PIECES, TEAM, MEMBER, _BUSY, _LEFT, _ENDED, _TOTAL, _TASK, _ARGUMENTS, _START, _STOP = range(11)
+FIELDS = 11
+PIECES_PER_THREAD = 4  # threads take pieces as they come free, so a late one holds nothing up
+_POLL_NS = 1_000_000
+_TEAM_TYPE = ir.FunctionType(ir.VoidType(), [I64, I64, I32, I32])
 _TASK_TYPE = ir.FunctionType(I64, [I64, I64, I64])
 
 
@@ -56,6 +60,12 @@ def _run(builder: Any, task: Any, arguments: Any, start: Any, stop: Any) -> Any:
     return builder.call(builder.inttoptr(task, _TASK_TYPE.as_pointer()), [arguments, start, stop])
 
 
+@instruction(types.void, INT, INT, INT)
+def _run_team(builder: Any, team: Any, member: Any, threads: Any) -> None:
+    """Have all its threads call `member(threads)`."""
+    builder.call(builder.inttoptr(team, _TEAM_TYPE.as_pointer()), [member, threads, I32(0), I32(0)])
+
+
 @inline
 def _take_piece(threads: int) -> bool:
     """A piece that was taken keeps its call alive, so only then are the other fields read."""
@@ -76,12 +86,20 @@ def _take_piece(threads: int) -> bool:
 @kernel
 def help_out(threads: int) -> None:
     """Take pieces until none has come for a while."""
-    polls = 0
-    while polls < _POLLS:
-        polls = 0 if _take_piece(threads) else polls + 1
+    until = clock_ns() + _POLL_NS
+    while clock_ns() < until:
+        if _take_piece(threads):
+            until = clock_ns() + _POLL_NS
         _give_way()
 
 
+@c_kernel
+def take_pieces(threads: int) -> None:
+    while _take_piece(threads):
+        pass
+
+
+@outline
 def _lead(threads: int, task: int, arguments: int, start: int, stop: int) -> int:
     if _swap(threads, _BUSY, 1):  # another caller has the workers
         return int(_run(task, arguments, start, stop))
@@ -89,6 +107,8 @@ def _lead(threads: int, task: int, arguments: int, start: int, stop: int) -> int
     job[_TASK], job[_ARGUMENTS], job[_START], job[_STOP] = task, arguments, start, stop
     job[_ENDED] = job[_TOTAL] = 0
     _swap(threads, _LEFT, job[PIECES])
+    if job[TEAM]:
+        _run_team(job[TEAM], job[MEMBER], threads)
     while _read(threads, _ENDED) < job[PIECES]:
         if not _take_piece(threads):
             _give_way()
@@ -117,7 +137,9 @@ def _share(_: Any) -> Any:
         saved = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, rest))
         task = _task(builder.function, saved.type)
         values = threads, builder.ptrtoint(task, I64), builder.ptrtoint(saved, I64), start, stop
-        return context.compile_internal(builder, _lead, INT(*[INT] * 5), values)
+        lead = context.typing_context.resolve_value_type(_lead)
+        signature = lead.get_call_type(context.typing_context, (INT,) * 5, {})
+        return context.get_function(lead, signature)(builder, values)
 
     return INT(), lower
 

@@ -188,30 +188,6 @@ def halve_sketch(state: int, buckets: Ints1D) -> None:
 
 
 @kernel
-def use(state: int, column: int, keys: Ints1D, flags: int, places: Ints1D) -> int:
-    """Credit each cached key with a use and add `flags`. Returns the number that have no row here.
-
-    A key's place is its row's address, its slot if the rows are on a device, or MISS or ABSENT.
-    Without flags, many threads may run this at once.
-    """
-    cache, lacking = record(state, CACHE), 0
-    index.aim(state, column, address_of(keys), address_of(places), 0, len(keys))
-    for i in range(len(keys)):
-        entry = index.find_aimed(cache, column, keys, places, i)
-        word = at(entry, np.int64)[WAYS] if entry else layout.GONE
-        if word & layout.GONE:
-            places[i] = layout.ABSENT if entry else layout.MISS
-            lacking += 1
-            continue
-        places[i] = cache.rows + slot_of(word)
-        if count_of(word) < MAX_COUNT and not (entry ^ i << 6) & cache.unsampled:
-            word += 1 << COUNT_SHIFT
-        if word | flags != at(entry, np.int64)[WAYS]:
-            at(entry, np.int64)[WAYS] = word | flags
-    return lacking
-
-
-@kernel
 def add_counts(state: int, hits: Bytes1D) -> None:
     """Credit the entries with uint8 hits that were counted elsewhere, by position."""
     cache = record(state, CACHE)

@@ -10,9 +10,9 @@ import numpy as np
 
 from embertier.kernels.cpu import index
 from embertier.kernels.cpu.arrays import Ints1D, Ints2D
-from embertier.kernels.cpu.index import CACHE, column_at, column_of, slot_of, word_of
-from embertier.kernels.cpu.jit import inline, kernel
-from embertier.kernels.cpu.machine import at, copy_bytes, lowest_bit, record, times
+from embertier.kernels.cpu.index import CACHE, column_of, slot_of, word_of
+from embertier.kernels.cpu.jit import inline, kernel, outline
+from embertier.kernels.cpu.machine import at, copy_bytes, lowest_bit, record, times, zero_bytes
 from embertier.kernels.layout import GONE, SLOT_MASK, SLOT_UNIT, WAYS
 
 # `stride` is 0 in a free slab, no bitmap word before `hint` has a free slot, and a `closing` slab
@@ -101,7 +101,7 @@ def free_slot(cache: Any, slot: int) -> None:
         cache.top = max(cache.top, number)
 
 
-@inline
+@outline
 def discard(cache: Any, entry: int) -> None:
     """Remove an entry and free its slot."""
     word = word_of(entry)
@@ -125,13 +125,41 @@ def vacate(state: int, position: int, moves: Ints2D) -> tuple[int, int]:
         word = word_of(entry)
         source = slot_of(word)
         if source and _slab_at(cache, source >> cache.slab_shift).closing:
-            stride = column_at(cache, column_of(word)).stride
+            stride = int(_slab_at(cache, source >> cache.slab_shift).stride)
             target = take_slot(cache, stride)
             index.set_word(cache, entry, word & ~SLOT_MASK | target // SLOT_UNIT)
             free_slot(cache, source)
             moves[0, size], moves[1, size], moves[2, size] = source, target, stride
             size += 1
     return position, size
+
+
+@kernel
+def widen(state: int, column: int, width: int, stride: int, position: int) -> int:
+    """Move a column's clean rows to slots of its new `stride`, with zeros after their `width`.
+
+    It sweeps the index from `position`, and drops the rows that find no slot. Returns where it
+    stopped: early if the slabs need packing.
+    """
+    cache = record(state, CACHE)
+    while position < WAYS * cache.buckets:
+        entry = index.entry_at(cache, position)
+        word = word_of(entry)
+        if column_of(word) == column:
+            source = target = slot_of(word)
+            if _slab_at(cache, source >> cache.slab_shift).stride != stride:
+                target = take_slot(cache, stride)
+                if not target and cache.loose_bytes > cache.loose_limit:
+                    break
+                if not target:
+                    discard(cache, entry)
+                    continue  # another may have moved into its place
+                copy_bytes(cache.rows + target, cache.rows + source, width)
+                index.set_word(cache, entry, word & ~SLOT_MASK | target // SLOT_UNIT)
+                free_slot(cache, source)
+            zero_bytes(cache.rows + target + width, stride - width)
+        position += 1
+    return position
 
 
 @kernel

@@ -6,7 +6,7 @@ from embertier.kernels.cpu.index import CACHE, column_at, column_of, slot_of, wo
 from embertier.kernels.cpu.jit import kernel
 from embertier.kernels.cpu.machine import address_of, copy_bytes, record
 from embertier.kernels.cpu.slabs import discard, take_slot
-from embertier.kernels.layout import DIRTY, GONE, SLOT_UNIT, WANTED, WAYS
+from embertier.kernels.layout import DIRTY, GONE, SLOT_UNIT, WAYS
 
 
 @kernel
@@ -35,26 +35,6 @@ def put(
         else:
             continue
         copy_bytes(cache.rows + slot_of(word_of(entry)), address_of(rows) + picks[i] * width, width)
-
-
-@kernel
-def claim(state: int, column: int, keys: Ints1D, places: Ints1D, fresh: Ints1D) -> int:
-    """Flag cached rows as dirty and give their places, or 0.
-
-    Lists the keys that were clean in `fresh`, and returns their number.
-    """
-    cache, size = record(state, CACHE), 0
-    index.aim(state, column, address_of(keys), address_of(places), 0, len(keys))
-    for i in range(len(keys)):
-        entry = index.find_aimed(cache, column, keys, places, i)
-        word = word_of(entry) if entry else GONE
-        places[i] = 0
-        if not word & GONE:
-            places[i], fresh[size] = cache.rows + slot_of(word), keys[i]
-            size += not word & DIRTY
-            if word & (WANTED | DIRTY) != DIRTY:
-                index.set_word(cache, entry, word & ~WANTED | DIRTY)
-    return size
 
 
 @kernel

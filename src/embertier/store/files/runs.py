@@ -14,6 +14,7 @@ from embertier.store.system.workers import Workers
 
 LOWEST_HASH = -(2**63)
 _GRAIN_KEYS = 2048
+_FIRST_AHEAD = 32  # reads of new files that are started ahead, in case they are cold
 
 
 class RunSet:
@@ -29,7 +30,7 @@ class RunSet:
         self._parts = np.array([_part(file) for file in self.files], fetch.PART)
         self._address: int = self._parts.ctypes.data
         self._bounds = np.cumsum([0, *map(len, self._runs)])
-        self._cold = True  # a guess, which costs only time when it is wrong
+        self._ahead = [_FIRST_AHEAD, fetch.LEAST_AHEAD]  # as `fetch.read` left them
 
     def locate(self, keys: Array) -> tuple[Array, Array]:
         """For each key, the file and the number of the first record that may be its own, or -1."""
@@ -51,11 +52,11 @@ class RunSet:
         rows, found = np.empty((len(keys), self.width), np.uint8), np.zeros(len(keys), bool)
         if self.files and len(keys):
             self._check_directories(keys)
-            threads, status = workers.wake(len(keys), _GRAIN_KEYS), np.array([self._cold, -1])
+            threads, status = workers.wake(len(keys), _GRAIN_KEYS), np.array([-1, *self._ahead])
             located = np.empty((3, len(keys)), np.int64)
             view = self._address, self._bounds
             fetch.read(threads, 0, len(keys), *view, keys, located, rows, found, status)
-            self._cold, part = status.tolist()
+            part, *self._ahead = status.tolist()
             if part >= 0:
                 raise damaged(self.files[part].file.path, "a record fails its checksum")
         return rows, found

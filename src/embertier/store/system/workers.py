@@ -9,9 +9,9 @@ import numpy as np
 
 from embertier.kernels.cpu import parallel
 from embertier.store.system.signals import uninterrupted
+from embertier.store.system.team import torch_team
 
 T = TypeVar("T")
-_PIECES_PER_THREAD = 4  # threads take pieces as they come free, so a late one holds nothing up
 
 
 def start(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
@@ -35,7 +35,7 @@ class Workers:
         self._polling: list[Future[None]] = []
         self._record = np.zeros(parallel.FIELDS, np.int64)
         self._address: int = self._record.ctypes.data
-        self._record[parallel.PIECES] = _PIECES_PER_THREAD * threads
+        self._record[parallel.PIECES] = parallel.PIECES_PER_THREAD * threads
 
     def wake(self, size: int, grain: int) -> int:
         """The first argument of a shared kernel. One thread is woken for each `grain` of `size`."""
@@ -45,6 +45,12 @@ class Workers:
         wanted = min(self.threads, size // grain) - 1 - len(polling)
         self._polling = polling + [start(self._pool, self._help) for _ in range(wanted)]
         return self._address
+
+    def wake_in_model(self, size: int, grain: int) -> int:
+        """`wake`, for a call between two of PyTorch's."""
+        if size < 2 * grain or self.threads < 2:
+            return 0
+        return torch_team(self.threads) or self.wake(size, grain)
 
     def each(self, work: Callable[[T], None], jobs: Sequence[T]) -> None:
         """Do a few long jobs on all threads. All have ended when this returns or raises."""

@@ -109,12 +109,12 @@ class GpuTier(GpuCache):
     def gather(self, columns: Sequence[Column], batch: Distinct, flags: int) -> Fetched:
         """The host's index finds the keys, so this never waits for the device."""
         out = self.device.floats(len(batch.keys), columns[0].dim)
-        sources = np.empty_like(batch.keys)
+        sources, _ = places = np.empty((2, len(batch.keys)), np.int64)
         for column, span in zip(columns, batch.spans, strict=True):
             keys, uses, slots = batch.keys[span], batch.repeats[span], sources[span]
             with self.turn():
                 marks = self.slots.allowed(flags, column.width, len(keys))
-                self.slots.use(column.number, keys, marks, slots)
+                self.slots.use(column.number, keys, marks, places[:, span])
                 missed, rows = np.flatnonzero(slots == MISS), None
                 column.hits[GPU] += int(uses.sum() - uses[missed].sum())
                 if len(missed):

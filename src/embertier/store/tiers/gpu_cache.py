@@ -179,7 +179,7 @@ class GpuCache:
         self._dirty, self.dirty_bytes = {}, 0
 
     def _claim(self, column: Column, keys: Array) -> Array:
-        slots, fresh = self.slots.claim(column.number, keys)
+        fresh = self.slots.claim(column.number, keys, slots := np.zeros_like(keys))
         self._dirty.setdefault(column, array("q")).frombytes(fresh.tobytes())
         self.dirty_bytes += len(fresh) * cost_of(column.width)
         return slots

@@ -132,7 +132,7 @@ class RamTier(RamCache):
 
     def gather(self, columns: Sequence[Column], batch: Distinct, flags: int) -> Fetched:
         rows = Addresses(self, columns, batch, flags)
-        return Fetched(rows.use(columns[0].decode), rows.addresses)
+        return Fetched(rows.use(columns[0].decode), rows.addresses, rows.claimed)
 
     def prepare_step(self, updates: Sequence[RowUpdate]) -> PreparedStep:
         return prepare_step(self, updates)

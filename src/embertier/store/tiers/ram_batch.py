@@ -13,7 +13,7 @@ from embertier.kernels.layout import ABSENT, Array
 from embertier.store.files.segment import row_addresses
 from embertier.store.tiers.column import RAM, Change, Column
 from embertier.store.tiers.ram_cache import Misses, RamCache
-from embertier.store.tiers.tier import PreparedStep, RowUpdate
+from embertier.store.tiers.tier import Claimed, PreparedStep, RowUpdate
 
 T = TypeVar("T")
 _GRAIN_KEYS = 4096
@@ -32,17 +32,18 @@ class Addresses:
         self._parts = list(zip(columns, batch.spans, strict=True))
         self._flags = ram.slots.allowed(flags, columns[0].width, len(batch.keys))
         self._missed: list[Misses] = []
-        self.addresses = addresses = np.empty_like(batch.keys)
+        self.addresses, claimed = places = np.empty((2, len(batch.keys)), np.int64)
         marks = self._flags if ram.slots.overflowed else 0  # until then, nothing is evicted
         with ram.latch.exclusive() if marks else ram.latch.shared():
-            lacking = [
-                ram.slots.use(column.number, batch.keys[span], marks, addresses[span])
-                for column, span in self._parts
-            ]
-            self._changes = ram.changes
+            lacking = []
+            for column, span in self._parts:
+                threads = ram.workers.wake_in_model(span.stop - span.start, _GRAIN_KEYS)
+                keys = batch.keys[span]
+                lacking.append(ram.slots.use(column.number, keys, marks, places[:, span], threads))
+            self._changes, self.claimed = ram.changes, Claimed(claimed, ram.slots.era)
         for (column, span), size, lacks in zip(self._parts, batch.sizes, lacking, strict=True):
             if lacks:
-                sources, uses = addresses[span], batch.repeats[span]
+                sources, uses = self.addresses[span], batch.repeats[span]
                 self._missed.append(Misses(ram, column, batch.keys[span], sources, uses))
                 self._missed[-1].count(sources, uses)
             else:
@@ -71,10 +72,11 @@ class Addresses:
         return rows
 
 
-def _claim(ram: RamCache, column: Column, keys: Array) -> Array:
+def _claim(ram: RamCache, column: Column, keys: Array, known: Claimed | None = None) -> Array:
     """The address of each cached row, or 0. They are dirty now, so none can be evicted."""
-    addresses, fresh = ram.slots.claim(column.number, keys)
-    ram.note_dirty(column, fresh)
+    addresses = known.addresses if known and known.era == ram.slots.era else np.zeros_like(keys)
+    if len(fresh := ram.slots.claim(column.number, keys, addresses)):
+        ram.note_dirty(column, fresh)
     return addresses
 
 
@@ -85,13 +87,13 @@ def _run(ram: RamCache, updates: Sequence[RowUpdate], places: Sequence[Array]) -
         by_dtype[column.dtype].append((len(addresses), *arrays, *rule))
     for dtype, jobs in by_dtype.items():
         size = int(sum(job[0] for job in jobs))
-        threads = ram.workers.wake(size, _GRAIN_KEYS)
+        threads = ram.workers.wake_in_model(size, _GRAIN_KEYS)
         optimize.step[dtype](threads, 0, size, np.array(jobs, optimize.JOB))
 
 
 def prepare_step(ram: RamCache, updates: Sequence[RowUpdate]) -> PreparedStep:
     updates = [RowUpdate(column, gradients.on_host(), rule) for column, gradients, rule in updates]
-    claimed = [_claim(ram, column, gradients.keys) for column, gradients, _ in updates]
+    claimed = [_claim(ram, column, rows.keys, rows.claimed) for column, rows, _ in updates]
     if all(addresses.all() for addresses in claimed):
         return PreparedStep([], partial(_run, ram, updates, claimed))
     copies, changes = [np.zeros_like(addresses) for addresses in claimed], []
@@ -101,11 +103,13 @@ def prepare_step(ram: RamCache, updates: Sequence[RowUpdate]) -> PreparedStep:
         copy[places[found]] = row_addresses(rows)[found]
         changes.append(Change(column, keys[found], rows, np.flatnonzero(found), 0))
     _run(ram, updates, copies)
+    era = ram.slots.era
 
     def run() -> None:
         for (column, gradients, _), addresses in zip(updates, claimed, strict=True):
-            cached = np.flatnonzero(addresses)  # which the writing of the others may have moved
-            addresses[cached] = _claim(ram, column, gradients.keys[cached])
+            if era != ram.slots.era:  # the writing of the others has moved rows
+                cached = np.flatnonzero(addresses)
+                addresses[cached] = _claim(ram, column, gradients.keys[cached])
         _run(ram, updates, claimed)
 
     return PreparedStep(changes, run)

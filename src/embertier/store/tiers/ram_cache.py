@@ -61,6 +61,12 @@ class RamCache:
             self.changes += 1
             self.slots.forget(column.number, keys, spare)
 
+    def widen(self, column: Column, width: int) -> None:
+        """Keep as many of a column's rows as fit, with zeros up to a new width. None is dirty."""
+        with self.latch.exclusive():
+            self.changes += 1
+            self.slots.widen(column.number, column.width, width)
+
     def note_dirty(self, column: Column, fresh: Array) -> None:
         column.dirty.frombytes(fresh.tobytes())
         self.dirty_rows += len(fresh)

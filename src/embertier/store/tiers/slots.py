@@ -10,7 +10,7 @@ import numpy as np
 
 from embertier.errors import BadValueError
 from embertier.kernels import layout
-from embertier.kernels.cpu import index, policy, slabs, update
+from embertier.kernels.cpu import claims, index, policy, slabs, update
 from embertier.kernels.layout import ABSENT, BUCKET_BYTES, SLOT_MASK, SLOT_UNIT, WAYS, Array
 from embertier.store.system.memory import anonymous
 from embertier.store.tiers import sizing
@@ -70,6 +70,7 @@ class SlotMap:
         now["top"], now["free_slabs"] = total - 1, total
         self.hits = 0  # since the counts were last aged; readers add to it
         self.resizes = 0
+        self.era = 0  # while this stands, every dirty row stays dirty and in its slot
         self.overflowed = False  # whether a row has ever lacked room
         self._misses = 0
         self._age_hands = [0, 0]
@@ -86,6 +87,16 @@ class SlotMap:
 
     def add_column(self, column: int, width: int) -> None:
         self._columns["stride"][column] = sizing.stride_for(width)
+
+    def widen(self, column: int, before: int, width: int) -> None:
+        """Give a column's rows, which are clean and in `memory`, zeros up to a greater width."""
+        self.add_column(column, width)
+        stride, rows = self._columns[column].item()
+        position, end = 0, WAYS * self.buckets if rows else 0
+        while position < end:
+            if (position := slabs.widen(self.state, column, before, stride, position)) < end:
+                self._pack()
+        self.overflowed |= self.held(column)[0] < rows
 
     def held(self, column: int) -> tuple[int, int]:
         """The entries of a column, and about how much of the budget they take."""
@@ -125,22 +136,32 @@ class SlotMap:
         self.flag(column, keys, add=flags)
         return np.flatnonzero(self.words(column, keys) == 0)
 
-    def use(self, column: int, keys: Array, flags: int, places: Array) -> int:
-        lacking = policy.use(self.state, column, keys, flags, places)
+    def use(self, column: int, keys: Array, flags: int, out: Array, threads: int = 0) -> int:
+        """Count a use of distinct keys, and say how many have no row here.
+
+        Fills int64 out [2, keys] with their places and the claimed ones, as `claims.use` does.
+        """
+        lacking = claims.use(threads, 0, len(keys), self.state, column, keys, flags, out[0], out[1])
         self.hits += len(keys) - lacking
         return lacking
 
-    def claim(self, column: int, keys: Array) -> tuple[Array, Array]:
-        """Make cached rows dirty, to change them in place.
+    def claim(self, column: int, keys: Array, places: Array) -> Array:
+        """Make cached rows dirty, to change them in place. Gives the keys that were not before.
 
-        Gives each key's address, or its slot if the rows are on a device, or 0 if it has no cached
-        row. Also gives the keys that were not dirty before.
+        `places` has those that were claimed in this era, and 0 for others. It gets each key's
+        address, or its slot if the rows are on a device, and keeps 0 if it has no cached row.
         """
-        places, fresh = np.empty((2, len(keys)), np.int64)
-        return places, fresh[: update.claim(self.state, column, keys, places, fresh)]
+        fresh = np.empty_like(keys)
+        return fresh[: claims.claim(self.state, column, keys, places, fresh)]
+
+    def bury(self, column: int, keys: Array, fresh: Array) -> None:
+        """Mark distinct keys as deleted. Sets bool `fresh` for those that were not dirty."""
+        self.era += 1
+        update.bury(self.state, column, keys, fresh)
 
     def forget(self, column: int, keys: Array | None, spare: int = 0) -> None:
         """Drop the entries of some keys, unless they have a flag in `spare`, or of all (None)."""
+        self.era += 1
         if keys is None:
             update.forget_column(self.state, column)
         else:
@@ -148,6 +169,7 @@ class SlotMap:
 
     def clean(self, column: int, keys: Array, keep: bool) -> None:
         """Note that the tier below has these dirty keys now. Without `keep` they leave."""
+        self.era += 1
         update.clean(self.state, column, keys, keep)
 
     def admit(self, column: int, keys: Array, uses: Array, rows: Array, flags: int) -> None:
@@ -291,6 +313,7 @@ class SlotMap:
     def _vacate(self, numbers: Array) -> None:
         if not self._slabs["used"][numbers].any():
             return
+        self.era += 1
         self._slabs["closing"][numbers] = 1
         moves, position = np.empty((3, 1 << 16), np.int64), 0
         while position < WAYS * self.buckets:

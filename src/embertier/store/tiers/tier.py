@@ -32,12 +32,21 @@ class Stored(NamedTuple):
 class Fetched:
     rows: Values  # float32 [keys, dim]
     sources: Values  # a number for each key, which is ABSENT if it has no row
+    claimed: "Claimed | None" = None
+
+
+class Claimed(NamedTuple):
+    """What a forward pass learned in RAM, which holds for as long as that cache's era lasts."""
+
+    addresses: Array  # of the rows that were dirty, and 0 for others
+    era: int
 
 
 class Gradients(Protocol):
     """For the distinct `keys`: `values` as a tensor, or on the host the `addresses` of a job."""
 
     keys: Array
+    claimed: Claimed | None
 
     @property
     def values(self) -> "Tensor": ...
