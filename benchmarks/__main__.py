@@ -6,13 +6,26 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import disk, dlrm, freezes, memory, planning, ram, ranks, search, serving, training
+from benchmarks import (
+    disk,
+    dlrm,
+    freezes,
+    memory,
+    planning,
+    ram,
+    ranks,
+    search,
+    serving,
+    starting,
+    training,
+)
 from benchmarks.measure import report
 from benchmarks.workload import Workload
 
 _CASES = [ram.float32, ram.int8, disk.page_cache, disk.partly_cached, disk.cold, disk.hit_rate]
 _CASES += [ram.threads, ram.small_calls, ram.many_tables, memory.memory, memory.training_memory]
-_CASES += [training.bag_step, dlrm.dlrm_step, dlrm.dlrm_tiered, dlrm.click_log, search.search]
+_CASES += [training.bag_step, dlrm.dlrm_step, dlrm.multi_hot, dlrm.dlrm_tiered]
+_CASES += [dlrm.click_log, search.search, starting.first_use]
 _CASES += [serving.http_lookups, serving.updates, freezes.worst_waits]
 _CASES += [ranks.sharded_step, ranks.sharded_bytes, ranks.sharded_search, ranks.trainer_modes]
 _CASES += [planning.predicted_hits, planning.predicted_memory, planning.step_times]

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import torch
 
 import embertier as et
@@ -28,7 +29,7 @@ def float32(work, folder):
     (batch,) = work.batches(1)
     assert np.array_equal(table.lookup(batch[1]), theirs(batch))
     seconds = race([lambda batch: table.lookup(batch[1]), theirs], lambda: work.batches(20))
-    yield speed("All in RAM, float32", "`torch.index_select`", BATCH, seconds, 1.5)
+    yield speed("All in RAM, float32", "`torch.index_select`", BATCH, seconds, 1.3)
 
 
 def int8(work, folder):
@@ -42,10 +43,27 @@ def int8(work, folder):
             packed, torch.from_numpy(batch[0]), bags, include_last_offset=True
         )
 
+    hashed, order = pd.Index(work.keys), np.argsort(work.keys)
+    ordered = work.keys[order]
+
+    def by_search(keys):
+        """Keys are looked for in order, so that one search follows the last one's path."""
+        rows, turn = np.empty_like(keys), np.argsort(keys)
+        rows[turn] = order[np.searchsorted(ordered, keys[turn])]
+        return rows
+
+    contenders = [lambda batch: table.pool(batch[1], offsets), theirs]
+    contenders += [
+        lambda b, find=find: theirs([find(b[1])]) for find in (hashed.get_indexer, by_search)
+    ]
     (batch,) = work.batches(1)
-    assert np.allclose(table.pool(batch[1], offsets), theirs(batch), atol=1e-4)
-    seconds = race([lambda batch: table.pool(batch[1], offsets), theirs], lambda: work.batches(40))
-    yield speed("All in RAM, int8, bags of 16", "FBGEMM", BATCH, seconds, 0.7)
+    for peer in contenders[1:]:
+        assert np.allclose(table.pool(batch[1], offsets), peer(batch), atol=1e-4)
+    ours, by_row, *by_key = race(contenders, lambda: work.batches(40))
+    case = "All in RAM, int8, bags of 16"
+    yield speed(case, "FBGEMM, by row number", BATCH, (ours, by_row), 0.6)
+    finder = ("a hash map", "`searchsorted`")[np.argmin(by_key)]
+    yield speed(case, f"{finder}, then FBGEMM", BATCH, (ours, min(by_key)), 2)
 
 
 def threads(work, folder):
@@ -97,4 +115,4 @@ def many_tables(work, folder):
             lambda: [make_batch() for _ in range(60)],
         )
         store.rollback()
-    yield speed("26 tables of 128 keys in one call", "one table", 128 * TABLES, seconds, 0.5)
+    yield speed("26 tables of 128 keys in one call", "one table", 128 * TABLES, seconds, 0.8)

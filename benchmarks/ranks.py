@@ -71,7 +71,7 @@ def sharded_step(_work, folder, dims=(16, 64)):
     for dim in dims:
         (ours, theirs, alone), _ = on_ranks(2, _steps, folder, dim)
         case = f"A DLRM step on two ranks, dim {dim}"
-        yield Result(case, "TorchRec's `DistributedModelParallel`", ours, theirs, "k rows/s", 1.2)
+        yield Result(case, "TorchRec's `DistributedModelParallel`", ours, theirs, "k rows/s", 1.3)
         yield Result(case, "one rank of ours", ours, alone, "k rows/s", 1.5)
 
 

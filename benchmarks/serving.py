@@ -117,7 +117,7 @@ def http_lookups(_work, folder):
         assert np.array_equal(mget(keys), rows[keys])
         rates = [1 / seconds for seconds in race(contenders, lambda: _batches(200, next(seeds)))]
     case = "HTTP binary lookups, 1,024 keys"
-    yield Result(case, "the same stack, fixed bytes", rates[0], rates[1], "requests/s", 0.7)
+    yield Result(case, "the same stack, fixed bytes", rates[0], rates[1], "requests/s", 0.75)
     yield Result(case, "Redis `MGET`", rates[0], rates[2], "requests/s", 3)
 
 

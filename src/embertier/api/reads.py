@@ -1,17 +1,20 @@
 """A read's arguments as the backend takes them, and its answer in the form that was asked in."""
 
 import sys
+from collections.abc import Collection
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from embertier.api.backend import Backend
-from embertier.api.keys import as_keys, as_offsets, is_plain, is_tensor
+from embertier.api.keys import MAX_KEYS, as_keys, as_offsets, is_plain, is_tensor
 from embertier.api.values import as_floats
 from embertier.kernels.layout import Array
 from embertier.store.tiers.tier import Values
 
 Shape = tuple[int, ...]
+_kind_of, _FLAT = attrgetter("__class__", "ndim", "dtype"), (np.ndarray, 1, np.dtype(np.int64))
 
 
 def like(keys: Any, result: Any) -> Any:
@@ -32,6 +35,17 @@ def on_device(backend: Backend, table: str, values: Any, kind: str) -> bool:
     """Whether they are a tensor on the table's device, with a dtype whose name has `kind`."""
     is_there = is_tensor(values) and values.device == backend.rows.device(table)
     return is_there and kind in str(values.dtype)
+
+
+def needs_no_conversion(backend: Backend, parts: Collection[Any]) -> bool:
+    """Whether these are flat int64 arrays for the RAM tier, which joins them in any layout."""
+    if backend.is_sharded or backend.status.options.gpu_bytes:
+        return False
+    try:
+        kinds = list(map(_kind_of, parts))
+    except AttributeError:
+        return False
+    return kinds.count(_FLAT) == len(kinds) and sum(map(len, parts)) <= MAX_KEYS
 
 
 def flat_keys(backend: Backend, table: str, keys: Any) -> tuple[Values, Shape]:

@@ -33,15 +33,17 @@ class LocalRows:
 
     def lookup_many(self, keys: Mapping[str, Values]) -> dict[str, Values]:
         """One pass for the tables on the GPU, and one for each form among the others."""
-        catalog, groups, rows = self._catalog, defaultdict(list), dict(keys)
-        for name, part in keys.items():
-            column = catalog.table(name).rows
-            on_gpu = catalog.gpu and column.placement.gpu
-            groups[None if on_gpu else column.form].append((name, column, part))
-        for group in groups.values():
-            names, columns, parts = zip(*group, strict=True)
+        catalog, parts = self._catalog, list(keys.values())
+        columns = [catalog.table(name).rows for name in keys]
+        kinds = [None if catalog.gpu and c.placement.gpu else c.form for c in columns]
+        if kinds and kinds.count(kinds[0]) == len(kinds):
             found = catalog.closest(columns[0]).lookup_many(columns, parts)
-            rows.update(zip(names, found, strict=True))
+            return dict(zip(keys, found, strict=True))
+        groups, rows = defaultdict[object, dict[str, Values]](dict), dict(keys)
+        for kind, name, part in zip(kinds, keys, parts, strict=True):
+            groups[kind][name] = part
+        for group in groups.values():
+            rows |= self.lookup_many(group)
         return rows
 
     def ids(self, table: str, keys: Array) -> list[str | None]:

@@ -206,6 +206,8 @@ class Store:
                 raise BadTypeError(
                     "Store.lookup takes {table: keys}; or use store[table].lookup(keys)"
                 )
+            if reads.needs_no_conversion(backend, keys.values()):
+                return backend.rows.lookup_many(keys)
             for name, given in keys.items():
                 flats[name], shapes[name] = reads.flat_keys(backend, name, given)
             rows = backend.rows.lookup_many(flats)

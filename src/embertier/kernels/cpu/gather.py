@@ -31,7 +31,7 @@ from embertier.kernels.cpu.machine import (
 )
 from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import end_streaming, match_words
-from embertier.kernels.layout import ABSENT, COLUMN_MASK, COLUMN_SHIFT, GONE, MISS, WAYS, Array
+from embertier.kernels.layout import ABSENT, COLUMN_MASK, COLUMN_SHIFT, GONE, MISS, WAYS
 
 
 @inline
@@ -42,12 +42,12 @@ def _start_stages(state: int, sources: int, start: int, stop: int) -> None:
 
 
 @outline
-def _resolve(probe: Any, job: Array, start: int, stop: int) -> int:
+def _resolve(probe: Any, column: int, start: int, stop: int) -> int:
     """Turn the home buckets of some keys into their rows. Returns how many have none."""
     keep_loops_rolled()
     cache = record(probe[0], CACHE)
     keys, sources, last = at(probe[1], np.int64), at(probe[2], np.int64), probe[3] - 1
-    rows, column, crowded = cache.rows, job[4], index.is_crowded(cache)
+    rows, crowded = cache.rows, index.is_crowded(cache)
     counting = not sources[min(start, last)] & cache.unsampled
     lacking, ahead = 0, min(BUCKETS_AHEAD, last + 1 - stop)
     for i in range(start, stop):
@@ -94,28 +94,32 @@ def lookup(dtype: int) -> Callable[..., int]:
         keep_loops_rolled()
         probe = state, address_of(keys), address_of(sources), stop
         rows, begin = at(address_of(sources), np.int64), 0
-        for job in jobs:
-            aim(state, job[4], probe[1], probe[2], max(begin, start), min(begin + job[5], stop))
-            begin += job[5]
+        for n in range(len(jobs)):
+            end = begin + jobs[n, 5]
+            aim(state, jobs[n, 4], probe[1], probe[2], max(begin, start), min(end, stop))
+            begin = end
         _start_stages(state, probe[2], start, stop)
-        lacking = begin = 0
-        target = address_of(out)
-        streamed = is_streamed(target, jobs[0, 1], len(out))
-        for job in jobs:
-            form, size = form_of(job), 4 * job[1]
-            first, last = max(begin, start), min(begin + job[5], stop)
-            ready = first
-            for low in range(first, last, AHEAD):
+        lacking = begin = probed_end = 0
+        ready, probed, size = start, -1, 4 * jobs[0, 1]  # probes run ahead, into the next job
+        streamed = is_streamed(address_of(out), jobs[0, 1], len(out))
+        for n in range(len(jobs)):
+            form, last = form_of(jobs[n]), min(begin + jobs[n, 5], stop)
+            for low in range(max(begin, start), last, AHEAD):
                 high = min(low + AHEAD, last)
-                horizon = min(high + AHEAD, last)
-                lacking += _resolve(probe, job, ready, horizon)
-                ready = horizon
+                horizon = min(high + AHEAD, stop)
+                while ready < horizon:
+                    if ready < probed_end:
+                        end = min(horizon, probed_end)
+                        lacking += _resolve(probe, jobs[probed, 4], ready, end)
+                        ready = end
+                    else:
+                        probed += 1
+                        probed_end += jobs[probed, 5]
                 for i in range(low, high):
                     ask_for_rest(probe[2], i + horizon - high, form[1])
                     if rows[i] != MISS:
-                        decode_row(dtype, form, rows[i], target + (i - begin) * size, streamed)
-            target += job[5] * size
-            begin += job[5]
+                        decode_row(dtype, form, rows[i], address_of(out) + i * size, streamed)
+            begin += jobs[n, 5]
         if streamed:
             end_streaming()
         return lacking
@@ -184,7 +188,7 @@ def pool(dtype: int) -> Callable[..., int]:
             if ready < min(end + AHEAD, stop):
                 horizon = min(max(end, ready) + AHEAD, stop)
                 if state:
-                    lacking += _resolve(probe, job, ready, horizon)
+                    lacking += _resolve(probe, job[4], ready, horizon)
                 else:
                     ask_for_starts(probe[2], ready, horizon)
                 ready = horizon

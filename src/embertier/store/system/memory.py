@@ -18,7 +18,9 @@ def buffer(size: int) -> Array:
     if size < 1 << 16:
         return np.empty(size, np.float32)
     spare = np.empty(size + 16, np.float32)
-    start = -spare.ctypes.data % 64 // 4
+    start = (
+        -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % 64 // 4
+    )  # twice as fast as .ctypes
     return spare[start : start + size]
 
 

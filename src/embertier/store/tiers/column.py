@@ -104,6 +104,7 @@ class Column:
         # The kernels' jobs, for decoded rows and for stored bytes.
         every_key = self.number, _ALL_KEYS
         self.job: Array = np.array([[self.dtype, self.dim, width, self._default, *every_key]])
+        self.packed_job = self.job.tobytes()
         self.raw_job: Array = np.array([[FLOAT32, width // 4, width, 0, *every_key]])
 
     def has_fields_of(self, state: ColumnState) -> bool:

@@ -1,7 +1,8 @@
 """The RAM tier: lookups and pools, straight from the cached rows."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import lru_cache
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,14 @@ from embertier.store.tiers.tier import Fetched, PreparedStep, RowUpdate, Stored,
 
 _GRAIN_KEYS = 8192  # fewer are not worth waking a thread for
 _NO_WEIGHTS = np.empty(0, np.float32)
+
+
+@lru_cache(16)
+def _joint(packed_jobs: tuple[bytes, ...], sizes: tuple[int, ...]) -> tuple[Array, list[slice]]:
+    """The jobs of a lookup in many columns, and each one's span. A model asks alike each time."""
+    jobs = np.frombuffer(bytearray().join(packed_jobs), np.int64).reshape(len(sizes), -1)
+    jobs[:, -1] = sizes
+    return jobs, list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
 
 
 class RamTier(RamCache):
@@ -41,19 +50,16 @@ class RamTier(RamCache):
         return Fetched(out, sources)
 
     def lookup_many(self, columns: Sequence[Column], keys: Sequence[Any]) -> list[Array]:
-        jobs = np.concatenate([column.job for column in columns])
-        jobs[:, -1] = sizes = list(map(len, keys))
-        joined = np.concatenate(keys)
-        sources, out = np.empty(len(joined), np.int64), buffer(len(joined) * columns[0].dim)
+        jobs, spans = _joint(tuple([c.packed_job for c in columns]), tuple(map(len, keys)))
+        joined, dim = np.concatenate(keys), columns[0].dim
+        sources, out = np.empty(len(joined), np.int64), buffer(len(joined) * dim)
         lacking = self._probe(jobs, joined, sources, out)
-        rows, parts, stop = out.reshape(-1, columns[0].dim), [], 0
-        for column, part, size in zip(columns, keys, sizes, strict=True):
-            start, stop = stop, stop + size
-            parts.append(rows[start:stop])
-            if lacking and size and sources[start:stop].min() <= ABSENT:
-                self._complete(column, column.job, part, sources[start:stop], parts[-1].reshape(-1))
+        parts = list(map(out.reshape(-1, dim).__getitem__, spans))
+        for column, span, rows in zip(columns, spans, parts, strict=True):
+            if lacking and len(rows) and sources[span].min() <= ABSENT:
+                self._complete(column, column.job, joined[span], sources[span], rows.reshape(-1))
             else:
-                column.hits[RAM] += size
+                column.hits[RAM] += len(rows)
         return parts
 
     def lookup_stored(
