@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import embertier as et
 from benchmarks import services
+from embertier.kernels.cpu import jit
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, where spinning threads cost dearly
 torch.set_num_threads(1)
@@ -23,8 +24,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
+    if not session.config.option.collectonly:  # so that no command under test says that it compiles
+        jit.load_kernels(backwards=os.environ.get("PYTEST_XDIST_WORKER") == "gw1")
     gc.freeze()  # or each full collection would visit all of torch
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_is_compiled_again():
+    """`warm-up` knows only the signature in a kernel's annotations, so no call may need another."""
+    before = [len(kernel.overloads) for kernel in jit.KERNELS]
+    yield
+    counts = zip(jit.KERNELS, before, strict=True)
+    assert not [kernel.signatures for kernel, count in counts if len(kernel.overloads) > count]
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import torch
 from embertier.models.dense import Rectified
 
 
-@pytest.mark.parametrize("rows", [3, 1025])
+@pytest.mark.parametrize("rows", [3, 1025, 2048])
 def test_a_layer_equals_linear_and_relu_with_its_gradients(rows):
     torch.manual_seed(0)
     layer, given = Rectified(131, 77), torch.randn(131, rows).T.requires_grad_()

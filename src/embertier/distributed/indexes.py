@@ -113,11 +113,11 @@ class ShardedIndexes:
                 mail.messages[rank] = [table, *packed(request, filters, places, k)]
         replies = self._calls.ask("search", mail).messages
         found, lasts = Found.nothing(len(request.vectors), request.k), np.full(asked.shape, -np.inf)
-        spare = tuple(Found.nothing(1, request.k))
+        spare = Found.nothing(1, request.k)[:]
         for last, (rank, places) in zip(lasts, picks.items(), strict=True):
             if reply := replies[rank]:
-                _, scores, counts = hits = tuple(map(np.ascontiguousarray, reply))
-                merge_best(hits, places, tuple(found), spare)
+                keys, scores, counts = map(np.ascontiguousarray, reply)
+                merge_best((keys, scores, counts), places, found[:], spare)
                 if (full := counts == k).any():
                     last[places[full]] = scores[full, -1]
         return found, lasts

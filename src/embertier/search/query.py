@@ -96,9 +96,11 @@ def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, k
     hopes = np.ndarray(lists, np.float32, work, 24 * cell)
     booked = np.ndarray(lists, np.int32, work, 24 * cell + 4 * lists)
     masks = np.array([mask.ctypes.data for mask in task.masks])
-    excluded = (_NONE, _NONE) if task.excluded is None else (task.excluded, task.cuts)
+    excluded, cuts = (_NONE, _NONE) if task.excluded is None else (task.excluded, task.cuts)
     buffers = work[24 * cell + 8 * lists :]
-    select.equip(queries, places, (task.z, masks, task.which, *excluded), task.k, kept, buffers)
+    select.equip(
+        queries, places, (task.z, masks, task.which, excluded, cuts), task.k, kept, buffers
+    )
     scan.orient(base, queries, means)
     parts = base, view.delta.address
     scanned = (task.extract or view.base).address
@@ -111,7 +113,7 @@ def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, k
     else:
         select.list_estimates(queries, entries)
         entries.sort()
-        select.give_estimates(parts, queries, entries, places, tuple(found))
+        select.give_estimates(parts, queries, entries, places, found[:])
     left: Array = places[counts < 0]
     return left
 
@@ -133,4 +135,4 @@ def rescore(
     for piece in pieces(cells, step):
         select.list_scores(vectors, fetch(keys.take(piece)), piece, view.unit, entries)
     entries.sort()
-    select.give_scores(keys, entries, k, places, tuple(found))
+    select.give_scores(keys, entries, k, places, found[:])

@@ -87,9 +87,8 @@ class Catalog:
         return self.closest(column).read(column, keys, self.ram.workers)
 
     def holds_all(self, column: Column) -> bool:
-        """Whether its closest cache has every row, and no eviction is in sight."""
-        slots = self.closest(column).slots
-        return not slots.overflowed and slots.held(column.number)[0] >= column.count
+        """Whether its closest cache has every row, for now."""
+        return self.closest(column).slots.held(column.number)[0] >= column.count
 
     def sweep(self, strays: bool = False) -> None:
         spills = [s.name for column in self.columns() for run in column.spills for s in run]

@@ -104,7 +104,7 @@ def are_cached(engine: Engine, name: str, keys: Array) -> Array:
     catalog, cached = engine.catalog, np.zeros(len(keys), bool)
     with catalog.reading.shared():
         column = catalog.table(name).rows
-        if catalog.holds_all(column):
+        if catalog.holds_all(column) and not catalog.closest(column).slots.overflowed:
             return ~cached
         for cache in catalog.caches():
             with cache.latch.shared():

@@ -139,9 +139,11 @@ class _OnCpu(Work):
     def _sum(self, gradients: torch.Tensor) -> tuple[Array, bool]:
         distinct, tables = self.distinct, len(self.group.tables)
         sums = self.group.sums(len(distinct.keys), self.shape[2])
-        parts = np.array([self.group.feature_bounds, distinct.bounds]), self.inverse
-        span = self._wake() if tables > 1 else 0, 0, tables
-        return sums, not sum_gradients(*span, *parts, *self._bags(), gradients.numpy(), sums)
+        parts = np.array([self.group.feature_bounds, distinct.bounds])
+        threads, given = self._wake() if tables > 1 else 0, gradients.numpy()
+        return sums, not sum_gradients(
+            threads, 0, tables, parts, self.inverse, *self._bags(), given, sums
+        )
 
 
 class _OnGpu(Work):

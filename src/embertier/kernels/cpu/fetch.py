@@ -29,6 +29,7 @@ _QUEUE_STEP = 32  # started together, which is far faster than one between each 
 _STALL_NS = 30_000
 # After a stall, so many reads are started ahead. The least cost about as much as a few stalls.
 LEAST_AHEAD, _MOST_AHEAD = 256, 16_384
+_TAKEN, _NO_ROW = -1, -2
 
 
 @inline
@@ -131,14 +132,14 @@ def _confirm(parts: int, bounds: Array, key: int, home: int, number: int) -> tup
 
 @inline
 def _take(parts: int, bounds: Array, key: int, home: int, number: int, row: Any) -> int:
-    """Copy a located key's row to (address, width). Gives -1 if done, -2 for none, or a bad part."""
+    """Copy a located key's row to (address, width). Gives _TAKEN, _NO_ROW or a damaged part."""
     address, home = _confirm(parts, bounds, key, home, number)
     if address < 0:
         return home
     if not address or read_word(address + 8) & 1:
-        return -2
+        return _NO_ROW
     copy_fitted(row[0], row[1], address + RECORD_HEAD, _part(parts, home).size - RECORD_EXTRA)
-    return -1
+    return _TAKEN
 
 
 @kernel
@@ -156,8 +157,8 @@ def read(
 ) -> int:
     """A shared kernel that copies the keys' rows into uint8 `rows`, and sets bool `found`.
 
-    `located` is int64 [3, keys] of scratch. `status` is a damaged part or -1, how many more reads to
-    start ahead, and how many the last stall asked for. The last two carry over to the next call.
+    `located` is int64 [3, keys] of scratch. `status` is a damaged part or -1, how many more reads
+    to start ahead, and how many the last stall asked for. Those two carry over to the next call.
 
     Mappings are fastest by far while the pages are in memory. Otherwise each page fault would wait
     alone, so reads are started ahead, at one system call each. That pays if even one page in a
@@ -186,14 +187,14 @@ def read(
         began = machine.clock_ns()
         for i in range(low, high):
             keep_ahead(places + 8 * start, i - start, stop - start, widest)
-            outcome = -2
+            outcome = _NO_ROW
             if addresses[i]:
                 row, credit = (address_of(rows) + i * width, width), credit - 1
                 outcome = _take(parts, bounds, asked[i], homes[i], numbers[i], row)
             if outcome >= 0:
                 status[0] = outcome
                 return 0
-            found[i] = outcome == -1
+            found[i] = outcome == _TAKEN
         if machine.clock_ns() - began > _STALL_NS + (high - low) * widest:
             credit = patience = (
                 min(2 * patience, _MOST_AHEAD) if credit > -patience else LEAST_AHEAD

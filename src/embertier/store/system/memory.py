@@ -18,9 +18,7 @@ def buffer(size: int) -> Array:
     if size < 1 << 16:
         return np.empty(size, np.float32)
     spare = np.empty(size + 16, np.float32)
-    start = (
-        -ctypes.addressof(ctypes.c_char.from_buffer(spare)) % 64 // 4
-    )  # twice as fast as .ctypes
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare.data)) % 64 // 4  # `.ctypes` is slow
     return spare[start : start + size]
 
 

@@ -34,5 +34,5 @@ def _team(pieces: int) -> int:
         return 0
     _records.append(record := np.zeros(parallel.FIELDS, np.int64))
     record[parallel.PIECES], record[parallel.MEMBER] = pieces, parallel.take_pieces()
-    record[parallel.TEAM] = ctypes.cast(begin, ctypes.c_void_p).value
+    record[parallel.TEAM] = ctypes.cast(begin, ctypes.c_void_p).value or 0
     return int(record.ctypes.data)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -94,15 +93,17 @@ def _run(ram: RamCache, updates: Sequence[RowUpdate], places: Sequence[Array]) -
 def prepare_step(ram: RamCache, updates: Sequence[RowUpdate]) -> PreparedStep:
     updates = [RowUpdate(column, gradients.on_host(), rule) for column, gradients, rule in updates]
     claimed = [_claim(ram, column, rows.keys, rows.claimed) for column, rows, _ in updates]
-    if all(addresses.all() for addresses in claimed):
-        return PreparedStep([], partial(_run, ram, updates, claimed))
-    copies, changes = [np.zeros_like(addresses) for addresses in claimed], []
-    for (column, gradients, _), addresses, copy in zip(updates, claimed, copies, strict=True):
-        places = np.flatnonzero(addresses == 0)
-        rows, found, _ = ram.read(column, keys := gradients.keys[places], ram.workers)
-        copy[places[found]] = row_addresses(rows)[found]
-        changes.append(Change(column, keys[found], rows, np.flatnonzero(found), 0))
-    _run(ram, updates, copies)
+    lacking, copies, changes = [], [], []
+    for update, addresses in zip(updates, claimed, strict=True):
+        if np.count_nonzero(addresses) < len(addresses):
+            places, copy = np.flatnonzero(addresses == 0), np.zeros_like(addresses)
+            keys = update.gradients.keys[places]
+            rows, found, _ = ram.read(update.column, keys, ram.workers)
+            copy[places[found]] = row_addresses(rows)[found]
+            changes.append(Change(update.column, keys[found], rows, np.flatnonzero(found), 0))
+            lacking.append(update)
+            copies.append(copy)
+    _run(ram, lacking, copies)
     era = ram.slots.era
 
     def run() -> None:

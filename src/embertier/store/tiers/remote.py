@@ -65,7 +65,7 @@ class RedisTier:
                 self._put(_hashes(disk, homes, numbers, left))
         return Stored(rows, found, settled & found)
 
-    def _get(self, hashes: list[_Hash], keys: Array, answers: tuple[Array, ...]) -> None:
+    def _get(self, hashes: list[_Hash], keys: Array, answers: tuple[Array, Array, Array]) -> None:
         commands = [("HMGET", name, *numbers.tolist()) for name, _, numbers, _ in hashes]
         for (_, file, numbers, picks), reply in zip(hashes, self.link.read(commands), strict=True):
             if isinstance(reply, list) and len(reply) == len(picks):

@@ -1,0 +1,80 @@
+"""Kernels are compiled once, ahead of their use if asked, and a command says when."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embertier as et
+from benchmarks import services
+from embertier.kernels.cpu import jit, saving
+from embertier.kernels.layout import DTYPES
+from tests.expected import fill
+from tests.processes import json_of
+
+KEYS = np.arange(2000)
+
+
+def command(*arguments, **variables):
+    line = [sys.executable, "-m", "embertier", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, env=os.environ | variables)
+
+
+def test_warm_up_says_where_all_the_kernels_are():
+    done = json_of("warm-up")
+    assert done["kernels"] == len(jit.KERNELS)
+    assert {*done["folders"]} <= {*map(str, saving.FOLDERS)}
+
+
+@pytest.mark.slow
+def test_a_command_says_once_that_it_compiles_and_a_copy_of_the_install_needs_no_more(path):
+    """As in an image, whose files get new times, and whose user can write nowhere."""
+    with et.open(path) as store:
+        fill(store, "t", KEYS)
+    first, second, nowhere = (path.with_name(name) for name in ("first", "second", "a file"))
+    skipped = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(et.__file__).parent, first / "embertier", ignore=skipped)
+    nowhere.touch()
+    variables = {"NUMBA_CACHE_DIR": "", "XDG_CACHE_HOME": str(nowhere), "HOME": str(nowhere)}
+    cold = command("lookup", path, "t", 7, "--json", PYTHONPATH=str(first), **variables)
+    assert [line[:17] for line in cold.stderr.splitlines()] == ["Compiling kernels"]
+    shutil.copytree(first, second, copy_function=shutil.copy)
+    warm = command("lookup", path, "t", 7, "--json", PYTHONPATH=str(second), **variables)
+    assert (warm.stderr, warm.stdout) == ("", cold.stdout)
+    assert json.loads(warm.stdout)["found"] == [True]
+
+
+@pytest.mark.slow
+def test_a_server_compiles_nothing_once_it_is_ready(path, brokers):
+    from embertier.stream import Publisher
+    from tests.serving import Client, metric
+
+    replica, saved = path.with_name("replica"), path.with_name("kernels")
+    arguments = replica, "--model", "m", "--kafka", brokers, "--ram", "4MiB"
+    with et.open(path) as store:
+        store.snapshot(replica)
+        with (
+            services.server(*arguments, env=os.environ | {"NUMBA_CACHE_DIR": str(saved)}) as server,
+            Publisher(store, brokers) as publisher,
+        ):
+            before = sorted(saved.rglob("*.nbc"))
+            for dtype in DTYPES:
+                fill(store, dtype, np.arange(9000), 64, dtype=dtype)
+            store.create_index("float32")
+            store.commit()
+            publisher.publish()
+            services.until(lambda: metric(server, "update_source_version") == store.version)
+            client = Client(server)
+            services.until(lambda: client.stock.is_model_ready("m.search"))
+            for dtype in DTYPES:
+                tensors = {"KEYS": KEYS, "OFFSETS": [0, len(KEYS)]}
+                pooled = client.infer("m.pool", tensors, parameters={"table": dtype})["OUTPUT0"]
+                assert np.array_equal(pooled, store[dtype].pool(*tensors.values()))
+            assert client.infer("m.search", {"QUERIES": np.ones((1, 64), np.float32)})["KEYS"].size
+    assert len(before) > 70
+    assert sorted(saved.rglob("*.nbc")) == before
