@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,11 +96,10 @@ def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, k
     hopes = np.ndarray(lists, np.float32, work, 24 * cell)
     booked = np.ndarray(lists, np.int32, work, 24 * cell + 4 * lists)
     masks = np.array([mask.ctypes.data for mask in task.masks])
-    excluded, cuts = (_NONE, _NONE) if task.excluded is None else (task.excluded, task.cuts)
+    excluded = (_NONE, _NONE) if task.excluded is None else (task.excluded, task.cuts)
+    given: Any = task.z, masks, task.which, *excluded
     buffers = work[24 * cell + 8 * lists :]
-    select.equip(
-        queries, places, (task.z, masks, task.which, excluded, cuts), task.k, kept, buffers
-    )
+    select.equip(queries, places, given, task.k, kept, buffers)
     scan.orient(base, queries, means)
     parts = base, view.delta.address
     scanned = (task.extract or view.base).address
