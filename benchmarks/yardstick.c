@@ -1,4 +1,4 @@
-/* What the memory system allows: a step of row-wise Adagrad by 64-bit key, and nothing else.
+/* A plain step of row-wise Adagrad by 64-bit key, and nothing else.
  *
  * It has no locks, no misses and no check of the gradients. Every key has a row of 64 values, and
  * all bags have one length. yardstick.py owns the memory. */

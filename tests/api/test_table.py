@@ -92,6 +92,19 @@ def test_one_call_reads_tables_of_mixed_forms(store):
             assert_same_bits(got[name], store[name].lookup(keys))
 
 
+def test_one_call_reads_many_tables_of_one_form_with_keys_in_any_layout(store):
+    random, request = np.random.default_rng(0), {}
+    for i, size in enumerate([0, 0, 1, 17, 128, 0, 15, 20_000, 33, 0]):
+        fill(store, name := f"t{i}", np.arange(100), salt=i, default=i)
+        request[name] = random.integers(0, 120, 2 * size)[:: -2 if i % 2 else 2]
+        request[name].flags.writeable = False
+    for name, rows in store.lookup(request).items():
+        keys, i = request[name], int(name[1:])
+        assert_same_bits(rows, np.where(keys[:, None] < 100, rows_for(keys, 8, i), np.float32(i)))
+    with pytest.raises(TypeError, match="table 't3': keys must be integers"):
+        store.lookup(request | {"t3": np.ones(2)})
+
+
 def test_string_keys_keep_their_originals(path):
     words = ["007", "7", "", "é√😀", "x" * 4096, "a\0", "a"]
     with et.open(path) as store:

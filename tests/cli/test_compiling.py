@@ -1,5 +1,6 @@
 """Kernels are compiled once, ahead of their use if asked, and a command says when."""
 
+import http.client
 import json
 import os
 import shutil
@@ -15,7 +16,7 @@ from benchmarks import services
 from embertier.kernels.cpu import jit, saving
 from embertier.kernels.layout import DTYPES
 from tests.expected import fill
-from tests.processes import json_of
+from tests.processes import json_of, run
 
 KEYS = np.arange(2000)
 
@@ -47,6 +48,46 @@ def test_a_command_says_once_that_it_compiles_and_a_copy_of_the_install_needs_no
     warm = command("lookup", path, "t", 7, "--json", PYTHONPATH=str(second), **variables)
     assert (warm.stderr, warm.stdout) == ("", cold.stdout)
     assert json.loads(warm.stdout)["found"] == [True]
+    with (second / "embertier/kernels/cpu/ahead.py").open("a") as helpers:
+        helpers.write("# another version\n")
+    run("et.hash_keys(['a'])", PYTHONPATH=str(second), **variables)
+    assert len(list(second.rglob("*.nbc"))) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_kernel_is_compiled_again(tmp_path, suffix):
+    script = "print(et.hash_keys(['a']), len(et.kernels.cpu.hashing.hash_strings.stats.cache_hits))"
+    first = run(script, NUMBA_CACHE_DIR=str(tmp_path))
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    os.truncate(file, 100)
+    later = [run(script, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert later == [first, first.replace(" 0\n", " 1\n")] != [first, first]
+
+
+@pytest.mark.slow
+def test_warm_up_stops_at_once_and_names_a_folder_that_it_cannot_write_to(path):
+    path.touch()
+    done = command("warm-up", NUMBA_CACHE_DIR=str(path))
+    assert done.returncode == 1
+    assert f"cannot be saved in {path}" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_request_that_waits_for_the_kernels_is_refused_when_the_server_is_stopped(path):
+    et.open(path).close()
+    port, saved = services.free_port(), {"NUMBA_CACHE_DIR": str(path.with_name("kernels"))}
+    line = sys.executable, "-m", "embertier", "serve", path, "--port", port, "--grpc-port", 0
+    with services.running(*line, env=os.environ | saved, stderr=subprocess.PIPE) as server:
+        services.until(lambda: services.is_listening(port))
+        waiting, probe = (http.client.HTTPConnection("127.0.0.1", port) for _ in range(2))
+        waiting.request("GET", "/v2/models/store")
+        for _ in range(2):  # the second is answered after the loop has taken the waiting one
+            probe.request("GET", "/v2/health/ready")
+            assert json.load(probe.getresponse()) == {"ready": False}
+        server.terminate()
+        assert waiting.getresponse().status == 503
+        assert b"Traceback" not in server.communicate()[1]
 
 
 @pytest.mark.slow
@@ -64,7 +105,7 @@ def test_a_server_compiles_nothing_once_it_is_ready(path, brokers):
         ):
             before = sorted(saved.rglob("*.nbc"))
             for dtype in DTYPES:
-                fill(store, dtype, np.arange(9000), 64, dtype=dtype)
+                fill(store, dtype, KEYS, 64, dtype=dtype)
             store.create_index("float32")
             store.commit()
             publisher.publish()

@@ -1,5 +1,8 @@
 """A step finds its rows whatever has happened to the cache since the forward pass."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -49,6 +52,27 @@ def test_a_step_changes_the_rows_as_they_are_then_and_a_commit_keeps_that(path, 
         assert bits(store).get("other") == before.get("other")
     with et.open(path, readonly=True) as store:
         assert_same_bits(store["t"].lookup(KEYS), np.where(found[:, None], rows - 1 - 1, rows))
+
+
+def test_a_gradient_that_is_handed_to_another_table_changes_only_that(empty):
+    source, target = (nn.Embedding(fill(empty, name, KEYS)) for name in "ab")
+    optimizer = optim.SGD(target, lr=1)
+    source(torch.from_numpy(KEYS)).sum().backward()
+    target.table_0.grad = source.table_0.grad
+    optimizer.step()
+    assert_same_bits(empty["a"].lookup(KEYS), rows_for(KEYS, 8))
+    assert_same_bits(empty["b"].lookup(KEYS), rows_for(KEYS, 8) - 1)
+
+
+def test_a_pinned_table_that_its_state_pushes_out_of_the_budget_is_warned_of(path, caplog):
+    with et.open(path, ram="10MiB", placement={"t": "ram"}) as store:
+        layer = nn.Embedding(fill(store, "t", np.arange(50_000), 32))
+        store.commit()
+        store.warm()
+        optim.RowwiseAdagrad(layer)
+        assert not caplog.text
+        optim.Adam(layer)
+        assert "no longer fits" in caplog.text
 
 
 @pytest.mark.parametrize("kind", [optim.RowwiseAdagrad, optim.Adagrad, optim.Adam])
@@ -128,3 +152,19 @@ def test_torchs_threads_give_the_same_bits_and_a_forked_child_does_not_wait_for_
     assert os.waitpid(child, 0)[1] == 0
     """
     processes.run(script, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_forked_child_that_is_the_first_to_import_the_package_does_not_wait_either(path):
+    script = """if True:
+    import os, signal, sys, torch
+    torch.set_num_threads(2)
+    torch.ones(1 << 22).sin_()
+    if not (child := os.fork()):
+        signal.alarm(60)
+        import embertier as et, embertier.nn
+        bag = et.nn.EmbeddingBag(et.open(sys.argv[1], threads=2).create_table("t", 4))
+        os._exit(len(bag(torch.arange(20_000).view(-1, 100))) != 200)
+    sys.exit(os.waitpid(child, 0)[1] != 0)
+    """
+    subprocess.run([sys.executable, "-c", script, path], check=True)

@@ -209,7 +209,10 @@ class Store:
             if reads.needs_no_conversion(backend, keys.values()):
                 return backend.rows.lookup_many(keys)
             for name, given in keys.items():
-                flats[name], shapes[name] = reads.flat_keys(backend, name, given)
+                try:
+                    flats[name], shapes[name] = reads.flat_keys(backend, name, given)
+                except (BadTypeError, BadValueError) as error:
+                    raise type(error)(f"table {name!r}: {error}") from None
             rows = backend.rows.lookup_many(flats)
         return {name: reads.shaped(given, shapes[name], rows[name]) for name, given in keys.items()}
 

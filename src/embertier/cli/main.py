@@ -94,7 +94,8 @@ def main() -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     # Full collections, while torch is imported and at the exit, would add over a second.
     gc.set_threshold(700, 10, 200)
-    compiling.announce(sys.argv[1:2] == ["warm-up"])
+    if sys.argv[1:2] != ["warm-up"]:
+        compiling.announce()
     try:
         with ranks.quiet_unless_first():
             app(prog_name="embertier")

@@ -50,6 +50,7 @@ class Service:
     ) -> None:
         self.limits, self.metrics, self._others_ready = settings.limits, metrics, others_ready
         self.warm, self.draining = asyncio.Event(), False
+        self.settled = asyncio.Event()  # it is warm, or will never be
         self._token = settings.token and settings.token.encode()
         self.batchers: dict[str, Batcher] = {}
         for suffix, kind in reversed(_OPERATIONS.items()):  # a model's own name wins
@@ -88,7 +89,9 @@ class Service:
 
     async def find(self, name: str, version: str) -> Batcher:
         if not self.warm.is_set():
-            await self.warm.wait()
+            await self.settled.wait()
+            if not self.warm.is_set():
+                raise Refusal("this server was stopped before it was ready; ask another", 503)
         if not (batcher := self.batchers.get(name)) or not batcher.operation.is_offered:
             known = ", ".join(self.offered())
             raise Refusal(f"there is no model {name!r:.60}; there are: {known}", 404)

@@ -28,7 +28,7 @@ from embertier.serve.status import StatusFiles
 from embertier.serve.transfers import Transfers
 from embertier.store.options import MIN_BUDGET_BYTES
 
-DRAIN_SECONDS = 20
+DRAIN_SECONDS, _REFUSING_SECONDS = 20, 1
 STOPS = signal.SIGTERM, signal.SIGINT
 _FOLLOW_SECONDS, POST_SECONDS = 0.025, 0.5
 _SWITCH_SECONDS = 0.0002  # how long a request may wait for the GIL while a refresh has it
@@ -114,6 +114,7 @@ async def work(
             threads.append(_every(POST_SECONDS, metrics.read_troubles, stop))
         gc.freeze()  # or each full collection would stop all requests, to visit the libraries
         service.warm.set()
+        service.settled.set()
 
     async def announce() -> None:
         if not number:
@@ -136,8 +137,9 @@ async def work(
         await _until(stopped, announce())
     finally:
         service.draining = web.should_exit = True
+        service.settled.set()
         on_stop()
-        grace = DRAIN_SECONDS if service.warm.is_set() else 0
+        grace = DRAIN_SECONDS if service.warm.is_set() else _REFUSING_SECONDS
         web.config.timeout_graceful_shutdown = grace
         await asyncio.gather(serving, rpc.stop(grace))
         watching.cancel()

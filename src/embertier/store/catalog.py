@@ -1,5 +1,6 @@
 """Which tables an open store has, and how they move from one version to another."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from itertools import count
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 Spec = tuple[int, str, float]  # a column's dim, dtype and default
 _FORGET_KEYS = 2048  # lookups wait for so many to be dropped
 _HOST_ONLY = Placement(gpu=False, ram=True)
+
+_log = logging.getLogger("embertier")
 
 
 class Catalog:
@@ -68,6 +71,7 @@ class Catalog:
         except (KeyError, TypeError):
             self.check_usable()
             known = ", ".join(list(self.tables)[:20]) or "none"
+            known += f" and {len(self.tables) - 20} more" if len(self.tables) > 20 else ""
             raise NotFoundError(f"there is no table {name!r}; the tables are: {known}") from None
 
     def columns(self) -> Iterator[Column]:
@@ -117,9 +121,15 @@ class Catalog:
             if self.gpu:
                 self.gpu.forget(column, None)
                 self.gpu.slots.add_column(column.number, disk.width)
-            self.ram.widen(column, disk.width)
+            lost = self.ram.widen(column, disk.width)
             column.lay_out({**column.fields, name: size})
             column.disk = disk
+        if lost and column.placement.whole == "ram":
+            _log.warning(
+                "with the state of %s, a table that is placed wholly in ram no longer fits, and "
+                'its store will not open with this budget; raise ram=, or place it in "ram+disk"',
+                name,
+            )
 
     def touch(self, column: Column, keys: Array) -> None:
         """Note that the rows of some keys have changed, while `reading` is exclusive."""

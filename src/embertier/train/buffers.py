@@ -19,6 +19,10 @@ class Recycled:
     def __init__(self) -> None:
         self._free: deque[Array] = deque(maxlen=1)
 
+    def __reduce__(self) -> tuple[type["Recycled"], tuple[()]]:
+        """A copy of a module that has one does not take the array along."""
+        return Recycled, ()
+
     def __call__(self, *shape: int) -> Array:
         size, whole = math.prod(shape), None
         if size < _LEAST_VALUES:

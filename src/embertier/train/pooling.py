@@ -75,8 +75,8 @@ class Work(ABC):
     def spread(self, gradients: torch.Tensor, batch: Batch) -> list[RowGradients]:
         """Each table's gradients, for the keys that have a row."""
         (values, are_small), known, parts = self._by_table(gradients), batch.claimed, []
-        for span, part in zip(self.distinct.spans, values, strict=True):
-            claimed = known and Claimed(known.addresses[span], known.era)
+        for i, (span, part) in enumerate(zip(self.distinct.spans, values, strict=True)):
+            claimed = known and Claimed(known.addresses[span], known.era, known.columns[i : i + 1])
             rows = RowGradients(self.distinct.keys[span], part, are_small, claimed)
             parts.append(rows if batch.found is None else rows.only(batch.found[span]))
         return parts

@@ -75,17 +75,23 @@ def declared(kernel: Any) -> tuple[Any, ...]:
     return tuple(_type_of(p.annotation) for p in signature(kernel.py_func).parameters.values())
 
 
-def load_kernels(training: bool = True, backwards: bool = False) -> set[Path | None]:
-    """Load all kernels, and compile those that are not saved. Gives the folders that have them.
-
-    Two processes that go in opposite ways share the work.
-    """
+def all_kernels() -> list[Any]:
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         importlib.import_module(f"{__package__}.{module.name}")
-    chosen = [k for k in KERNELS if training or not k.__module__.endswith(_TRAINING)]
-    for kernel in sorted(chosen, key=lambda k: (k.__module__, k.__qualname__), reverse=backwards):
-        kernel.compile(declared(kernel))
-    return {kernel._cache.folder for kernel in chosen}
+    return sorted(KERNELS, key=lambda kernel: (kernel.__module__, kernel.__qualname__))
+
+
+def load(kernel: Any) -> Path | None:
+    """Load it, or compile and save it. Gives the folder that has it."""
+    kernel.compile(declared(kernel))
+    return cast(Saved, kernel._cache).folder
+
+
+def load_kernels(training: bool = True, backwards: bool = False) -> None:
+    """Two processes that go in opposite ways share the compiling."""
+    for kernel in all_kernels()[:: -1 if backwards else 1]:
+        if training or not kernel.__module__.endswith(_TRAINING):
+            load(kernel)
 
 
 def when_compiling(tell: Callable[[], None]) -> None:

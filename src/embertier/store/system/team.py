@@ -8,13 +8,18 @@ import ctypes
 import os
 import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from embertier.kernels.cpu import parallel
 from embertier.kernels.layout import Array
+from embertier.store.system.mounts import kernel_text
 
-_PROCESS = os.getpid()  # a forked child would wait for threads that it does not have
+_FORKED = 0x40  # among Linux's flags of a process, until it runs a new program
+_FLAGS = kernel_text(Path("/proc/self/stat")).rpartition(")")[2].split()[6:7]
+# A forked child would wait for threads that it does not have.
+_PROCESS = None if _FLAGS and int(_FLAGS[0]) & _FORKED else os.getpid()
 _records: list[Array] = []
 
 

@@ -39,7 +39,7 @@ class Addresses:
                 threads = ram.workers.wake_in_model(span.stop - span.start, _GRAIN_KEYS)
                 keys = batch.keys[span]
                 lacking.append(ram.slots.use(column.number, keys, marks, places[:, span], threads))
-            self._changes, self.claimed = ram.changes, Claimed(claimed, ram.slots.era)
+            self._changes, self.claimed = ram.changes, Claimed(claimed, ram.slots.era, columns)
         for (column, span), size, lacks in zip(self._parts, batch.sizes, lacking, strict=True):
             if lacks:
                 sources, uses = self.addresses[span], batch.repeats[span]
@@ -73,7 +73,8 @@ class Addresses:
 
 def _claim(ram: RamCache, column: Column, keys: Array, known: Claimed | None = None) -> Array:
     """The address of each cached row, or 0. They are dirty now, so none can be evicted."""
-    addresses = known.addresses if known and known.era == ram.slots.era else np.zeros_like(keys)
+    holds = known and known.era == ram.slots.era and known.columns[0] is column
+    addresses = known.addresses if known and holds else np.zeros_like(keys)
     if len(fresh := ram.slots.claim(column.number, keys, addresses)):
         ram.note_dirty(column, fresh)
     return addresses

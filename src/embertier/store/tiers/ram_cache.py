@@ -61,11 +61,11 @@ class RamCache:
             self.changes += 1
             self.slots.forget(column.number, keys, spare)
 
-    def widen(self, column: Column, width: int) -> None:
-        """Keep as many of a column's rows as fit, with zeros up to a new width. None is dirty."""
+    def widen(self, column: Column, width: int) -> int:
+        """Give a column's clean rows zeros up to a new width, and say how many no longer fit."""
         with self.latch.exclusive():
             self.changes += 1
-            self.slots.widen(column.number, column.width, width)
+            return self.slots.widen(column.number, column.width, width)
 
     def note_dirty(self, column: Column, fresh: Array) -> None:
         column.dirty.frombytes(fresh.tobytes())

@@ -88,15 +88,16 @@ class SlotMap:
     def add_column(self, column: int, width: int) -> None:
         self._columns["stride"][column] = sizing.stride_for(width)
 
-    def widen(self, column: int, before: int, width: int) -> None:
-        """Give a column's rows, which are clean and in `memory`, zeros up to a greater width."""
+    def widen(self, column: int, before: int, width: int) -> int:
+        """Give a column's clean rows in `memory` zeros up to a greater width. Counts those lost."""
         self.add_column(column, width)
         stride, rows = self._columns[column].item()
         position, end = 0, WAYS * self.buckets if rows else 0
         while position < end:
             if (position := slabs.widen(self.state, column, before, stride, position)) < end:
                 self._pack()
-        self.overflowed |= self.held(column)[0] < rows
+        self.overflowed |= (lost := int(rows) - self.held(column)[0]) > 0
+        return lost
 
     def held(self, column: int) -> tuple[int, int]:
         """The entries of a column, and about how much of the budget they take."""

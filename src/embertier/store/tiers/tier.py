@@ -40,6 +40,7 @@ class Claimed(NamedTuple):
 
     addresses: Array  # of the rows that were dirty, and 0 for others
     era: int
+    columns: Sequence[Column]  # one for each part of the batch
 
 
 class Gradients(Protocol):
