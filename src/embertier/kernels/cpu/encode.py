@@ -40,18 +40,22 @@ def _bounds(row: Any, dim: int) -> tuple[Any, Any]:
 
 
 @inline
-def _encode_halves(dtype: int, row: Any, dim: int, target: int) -> bool:
-    out = at(target, np.uint16)
-    overflow = False
+def _encode_float16(row: Any, dim: int, target: int) -> bool:
+    out, overflow = at(target, np.uint16), False
     for j in range(dim):
-        if dtype == FLOAT16:
-            overflow |= abs(row[j]) >= _FLOAT16_OVERFLOW
-            out[j] = _half_bits(row[j])
-        else:
-            bits = float_bits(row[j])
-            bits += 0x7FFF + (bits >> 16 & 1)
-            overflow |= bits & INFINITY_BITS == INFINITY_BITS
-            out[j] = bits >> 16
+        overflow |= abs(row[j]) >= _FLOAT16_OVERFLOW
+        out[j] = _half_bits(row[j])
+    return not overflow
+
+
+@inline
+def _encode_bfloat16(row: Any, dim: int, target: int) -> bool:
+    out, overflow = at(target, np.uint16), False
+    for j in range(dim):
+        bits = float_bits(row[j])
+        bits += 0x7FFF + (bits >> 16 & 1)
+        overflow |= bits & INFINITY_BITS == INFINITY_BITS
+        out[j] = bits >> 16
     return not overflow
 
 
@@ -104,8 +108,10 @@ def encode(dtype: int, rows: Floats2D, out: Bytes2D) -> int:
     for i in range(len(rows)):
         row = at(address_of(rows) + 4 * dim * i, np.float32)
         target = address_of(out) + out.shape[1] * i
-        if dtype in (FLOAT16, BFLOAT16):
-            fits = _encode_halves(dtype, row, dim, target)
+        if dtype == FLOAT16:
+            fits = _encode_float16(row, dim, target)
+        elif dtype == BFLOAT16:
+            fits = _encode_bfloat16(row, dim, target)
         elif dtype == INT8:
             fits = _encode_int8(row, dim, target)
         else:

@@ -50,17 +50,23 @@ class RamTier(RamCache):
         return Fetched(out, sources)
 
     def lookup_many(self, columns: Sequence[Column], keys: Sequence[Any]) -> list[Array]:
-        jobs, spans = _joint(tuple([c.packed_job for c in columns]), tuple(map(len, keys)))
-        joined, dim = np.concatenate(keys), columns[0].dim
+        sizes, dim = tuple(map(len, keys)), columns[0].dim
+        jobs, spans = _joint(tuple([column.packed_job for column in columns]), sizes)
+        joined = np.concatenate(keys)
         sources, out = np.empty(len(joined), np.int64), buffer(len(joined) * dim)
-        lacking = self._probe(jobs, joined, sources, out)
-        parts = list(map(out.reshape(-1, dim).__getitem__, spans))
-        for column, span, rows in zip(columns, spans, parts, strict=True):
-            if lacking and len(rows) and sources[span].min() <= ABSENT:
-                self._complete(column, column.job, joined[span], sources[span], rows.reshape(-1))
-            else:
-                column.hits[RAM] += len(rows)
-        return parts
+        rows = out.reshape(-1, dim)
+        if not self._probe(jobs, joined, sources, out):
+            for column, size in zip(columns, sizes, strict=True):
+                column.hits[RAM] += size
+        else:
+            for column, span in zip(columns, spans, strict=True):
+                if sources[span].min(initial=ABSENT + 1) > ABSENT:
+                    column.hits[RAM] += span.stop - span.start
+                else:
+                    self._complete(
+                        column, column.job, joined[span], sources[span], rows[span].ravel()
+                    )
+        return [rows[span] for span in spans]
 
     def lookup_stored(
         self, column: Column, keys: Array, out: Array | None = None, uses: Uses = None
