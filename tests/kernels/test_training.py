@@ -72,9 +72,9 @@ def test_the_fused_interaction_equals_autograd(path, features, dim):
     with et.open(path, threads=2) as store:
         tables = [store.create_table(f"t{i}", dim) for i in range(features)]
         dot = models.DLRM(nn.EmbeddingBagCollection(tables), 1).interaction
-        given = [torch.randn(300, dim * count, requires_grad=True) for count in (1, features)]
+        given = [torch.randn(700, dim * count, requires_grad=True) for count in (1, features)]
         exact = [part.detach().double().requires_grad_() for part in given]
-        gradient, results = torch.randn(300, dot.out_features), []
+        gradient, results = torch.randn(700, dot.out_features), []
         for parts in (given, exact):
             (out := dot(*parts)).backward(gradient.to(parts[0].dtype))
             results.append([tensor.float() for tensor in (out, parts[0].grad, parts[1].grad)])

@@ -54,6 +54,16 @@ def test_a_step_changes_the_rows_as_they_are_then_and_a_commit_keeps_that(path, 
         assert_same_bits(store["t"].lookup(KEYS), np.where(found[:, None], rows - 1 - 1, rows))
 
 
+def test_gradients_that_are_copied_past_the_cpus_caches_are_whole_and_our_own(empty):
+    bag = nn.EmbeddingBag(fill(empty, "t", keys := np.arange(4400), 1001))
+    optimizer, gradient = optim.SGD(bag, lr=1), torch.randn(1100, 1001)
+    wanted = rows_for(keys, 1001) - gradient.numpy().repeat(4, 0)
+    bag(torch.from_numpy(keys).view(-1, 4)).backward(gradient)
+    gradient.zero_()
+    optimizer.step()
+    assert_same_bits(empty["t"].lookup(keys), wanted)
+
+
 def test_a_gradient_that_is_handed_to_another_table_changes_only_that(empty):
     source, target = (nn.Embedding(fill(empty, name, KEYS)) for name in "ab")
     optimizer = optim.SGD(target, lr=1)

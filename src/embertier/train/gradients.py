@@ -26,17 +26,22 @@ class Terms(NamedTuple):
         return sums
 
 
+def keep(threads: int, gradients: Array, out: Array, offsets: Array, weights: Array) -> bool:
+    """Copy the bags' flat gradients. Says whether every sum is sure to be below MAX_GRADIENT."""
+    factor = 2 * int(offsets[-1]) * (largest(weights) if len(weights) else 1)
+    blocks = -(-len(out) // kernels.BLOCK_VALUES)
+    return not kernels.copy(threads, 0, blocks, gradients, out, float(factor))
+
+
 def list_terms(
     distinct: Distinct, offsets: Array, weights: Array, mean: bool, gradients: Array
-) -> tuple[Terms, bool]:
-    """Also says whether every sum is sure to be below MAX_GRADIENT."""
+) -> Terms:
     size = len(distinct.inverse)
     listed = np.empty(len(distinct.keys) + 1, np.int64), np.empty(size, np.int64)
     scales = np.empty(size if mean or len(weights) else 0, np.float32)
     bags = distinct.inverse, distinct.repeats, offsets, weights, mean
     kernels.list_terms(*bags, gradients, *listed, scales)
-    most = largest(gradients.reshape(-1)) * (largest(weights) if len(weights) else 1)
-    return Terms(*listed, scales, gradients), 2 * size * most < MAX_GRADIENT
+    return Terms(*listed, scales, gradients)
 
 
 class RowGradients:

@@ -18,7 +18,7 @@ from embertier.store.tiers.tier import Claimed, Values
 from embertier.train.bags import Bags
 from embertier.train.batch import Batch
 from embertier.train.buffers import Recycled
-from embertier.train.gradients import RowGradients, Terms, list_terms
+from embertier.train.gradients import RowGradients, Terms, keep, list_terms
 from embertier.train.vocabulary import Vocabulary
 
 _GRAIN_KEYS = 8192
@@ -108,7 +108,7 @@ class _OnCpu(Work):
         return self.offsets, scales, self.group.mean
 
     def _pool(self, job: Array, addresses: Array, all_found: bool) -> torch.Tensor:
-        out, span = self.group.outputs(*self.shape), (self._wake(), 0, len(self.offsets) - 1)
+        out, span = self.group.outputs(*self.shape), (self._wake(), 0, self.shape[0])
         keys = addresses, self.inverse, np.empty_like(self.inverse)
         on_cpu.pool[job.item(0)](*span, job, *keys, *self._bags(), all_found, out)
         return torch.from_numpy(out)
@@ -129,8 +129,9 @@ class _OnCpu(Work):
             sums, are_small = self._sum(gradients)
             return [sums[span] for span in spans], are_small
         # The bags' gradients are far fewer than the rows', so the step sums those itself.
-        torch.from_numpy(kept := self.group.sums(*self.shape)).copy_(gradients)
-        (ends, *terms), are_small = list_terms(self.distinct, *self._bags(), kept)
+        given, kept = gradients.numpy().reshape(-1), self.group.sums(*self.shape)
+        are_small = keep(self._wake(), given, kept.reshape(-1), *self._bags()[:2])
+        ends, *terms = list_terms(self.distinct, *self._bags(), kept)
         return [Terms(ends[span.start : span.stop + 1], *terms) for span in spans], are_small
 
     def summed(self, gradients: torch.Tensor) -> Array:

@@ -34,27 +34,31 @@ def pool(dtype: int) -> Callable[..., int]:
         all_found: bool,
         out: Floats3D,
     ) -> int:
-        """A shared kernel over the bags. `rows` has addresses, and `sources` is int64 scratch."""
+        """A shared kernel over the samples, since one feature may have most of the keys.
+
+        `rows` has addresses, and `sources` is scratch.
+        """
         if threads:
             return int(share())
         keep_loops_rolled()
         size, features, dim = out.shape
         form, scales = form_of(job), address_of(weights) if len(weights) else 0
-        addresses, ready, end = at(address_of(sources), np.int64), offsets[start], offsets[stop]
+        addresses, found = at(address_of(sources), np.int64), at(address_of(rows), np.int64)
         streamed = is_streamed(address_of(out), dim, out.size)
-        feature, sample = divmod(start, max(size, 1))
-        for bag in range(start, stop):
-            if ready < min(offsets[bag + 1] + AHEAD, end):
-                horizon = min(max(offsets[bag + 1], ready) + AHEAD, end)
-                for i in range(ready, horizon):
-                    addresses[i] = at(address_of(rows), np.int64)[inverse[i]]
-                ask_for_starts(address_of(sources), ready, horizon)
-                ready = horizon
-            target = address_of(out) + 4 * dim * (sample * features + feature)
-            span = offsets[bag], offsets[bag + 1], end
-            members = (address_of(sources), scales, *span, mean, all_found)
-            pool_bag(dtype, form, members, target, streamed)
-            feature, sample = (feature, sample + 1) if sample + 1 < size else (feature + 1, 0)
+        for feature in range(features):
+            cuts = at(address_of(offsets) + 8 * feature * size, np.int64)
+            ready, end = cuts[start], cuts[stop]
+            for sample in range(start, stop):
+                if ready < min(cuts[sample + 1] + AHEAD, end):
+                    horizon = min(max(cuts[sample + 1], ready) + AHEAD, end)
+                    for i in range(ready, horizon):
+                        addresses[i] = found[inverse[i]]
+                    ask_for_starts(address_of(sources), ready, horizon)
+                    ready = horizon
+                target = address_of(out) + 4 * dim * (sample * features + feature)
+                span = cuts[sample], cuts[sample + 1], end
+                members = (address_of(sources), scales, *span, mean, all_found)
+                pool_bag(dtype, form, members, target, streamed)
         if streamed:
             vector.end_streaming()
         return 0

@@ -59,7 +59,7 @@ def is_streamed(out: int, dim: int, size: int) -> bool:
 
 
 @inline
-def _put(out: int, j: int, values: Any, streamed: bool) -> None:
+def put(out: int, j: int, values: Any, streamed: bool) -> None:
     if streamed:
         vector.stream(out, j, values)
     else:
@@ -71,10 +71,10 @@ def decode_row(dtype: int, form: Any, row: int, out: int, streamed: bool) -> Non
     keep_loops_rolled()
     dim, j = form[0], 0
     while j + 64 <= dim:
-        _put(out, j, _values(dtype, form, row, j, zeros64()), streamed)
+        put(out, j, _values(dtype, form, row, j, zeros64()), streamed)
         j += 64
     while j + 16 <= dim:
-        _put(out, j, _values(dtype, form, row, j, zeros16()), streamed)
+        put(out, j, _values(dtype, form, row, j, zeros16()), streamed)
         j += 16
     while j + 4 <= dim:
         store(out, j, _values(dtype, form, row, j, zeros4()))
@@ -112,10 +112,10 @@ def pool_bag(dtype: int, form: Any, bag: Any, out: int, streamed: bool) -> None:
     keep_loops_rolled()
     dim, j = form[0], 0
     while j + 64 <= dim:
-        _put(out, j, _sum_block(dtype, form, bag, j, zeros64()), streamed)
+        put(out, j, _sum_block(dtype, form, bag, j, zeros64()), streamed)
         j += 64
     while j + 16 <= dim:
-        _put(out, j, _sum_block(dtype, form, bag, j, zeros16()), streamed)
+        put(out, j, _sum_block(dtype, form, bag, j, zeros16()), streamed)
         j += 16
     while j + 4 <= dim:
         store(out, j, _sum_block(dtype, form, bag, j, zeros4()))

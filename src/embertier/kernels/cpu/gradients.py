@@ -7,17 +7,42 @@ import numpy as np
 from embertier.kernels.cpu import vector
 from embertier.kernels.cpu.ahead import AHEAD, ask_past_start
 from embertier.kernels.cpu.arrays import Floats1D, Floats2D, Floats3D, Ints1D, Ints2D
+from embertier.kernels.cpu.decode import is_streamed, put
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, keep_loops_rolled, prefetch_far
 from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import load_float32, spread, store
 from embertier.kernels.layout import MAX_GRADIENT, Array
 
+BLOCK_VALUES = 16
+
 
 @inline
 def _scale(weights: Array, i: int, mean: bool, length: int) -> Any:
     scale = weights[i] if len(weights) else np.float32(1)
     return scale / np.float32(length) if mean else scale
+
+
+@kernel
+def copy(
+    threads: int, start: int, stop: int, values: Floats1D, out: Floats1D, factor: float
+) -> int:
+    """A shared kernel over blocks. Gives 0 if `factor` times each value is below MAX_GRADIENT."""
+    if threads:
+        return int(share())
+    first, last = BLOCK_VALUES * start, min(BLOCK_VALUES * stop, len(out))
+    whole, squares = max(last & -BLOCK_VALUES, first), vector.zeros16()
+    streamed = is_streamed(address_of(out), BLOCK_VALUES, len(out))
+    for j in range(first, whole, BLOCK_VALUES):
+        block = load_float32(address_of(values), j, squares)
+        squares = squares + block * block
+        put(address_of(out), j, block, streamed)
+    vector.end_streaming()
+    total = vector.sum_of(squares)
+    for j in range(whole, last):
+        out[j] = values[j]
+        total += values[j] * values[j]
+    return 0 if factor * np.sqrt(total) < MAX_GRADIENT else 1
 
 
 @kernel

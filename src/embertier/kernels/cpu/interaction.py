@@ -11,6 +11,7 @@ import numpy as np
 
 from embertier.kernels.cpu import vector
 from embertier.kernels.cpu.arrays import Floats2D, Floats3D, Ints2D
+from embertier.kernels.cpu.decode import is_streamed, put
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.machine import address_of, at, keep_loops_rolled, scratch_row
 from embertier.kernels.cpu.parallel import share
@@ -40,12 +41,12 @@ def _dot(a: int, b: int, dim: int) -> Any:
 
 
 @inline
-def _blend(terms: Any, out: int, j: int, total: Any) -> None:
+def _blend(terms: Any, j: int, total: Any) -> Any:
     keep_loops_rolled()
     vectors, scales, count = terms
     for i in range(count):
         total = total + load_float32(vectors[i], j, total) * spread(scales[i], total)
-    store(out, j, total)
+    return total
 
 
 @kernel
@@ -84,6 +85,7 @@ def backward(
     keep_loops_rolled()
     count, dim, scales = len(places), given[1].shape[2], scratch_row()
     vectors, targets = at(scratch_row(), np.int64), at(scratch_row(), np.int64)
+    streamed = is_streamed(address_of(outs[1]), dim, outs[1].size)
     for sample in range(start, stop):
         _list_vectors(given[0], given[1], sample, vectors)
         _list_vectors(outs[0], outs[1], sample, targets)
@@ -95,11 +97,12 @@ def backward(
             at(scales, np.float32)[i] = 0
             terms = vectors, at(scales, np.float32), count
             for j in range(0, dim & -64, 64):
-                _blend(terms, targets[i], j, vector.zeros64())
+                put(targets[i], j, _blend(terms, j, vector.zeros64()), streamed and i > 0)
             for j in range(dim & -64, dim & -16, 16):
-                _blend(terms, targets[i], j, vector.zeros16())
+                store(targets[i], j, _blend(terms, j, vector.zeros16()))
             for j in range(dim & -16, dim):
-                _blend(terms, targets[i], j, vector.zeros1())
+                store(targets[i], j, _blend(terms, j, vector.zeros1()))
         for j in range(dim):
             at(targets[0], np.float32)[j] += row[j]
+    vector.end_streaming()
     return 0
