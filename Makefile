@@ -7,6 +7,8 @@ PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n $(WORKERS) --maxproces
 LOWEST_TESTS ?= tests/api tests/cli/test_commands.py tests/cli/test_file_flags.py tests/formats \
 	tests/search/test_attributes.py tests/serve/test_protocol.py tests/store/test_remote.py \
 	tests/stream/test_hps_messages.py
+# The pinned releases of these need a newer NumPy and protobuf than the lowest.
+LOWEST_TOOLS := pandas==2.2.3 pytz==2025.2 tzdata==2025.2 tritonclient==2.51.0
 # It is installed without its dependencies, since it asks for the CUDA build of FBGEMM.
 TORCHREC := torchrec==1.8.0
 
@@ -64,6 +66,7 @@ $(BIN)/python:
 .venv/lowest: pyproject.toml requirements/lowest.py | $(BIN)/python
 	rm -rf $@
 	$(BIN)/python requirements/lowest.py | $(PIP) --no-warn-conflicts --target $@ -r /dev/stdin
+	$(PIP) --no-deps --target $@ $(LOWEST_TOOLS)
 
 .venv/triton: | $(BIN)/python
 	$(PIP) --no-deps --target $@ nvidia-pytriton==0.7.0

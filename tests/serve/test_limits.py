@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import os
 import resource
 import socket
 import ssl
@@ -58,7 +59,9 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="module")
 def running(store):
     limits = "--max-memory", "128MiB", "--client-timeout", 2, "--max-request", "16MiB"
-    with services.server(store.path, "--ram", "32MiB", *limits) as server:
+    # Left to itself, glibc keeps tens of freed MiB, which would look like memory that is held.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(MIB)}
+    with services.server(store.path, "--ram", "32MiB", *limits, env=env) as server:
         server.idle_bytes = metric(server, "request_bytes")
         yield server
 
