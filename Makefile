@@ -8,7 +8,7 @@ LOWEST_TESTS ?= tests/api tests/cli/test_commands.py tests/cli/test_file_flags.p
 	tests/search/test_attributes.py tests/serve/test_protocol.py tests/store/test_remote.py \
 	tests/stream/test_hps_messages.py
 # The pinned releases of these need a newer NumPy and protobuf than the lowest.
-LOWEST_TOOLS := pandas==2.2.3 pytz==2025.2 tzdata==2025.2 tritonclient==2.51.0
+LOWEST_TOOLS := pandas==2.2.3 pytz==2025.2 tzdata==2025.2 tritonclient==2.48.0
 # It is installed without its dependencies, since it asks for the CUDA build of FBGEMM.
 TORCHREC := torchrec==1.8.0
 
