@@ -35,9 +35,11 @@ def run(script, *arguments, **variables):
     return output
 
 
-def command(*arguments):
+def command(*arguments, **variables):
     line = [sys.executable, "-m", "embertier", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, check=False)
+    return subprocess.run(
+        line, capture_output=True, text=True, check=False, env=os.environ | variables
+    )
 
 
 def json_of(*arguments):

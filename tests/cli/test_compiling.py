@@ -16,14 +16,9 @@ from benchmarks import services
 from embertier.kernels.cpu import jit, saving
 from embertier.kernels.layout import DTYPES
 from tests.expected import fill
-from tests.processes import json_of, run
+from tests.processes import command, json_of, run
 
 KEYS = np.arange(2000)
-
-
-def command(*arguments, **variables):
-    line = [sys.executable, "-m", "embertier", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, env=os.environ | variables)
 
 
 def test_warm_up_says_where_all_the_kernels_are():
@@ -34,7 +29,7 @@ def test_warm_up_says_where_all_the_kernels_are():
 
 @pytest.mark.slow
 def test_a_command_says_once_that_it_compiles_and_a_copy_of_the_install_needs_no_more(path):
-    """As in an image, whose files get new times, and whose user can write nowhere."""
+    """As in an image, whose files get new times, and whose user has no home folder."""
     with et.open(path) as store:
         fill(store, "t", KEYS)
     first, second, nowhere = (path.with_name(name) for name in ("first", "second", "a file"))

@@ -160,7 +160,7 @@ async def _until(stopped: asyncio.Future[Any], work: Awaitable[None]) -> bool:
     return not stopped.done()
 
 
-def _in_background(work: Callable[[], object]) -> asyncio.Future[None]:
+def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
     """On a thread that does not keep the process alive."""
     done: Future[None] = Future()
     done.set_running_or_notify_cancel()

@@ -9,6 +9,7 @@ from embertier.kernels import layout
 from embertier.kernels.cpu import machine, vector
 from embertier.kernels.cpu.ahead import keep_ahead
 from embertier.kernels.cpu.arrays import Floats2D, Ints1D
+from embertier.kernels.cpu.decode import decode_row, plain_form
 from embertier.kernels.cpu.gradients import sum_row
 from embertier.kernels.cpu.hashing import hash_of
 from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype, outline
@@ -58,23 +59,6 @@ def initial_rows(keys: Ints1D, salt: int, bound: float, out: Floats2D) -> None:
         for j in range(dim):
             unit = bits_float(_noise(_noise(low, j) ^ high, 0) >> 9 | 0x40000000) - np.float32(3)
             row[j] = unit * np.float32(bound)
-
-
-@inline
-def _half(dtype: int, row: int, j: int, like: Any) -> Any:
-    return (
-        vector.load_bfloat16(row, j, like)
-        if dtype == BFLOAT16
-        else vector.load_float16(row, j, like)
-    )
-
-
-@inline
-def _widen(dtype: int, row: int, dim: int, out: int) -> None:
-    for j in range(0, dim & -16, 16):
-        store(out, j, _half(dtype, row, j, vector.zeros16()))
-    for j in range(dim & -16, dim):
-        store(out, j, _half(dtype, row, j, vector.zeros1()))
 
 
 @outline
@@ -145,7 +129,7 @@ def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
     elif job.rule == layout.SGD:
         state = 0
     if dtype != FLOAT32:
-        _widen(dtype, row, dim, scratch)
+        decode_row(dtype, plain_form(dim), row, scratch, False)
     move = row if dtype == FLOAT32 else scratch, gradient, state, rate, limit
     for j in range(0, dim & -16, 16):
         _move(job, move, j, vector.zeros16())

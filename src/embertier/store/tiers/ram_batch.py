@@ -108,8 +108,8 @@ def prepare_step(ram: RamCache, updates: Sequence[RowUpdate]) -> PreparedStep:
     era = ram.slots.era
 
     def run() -> None:
-        for (column, gradients, _), addresses in zip(updates, claimed, strict=True):
-            if era != ram.slots.era:  # the writing of the others has moved rows
+        if era != ram.slots.era:  # the writing of the others has moved rows
+            for (column, gradients, _), addresses in zip(updates, claimed, strict=True):
                 cached = np.flatnonzero(addresses)
                 addresses[cached] = _claim(ram, column, gradients.keys[cached])
         _run(ram, updates, claimed)
