@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import embertier as et
 from benchmarks import services
 from embertier.kernels.cpu import jit
+from tests import fake_device
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, where spinning threads cost dearly
 torch.set_num_threads(1)
@@ -40,14 +41,13 @@ def _no_kernel_is_compiled_again():
 
 
 @pytest.fixture(autouse=True)
-def _wide_tiles(request, monkeypatch):
-    """The interpreter's time goes by programs. Only the kernels' own tests need the real tiles."""
-    is_interpreted = request.node.get_closest_marker("gpu") and not torch.cuda.is_available()
-    if is_interpreted and request.path.parent.name != "kernels":
-        for name, size in (("gather.GATHER_TILE", 16384), ("gather.POOL_TILE", 4096)):
-            monkeypatch.setattr(f"embertier.kernels.gpu.{name}", size)
-        monkeypatch.setattr("embertier.kernels.gpu.optimize._TILE", 8192)
-        monkeypatch.setattr("embertier.kernels.gpu.probe.BLOCK", 1024)
+def fake(request):
+    """The fake device's machine, if the test needs a GPU and there is none."""
+    if request.node.get_closest_marker("gpu") and fake_device.IS_NEEDED:
+        with fake_device.installed(wide_tiles=request.path.parent.name != "kernels") as machine:
+            yield machine
+    else:
+        yield None
 
 
 @pytest.fixture
@@ -56,8 +56,8 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def device():
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def device(request):
+    return "cuda" if request.node.get_closest_marker("gpu") else "cpu"
 
 
 @pytest.fixture

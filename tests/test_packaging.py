@@ -52,7 +52,7 @@ def test_the_installed_core_runs_without_torch(tmp_path, source):
     ("module", "absent", "extra"),
     [
         ("nn", "safetensors.torch", "torch"),
-        ("store.tiers.device", "torch", "torch"),
+        ("store.tiers.gpu", "torch", "torch"),
         ("serve", "grpc", "serve"),
         ("store.tiers.redis_node", "redis", "redis"),
         ("stream.kafka", "confluent_kafka", "kafka"),

@@ -23,13 +23,22 @@ def on_cpu(dtype, job, stored, gradients):
 
 
 def on_gpu(dtype, job, stored, gradients):
+    from embertier.kernels.gpu import layout as gpu_layout
     from embertier.kernels.gpu import optimize as kernels
+    from embertier.kernels.gpu import terms
+    from embertier.kernels.gpu.launch import Shape
+    from embertier.kernels.gpu.transfer import send
 
-    device, picks = "cuda" if torch.cuda.is_available() else "cpu", np.arange(len(stored))
-    arena = torch.from_numpy(stored.reshape(-1).view(np.int32)).to(device)
-    work = torch.tensor(np.stack([picks * stored.shape[1], KEYS, picks]), device=device)
-    kernels.step(dtype, job, arena, work, torch.from_numpy(gradients).to(device), len(picks))
-    return arena.cpu().numpy().view(np.uint8).reshape(stored.shape)
+    (size, width), dim, jobs = stored.shape, int(job["dim"]), np.zeros(1, gpu_layout.JOB)
+    for name in set(jobs.dtype.names) & set(job.dtype.names):
+        jobs[name] = job[name]
+    jobs["dtype"], rows = dtype, np.pad(stored, ((0, 0), (0, -width % 16)))
+    slots, sizes = -1 - rows.shape[1] * np.arange(size), np.array([[size], [dim]])
+    given = rows.view(np.int32), slots, jobs, KEYS, gradients, sizes
+    staged, slots, sent, keys, gradients, sizes = send(torch.device("cuda"), *given)
+    constants = kernels.constants(Shape.of([(dtype, dim)]), int(job["rule"]), jobs)
+    kernels.step(staged, slots, sent, terms.of_sums(keys, [gradients], *sizes), True, constants)
+    return staged.cpu().numpy().view(np.uint8)[:, :width]
 
 
 @pytest.mark.parametrize("run", [on_cpu, pytest.param(on_gpu, marks=pytest.mark.gpu)])

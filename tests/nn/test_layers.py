@@ -6,18 +6,24 @@ import torch
 
 import embertier as et
 from embertier import nn, optim
-from embertier.train import pooling
 from tests import processes
 from tests.expected import EDGE_KEYS, assert_same_bits, fill, rows_for
 from tests.training import bits, keys_of, random_bags, torch_bag, train
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def where(request, device, monkeypatch):
-    """The inputs' device. With no card, the CPU runs the GPU's code in the interpreter."""
-    if request.param == "gpu" and device == "cpu":
-        monkeypatch.setattr(pooling, "_OnCpu", pooling._OnGpu)
-    return device if request.param == "gpu" else "cpu"
+@pytest.fixture(
+    params=["cpu", *(pytest.param(tier, marks=pytest.mark.gpu) for tier in ("ram", "gpu"))]
+)
+def where(request):
+    """The inputs' device. A GPU's tables may be in RAM or on it."""
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture
+def empty(request, path):
+    has_gpu = "where" in request.fixturenames and request.node.callspec.params["where"] == "gpu"
+    with et.open(path, ram="64MiB", gpu="1MiB" if has_gpu else None) as store:
+        yield store
 
 
 @pytest.mark.parametrize(("count", "keys", "longest"), [(90, 4, 8), (6, 500, 40), (0, 5, 1)])

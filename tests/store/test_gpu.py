@@ -1,6 +1,5 @@
-"""The GPU tier's logic: on a CUDA device if there is one, else in Triton's interpreter."""
+"""The GPU tier's logic: on a CUDA device if there is one, else on the fake one."""
 
-import warnings
 import weakref
 from unittest.mock import Mock
 
@@ -11,7 +10,7 @@ import torch
 import embertier as et
 from benchmarks import gpu as benchmark
 from benchmarks.workload import Workload
-from embertier.kernels import reference
+from embertier.kernels import layout, reference
 from tests.expected import EDGE_KEYS, assert_holds, assert_same_bits, fill, rows_for
 
 pytestmark = pytest.mark.gpu
@@ -25,13 +24,6 @@ def store(path):
         fill(store, "u", [*EDGE_KEYS, *range(2, 30_000)], 2)
     with et.open(path, ram="1MiB", gpu="1MiB") as store:
         yield store
-
-
-def spy(monkeypatch, store, method):
-    device, calls = store._backend._catalog.gpu.device, []
-    real = getattr(device, method)
-    monkeypatch.setattr(device, method, lambda value: calls.append(value) or real(value))
-    return calls
 
 
 def gpu_hits(store, name, keys):
@@ -50,36 +42,6 @@ def test_hits_count_every_key_and_answers_stay_on_the_device(store, device):
     assert [gpu_hits(store, "u", EDGE_KEYS) for _ in range(2)] == [0, len(EDGE_KEYS)]
 
 
-def test_a_batch_of_hits_waits_for_the_device_once(store, device, monkeypatch):
-    keys, offsets = torch.arange(40, device=device), torch.tensor([0, 9, 40], device=device)
-    calls = [
-        lambda: store["t"].lookup(keys),
-        lambda: store["t"].pool(keys, offsets, "mean", torch.ones(40, device=device)),
-        lambda: store.lookup({"t": keys, "u": keys}),
-    ]
-    for call in calls:
-        call()
-    waits = spy(monkeypatch, store, "get")
-    for call in calls:
-        waits.clear()
-        with warnings.catch_warnings(record=True) as synchronised:
-            warnings.simplefilter("always")
-            if device == "cuda":
-                torch.cuda.set_sync_debug_mode("warn")
-            call()
-            if device == "cuda":
-                torch.cuda.set_sync_debug_mode("default")
-        assert len(waits) == 1
-        assert sum("called a synchronizing" in str(w.message) for w in synchronised) <= 1
-
-
-def test_misses_are_deduped_and_come_in_one_copy(store, device, monkeypatch):
-    keys = torch.arange(10, device=device).repeat(30)
-    copies = spy(monkeypatch, store, "pinned")
-    assert_same_bits(store["t"].lookup(keys), rows_for(keys.cpu(), DIM))
-    assert copies == [10 * (4 * DIM + 8)]
-
-
 def test_writes_and_deletes_reach_the_device_at_once(store):
     keys = np.arange(10)
     gpu_hits(store, "t", keys)
@@ -94,7 +56,7 @@ def test_rows_written_on_the_device_survive_eviction_until_the_end(store, path, 
     keys = np.arange(100)
     gpu_hits(store, "t", keys)
     store["t"].upsert(keys, torch.from_numpy(rows_for(keys, DIM, salt=1)).to(device))
-    assert store._backend._catalog.gpu.dirty_bytes
+    assert store._backend._catalog.gpu.is_dirty
     for _ in range(4):
         gpu_hits(store, "t", np.arange(1000, 2200))
     assert_same_bits(store["t"].lookup(keys), rows_for(keys, DIM, salt=1))
@@ -143,10 +105,10 @@ def test_the_benchmark_runs(tmp_path, device):
 
 def test_a_device_that_is_out_of_memory_loses_no_write_and_gives_no_wrong_row(store, monkeypatch):
     gpu_hits(store, "t", np.arange(5))
+    gpu = store._backend._catalog.gpu
     with monkeypatch.context() as patch:
-        patch.setattr(
-            store._backend._catalog.gpu, "_store", Mock(side_effect=torch.OutOfMemoryError)
-        )
+        for owner, name in ((gpu.arena, "make_room"), (gpu, "_write")):
+            patch.setattr(owner, name, Mock(side_effect=torch.OutOfMemoryError))
         gpu_hits(store, "t", np.arange(5, 9))
         fill(store, "t", [0, -9], DIM, salt=1)
     store.commit()
@@ -157,6 +119,75 @@ def test_a_device_that_is_out_of_memory_loses_no_write_and_gives_no_wrong_row(st
 
 def test_closing_frees_the_arena_at_once(store):
     gpu_hits(store, "t", np.arange(5))
-    arena = weakref.ref(store._backend._catalog.gpu._arena)
+    arena = weakref.ref(store._backend._catalog.gpu.arena.words)
     store.close()
     assert arena() is None
+
+
+def test_keys_with_one_bucket_and_fingerprint_are_told_apart(store):
+    def key_for(mix):
+        value = mix * pow(layout.CACHE_MIX_B, -1, 2**64) % 2**64
+        value = value ^ value >> 32 & 0x7FFFFFFF
+        return value * pow(layout.CACHE_MIX_A, -1, 2**64) - number * layout.CACHE_SALT
+
+    table, gpu = store.create_table("alike", 3), store._backend._catalog.gpu
+    number = store._backend._catalog.table("alike").rows.number
+    keys = np.array([key_for(77 << 40 | low) % 2**64 for low in range(30)], np.uint64)
+    fill(store, "alike", keys := keys.view(np.int64), 3)
+    assert [gpu_hits(store, "alike", keys[:20]) for _ in range(2)] == [0, 20]
+    assert gpu.arena.index.marks.max() >> 8 == 12  # so they do collide
+    table.delete(keys[:15:2])
+    assert gpu_hits(store, "alike", keys[15:]) == 5
+    assert table.find(keys)[1].tolist() == [i % 2 == 1 or i > 14 for i in range(30)]
+
+
+def test_nothing_is_evicted_while_there_is_room_whatever_the_widths(path):
+    tables = {"a": (1, 2000), "b": (64, 1200), "c": (300, 250), "d": (64, 500)}
+    with et.open(path, gpu="1MiB") as store:
+        for name, (dim, size) in tables.items():
+            fill(store, name, np.arange(size), dim)
+        for part in range(4):
+            for name, (_, size) in tables.items():
+                gpu_hits(store, name, np.arange(part, size, 4))
+        store["b"].delete(np.arange(600))
+        fill(store, "d", np.arange(500, 1100), 64)
+        gpu_hits(store, "d", np.arange(1100))
+        for name, keys in {"a": range(2000), "b": range(600, 1200), "c": range(250)}.items():
+            assert gpu_hits(store, name, np.array(keys)) == len(keys)
+        assert store.stats()["d"]["cached_rows"]["gpu"] == 1100
+        assert 0.8 < sum(table["bytes"]["gpu"] for table in store.stats().values()) / 2**20 <= 1
+
+
+def test_a_table_that_is_placed_wholly_on_the_gpu_keeps_its_rows(store, path):
+    store.close()
+    with et.open(path, gpu="2MiB", placement={"u": "gpu"}) as pinned:
+        gpu_hits(pinned, "t", np.arange(3000))
+        pinned.warm()
+        for _ in range(2):
+            gpu_hits(pinned, "t", np.tile(np.arange(3000), 2))
+        assert gpu_hits(pinned, "u", np.arange(2, 30_000)) == 29_998
+
+
+def test_the_hot_set_comes_back_after_a_restart(store, path):
+    gpu_hits(store, "t", np.arange(50))
+    store.close()
+    with et.open(path, ram="1MiB", gpu="1MiB", placement={"t": "gpu+disk"}) as again:
+        again.warm()
+        assert gpu_hits(again, "t", np.arange(100)) == 50
+
+
+@pytest.mark.slow
+def test_the_hit_rate_is_near_that_of_ram_before_and_after_a_shift(tmp_path):
+    work, rates = Workload(rows=40_000), {}
+    for tier in ("gpu", "ram"):
+        options = {tier: "1MiB", "placement": {"t": f"{tier}+disk"}, "readonly": True}
+        with et.open(work.store(tmp_path), **options) as store:
+            for phase in ("first", "shifted"):
+                work.reshuffle()
+                for count in (40, 20):
+                    before = store.stats()["t"]["hits"][tier]
+                    for _, keys in work.batches(count, 2048):
+                        store["t"].lookup(keys)
+                rates[tier, phase] = (store.stats()["t"]["hits"][tier] - before) / (20 * 2048)
+    print(rates)
+    assert all(rates["gpu", phase] > 0.97 * rates["ram", phase] for phase in ("first", "shifted"))

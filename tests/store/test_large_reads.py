@@ -44,7 +44,7 @@ def test_pieces_give_the_bits_and_the_hits_of_a_whole_call(
         fill(store, "t", np.arange(STORED), 64, dtype=dtype, default=0.3)
     monkeypatch.setattr(pieces, "HELD_BYTES", 8192)
     if gpu:
-        monkeypatch.setattr("embertier.store.tiers.gpu._STAGED_BYTES", 8192)
+        monkeypatch.setattr("embertier.store.tiers.gpu.tier._STAGED_BYTES", 8192)
     reads = [(lambda t: t.pool(keys, offsets, mode, weights), pooled(rows, offsets, weights, mode))]
     for read, wanted in reads if gpu else [*reads, (lambda t: t.lookup(keys), rows)]:
         placement = {"t": "gpu+disk"} if gpu else None

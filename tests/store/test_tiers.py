@@ -62,9 +62,9 @@ def test_all_lookups_of_a_cache_agree(opened):
         fetched = fetch()
         assert_same_bits(on_host(fetched.rows), ROWS)
         assert (on_host(fetched.sources) != layout.ABSENT).tolist() == FOUND.tolist()
-        assert (cache.slots.words(column.number, ASKED) != 0).tolist() == FOUND.tolist()
+        assert cache.has(column, ASKED).tolist() == FOUND.tolist()
         cache.forget(column, ASKED[:2])
-        assert not cache.slots.words(column.number, ASKED[:2]).any()
+        assert not cache.has(column, ASKED[:2]).any()
     out = cache.put(np.empty_like(ROWS))
     assert cache.lookup(column, ASKED, out).rows is out
     assert_same_bits(on_host(out), ROWS)
@@ -88,3 +88,14 @@ def test_a_prepared_step_changes_nothing_until_it_runs(opened):
 def test_a_step_with_no_update_leaves_nothing_to_commit(empty):
     empty._backend.training.step([], True)
     assert not empty._backend.has_pending()
+
+
+@pytest.mark.parametrize("opened", CACHES, indirect=True)
+def test_a_cache_lists_and_counts_its_rows(opened):
+    _, cache, column = opened
+    numbers, keys, uses = map(np.concatenate, zip(*cache.entries(), strict=True))
+    assert (set(numbers), sorted(keys), set(uses)) == ({column.number}, CACHED.tolist(), {1})
+    assert (cache.held(column)[0], cache.may_hold(column)) == (len(CACHED), True)
+    assert not cache.holds_all(column)
+    cache.forget(column, None)
+    assert (cache.held(column), cache.may_hold(column)) == ((0, 0), False)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import torch
 
     from embertier.search.searching import Request
+    from embertier.train.device_pass import DeviceGroup, DevicePass
     from embertier.train.passes import Call, Pass
     from embertier.train.pooling import Group
 
@@ -97,6 +98,11 @@ class Training(Protocol):
         """Start on coming batches, of which `depth` may wait. `hold` keeps rows for their step."""
 
     def begin(self, calls: "Sequence[Call]") -> "Pass": ...
+
+    def begin_on_device(
+        self, group: "DeviceGroup", learning: Sequence[bool], makes_rows: bool
+    ) -> "DevicePass":
+        """For tables that all have a `device`."""
 
     def step(self, updates: Sequence[Update], finite: bool) -> bool:
         """No row changes unless the gradients are `finite` on all ranks. Says whether they were."""

@@ -36,15 +36,30 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def on_host(tensor: Any) -> Any:
-    """Every tensor's values leave torch through here, where a tracer would lose sight of them."""
+def _refuse_tracing() -> None:
+    """Every tensor's values leave torch after this, and a tracer would lose sight of them."""
     fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
     if sys.modules["torch"].jit.is_tracing() or (fx and fx.get_proxy_mode()):
         raise StateError(
             "a trace would keep these rows as constants, whatever keys come later; trace only the "
             "dense part of the model, with the rows as its inputs, or use torch.compile"
         )
+
+
+def on_host(tensor: Any) -> Any:
+    _refuse_tracing()
     return tensor.detach().cpu()
+
+
+def flat_on_device(integers: Any) -> Any:
+    """A tensor as the GPU's kernels take it, which is int32 or int64."""
+    _refuse_tracing()
+    if integers.numel() > MAX_KEYS:
+        raise BadValueError(f"a call takes at most {MAX_KEYS} keys")
+    torch = sys.modules["torch"]
+    if integers.dtype not in (torch.int32, torch.int64):
+        integers = integers.view(torch.int64) if integers.itemsize == 8 else integers.long()
+    return integers.reshape(-1)
 
 
 def plain(array: Array, dtype: Any) -> Array:

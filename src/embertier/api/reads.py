@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from embertier.api.backend import Backend
-from embertier.api.keys import MAX_KEYS, as_keys, as_offsets, is_plain, is_tensor
+from embertier.api.keys import MAX_KEYS, as_keys, as_offsets, flat_on_device, is_plain, is_tensor
 from embertier.api.values import as_floats
 from embertier.kernels.layout import Array
 from embertier.store.tiers.tier import Values
@@ -52,7 +52,7 @@ def flat_keys(backend: Backend, table: str, keys: Any) -> tuple[Values, Shape]:
     if is_plain(keys) and keys.ndim == 1 and len(keys) < 1 << 30:
         return keys, keys.shape
     if on_device(backend, table, keys, "int"):
-        return keys.long().contiguous().view(-1), tuple(keys.shape)
+        return flat_on_device(keys).contiguous(), tuple(keys.shape)
     return as_keys(keys, backend.status.table(table).key_type)[:2]
 
 
@@ -67,7 +67,7 @@ def bags(
     """If only their values could be wrong, they stay on the device: it checks them with no wait."""
     if on_device(backend, table, offsets, "int") and offsets.ndim == 1 and len(offsets):
         if weights is None:
-            return offsets.long().contiguous(), None
+            return flat_on_device(offsets).contiguous(), None
         if on_device(backend, table, weights, "float") and weights.shape == shape:
-            return offsets.long().contiguous(), weights.detach().float().contiguous()
+            return flat_on_device(offsets).contiguous(), weights.detach().float().contiguous()
     return checked_bags(size, shape, offsets, weights)

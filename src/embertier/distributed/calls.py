@@ -114,7 +114,7 @@ class Calls:
         replies[ranks.rank] = self._reply(self._handlers, verb, parts[ranks.rank], local)
         for server in self._servers:
             replies[server] = ranks.receive(server)[1]
-        got = [reply.rows for reply in replies if reply.rows is not None and len(reply.rows)]
+        got = [r.rows.cpu() for r in replies if r.rows is not None and len(r.rows)]
         result = Mail([reply.messages[0] for reply in replies])
         result.rows = torch.cat(got) if got else torch.empty(0, dtype=torch.uint8)
         result.sizes = [sum(reply.sizes) for reply in replies]

@@ -68,16 +68,19 @@ def open(  # noqa: A001
         raise BadValueError("asynchronous trainers need at least one server")
     options = Options(ram, gpu, device, remote, placement, threads)
     if gpu := options.gpu_bytes:
-        from embertier.store.tiers.device import Device
+        from embertier.store.tiers.gpu.device import Device
 
         if device is None and torch.cuda.is_available():
             number = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-            device = options.device = torch.device("cuda", number)
-        Device(device)  # which refuses a bad one, before any shard is made or moved
+            device = torch.device("cuda", number)
+        # This refuses a bad one, before any shard is made or moved.
+        device = options.device = Device(device).where
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # which NCCL and a plain `.cuda()` go by
     sharding = options.plan.sharding or None if sharding is None else sharding
     join_launched(patience)
     with ExitStack() as held:
-        ranks = Ranks(group, patience, torch.device(device) if gpu and device is not None else None)
+        ranks = Ranks(group, patience, device if gpu else None)
         held.callback(ranks.close)
         if not (servers or readonly) and ranks.size == options.plan.ranks:
             servers = options.plan.servers

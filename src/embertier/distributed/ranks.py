@@ -1,6 +1,6 @@
 """Exchanges among a store's ranks, on groups of their own, and the count of their bytes.
 
-Messages go through gloo. Rows go through NCCL if they are on GPUs and the user's group has it.
+Messages go through gloo. Rows go through NCCL if every rank has a GPU and the user's group has it.
 """
 
 import math
@@ -79,10 +79,11 @@ class Ranks:
         self._groups: list[Any] = []
         self._host = self._direct = self.group("gloo")
         nccl = device is not None and device.type == "cuda" and "nccl" in dist.get_backend(group)
-        self.device = device if device and nccl else torch.device("cpu")
-        self._rows = self.group("nccl") if nccl else None
-        hosts = self.gather([socket.gethostname(), os.environ.get("GROUP_RANK")])
-        self.on_this_host = np.array([host == hosts[self.rank] for host in hosts])
+        self.device, self._rows = torch.device("cpu"), None
+        about = self.gather([socket.gethostname(), os.environ.get("GROUP_RANK"), nccl])
+        self.on_this_host = np.array([host[:2] == about[self.rank][:2] for host in about])
+        if device and all(can for *_, can in about):  # one rank with no GPU puts all on gloo
+            self.device, self._rows = device, self.group("nccl")
 
     def group(self, backend: str, size: int | None = None) -> Any:
         """A new group of the first so many ranks, which ends with the store."""
@@ -169,7 +170,8 @@ class Ranks:
                 rows = given.new_empty(int(got["rows"].sum()))
                 sizes = got["rows"].tolist(), frames["rows"].tolist()
                 group = self._rows or host
-                works.append(dist.all_to_all_single(rows, given, *sizes, group, async_op=True))
+                with torch.cuda.device_of(rows):
+                    works.append(dist.all_to_all_single(rows, given, *sizes, group, async_op=True))
 
         def finish() -> Mail:
             with self._exchanging():

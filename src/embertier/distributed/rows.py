@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from embertier.api.keys import Keys
+from embertier.distributed import wire
 from embertier.distributed.calls import Calls
 from embertier.distributed.messages import Mail
 from embertier.distributed.shard import LocalShard
 from embertier.distributed.training import ShardedTraining
+from embertier.kernels.gpu.transfer import send
 from embertier.kernels.layout import ABSENT, Array
 from embertier.store.tiers.column import FeedBatch
 from embertier.store.tiers.tier import Fetched, Values
@@ -25,7 +27,7 @@ _AS_THEY_ARE = Vocabulary(0, 0.0, 1, None, None)
 
 
 class ShardedRows:
-    """No table has a device here, so all values are arrays."""
+    """Keys are routed on the host, so no table has a device. Rows from NCCL stay on theirs."""
 
     def __init__(self, shard: LocalShard, calls: Calls, training: ShardedTraining) -> None:
         self._local, self._layout, self._shard = shard.local, shard.layout, shard
@@ -50,11 +52,20 @@ class ShardedRows:
             [[name, routes[name][0][places[rank]]] for name, places in shares.items()]
             for rank in range(self._layout.size)
         ]
-        replies, results = self._calls.ask("find", Mail(requests)).messages, {}
+        replies, results = self._calls.ask("find", Mail(requests)), {}
+        if replies.rows is not None and wanted:
+            dims = [self._shard.status.table(name).dim for name in wanted]
+            counts = [list(map(len, places)) for places in shares.values()]
+            on_device = wire.parted(replies.rows, [4 * dim for dim in dims], counts)
         for i, (name, (_, inverse)) in enumerate(routes.items()):
             places = np.argsort(np.concatenate(shares[name]))[inverse]
-            rows, found = (np.concatenate([reply[i][j] for reply in replies]) for j in (0, 1))
-            results[name] = Fetched(rows[places], np.where(found[places], 0, ABSENT))
+            found = np.concatenate([reply[i][1] for reply in replies.messages])[places]
+            if replies.rows is None:
+                rows = np.concatenate([reply[i][0] for reply in replies.messages])[places]
+            else:
+                rows = wire.decode(on_device[i], "float32", dims[i])
+                rows = rows[send(rows.device, places)[0]]
+            results[name] = Fetched(rows, np.where(found, 0, ABSENT))
         return results
 
     def lookup(self, table: str, keys: Values, out: "Values | None") -> Fetched:
@@ -69,13 +80,14 @@ class ShardedRows:
         texts = [text for reply in replies.messages for text in reply]
         return [texts[i] for i in np.argsort(np.concatenate(shares)).tolist()]
 
-    def pool(self, table: str, keys: Any, offsets: Any, weights: Any, mean: bool) -> Array:
+    def pool(self, table: str, keys: Any, offsets: Any, weights: Any, mean: bool) -> Values:
         scales = None if weights is None else torch.tensor(weights)
-        bags = Bags(keys, offsets, len(offsets) - 1, torch.device("cpu"), scales)
+        bags = Bags(keys, offsets, len(offsets) - 1, self._calls.ranks.device, scales)
         group = Group([(table, _AS_THEY_ARE)], self._shard.status.table(table).form, [1], mean)
         self._shard.check_whole()
         run = self._training.begin([Call(group, bags, [False], False)], exact=True)
-        return run.forward([False])[0].bags[:, 0].numpy()
+        pooled = run.forward([False])[0].bags[:, 0]
+        return pooled.numpy() if pooled.is_cpu else pooled
 
     def upsert(self, table: str, keys: Keys, rows: Any) -> None:
         self._local.records.check(table, keys.flat, rows)

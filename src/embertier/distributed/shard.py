@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 import embertier
 from embertier.api import reads
 from embertier.api.indexes import Columns
 from embertier.api.local import LocalBackend
 from embertier.api.store import Store
+from embertier.distributed import wire
 from embertier.distributed.calls import CLOSE, Handlers, for_all, for_each
 from embertier.distributed.joint import jointly
 from embertier.distributed.layout import Layout
@@ -23,6 +25,7 @@ from embertier.distributed.messages import Mail
 from embertier.distributed.queries import unpacked
 from embertier.distributed.ranks import Ranks
 from embertier.errors import StateError
+from embertier.kernels.gpu.transfer import send
 from embertier.kernels.layout import Array
 from embertier.search.attributes import KEY
 from embertier.store.files.manifest import EVERYWHERE, ColumnState
@@ -58,7 +61,9 @@ class LocalShard:
     def handlers(self) -> Handlers:
         local, store = self.local, self._store
         return {
-            "find": for_each(self._find),
+            "find": self._find_on_device
+            if self.ranks.device.type == "cuda"
+            else for_each(self._find),
             "ids": for_each(lambda name, keys: store[name].ids(keys)),
             "write": for_each(self._write),
             "prefetch": for_each(lambda name, keys: store[name].prefetch(keys).result()),
@@ -92,6 +97,21 @@ class LocalShard:
     def _find(self, *wanted: Any) -> list[Any]:
         self.check_whole()
         return [self._store[name].find(keys) for name, keys in wanted]
+
+    def _find_on_device(self, mail: Mail) -> Mail:
+        """One lookup of each table for all the ranks that ask. Its rows go back over NCCL."""
+        self.check_whole()
+        asked, answers = [wanted or () for wanted in mail.messages], {}
+        for name in dict.fromkeys(name for wanted in asked for name, _ in wanted):
+            parts = [keys for wanted in asked for table, keys in wanted if table == name]
+            rows, found = self._store[name].find(*send(self.ranks.device, np.concatenate(parts)))
+            sizes = list(map(len, parts))
+            answers[name] = zip(rows.split(sizes), found.cpu().split(sizes), strict=True)
+        by_rank = [[next(answers[name]) for name, _ in wanted] for wanted in asked]
+        replies = [[[None, found.numpy()] for _, found in parts] for parts in by_rank]
+        flat = [wire.encode(rows, "float32").flatten() for parts in by_rank for rows, _ in parts]
+        sizes = [sum(rows.nbytes for rows, _ in parts) for parts in by_rank]
+        return Mail(replies, torch.cat(flat), sizes) if flat else Mail(replies)
 
     def _write(self, name: str, keys: Any, rows: Array | None) -> None:
         if len(keys):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import astuple, dataclass
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -66,7 +66,10 @@ class ShardedTraining:
                 parts = [np.concatenate(by_table[name]) for name, _ in group.tables]
                 bounds = np.cumsum([0, *map(len, parts)])
                 routes.append(self._new_route(group, np.concatenate(parts), bounds, hold))
-        about = {"groups": [described(route.group.tables) for route in routes], "hold": hold}
+        about = {
+            "groups": [described(route.group.tables) for route in routes],
+            "hold": depth * hold,
+        }
         by_rank = zip(*(route.requests(None) for route in routes), strict=True)
         self._calls.ask(STAGE, Mail([{**about, "requests": requests} for requests in by_rank]))
         self._staged += [(route, [self._stagings, i]) for i, route in enumerate(routes)]
@@ -118,6 +121,9 @@ class ShardedTraining:
             "released": [self._released.popleft() for _ in range(len(self._released))],
         }
         return _Exchange(self._shard, self._calls, parts, about)
+
+    def begin_on_device(self, *_: Any) -> NoReturn:
+        raise AssertionError("keys are routed on the host, so no sharded table has a device")
 
     def step(self, updates: Sequence[Update], finite: bool) -> bool:
         rules, names = defaultdict(list), [update.table for update in updates]

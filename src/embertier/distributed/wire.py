@@ -34,7 +34,8 @@ def joined(parts: list[torch.Tensor], counts: list[list[int]]) -> tuple[torch.Te
     sizes = [sum(piece.numel() for piece in mail) for mail in by_rank]
     if len(parts) == 1:
         return parts[0].flatten(), sizes
-    flat = [piece.flatten().to(parts[0].device) for mail in by_rank for piece in mail]
+    device = max(parts, key=lambda part: part.is_cuda).device
+    flat = [piece.flatten().to(device) for mail in by_rank for piece in mail]
     return torch.cat(flat), sizes
 
 

@@ -33,8 +33,7 @@ def state_bytes(rule: int, dim: int) -> int:
     return (0, 4 * dim, 4, 8 * dim)[rule]
 
 
-# A cache's index is an array of 64-byte buckets: four keys, then one word for each. Entries
-# seldom move, so a GPU can count hits by position.
+# The RAM tier's index is an array of 64-byte buckets: four keys, then one word for each.
 WAYS = 4
 BUCKET_BYTES = 64
 SKETCH_BYTES = 16  # of frequency sketch for each bucket

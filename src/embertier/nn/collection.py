@@ -9,16 +9,17 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from embertier.api.keys import as_keys
 from embertier.api.store import Store
 from embertier.api.table import Table
 from embertier.api.values import is_mean
 from embertier.errors import BadTypeError, BadValueError
-from embertier.kernels.layout import Array
+from embertier.nn import device_bags
 from embertier.nn.bags import as_bags, singles
+from embertier.nn.device_bags import DeviceBags
 from embertier.nn.gradients import link_of
 from embertier.nn.layers import Layer, as_vocabulary, check_table
 from embertier.nn.pooling import Pooler
+from embertier.store.upkeep.warming import Coming
 from embertier.train.bags import Bags, join
 
 _COPY_BYTES = 16 << 20
@@ -98,6 +99,7 @@ class EmbeddingBagCollection(Layer):
             sizes = [len(self._served[i]) for i in places]
             self._poolers.append(Pooler(handles, sizes, self._means[places[0]]))
             self._given_by.append([n for n, (i, _) in enumerate(self._outputs) if i in places])
+        self._serve(list(map(len, self._served)), self._means)
 
     def _alike(self) -> list[list[int]]:
         """The places of the tables that can share a fused pass."""
@@ -174,15 +176,16 @@ class EmbeddingBagCollection(Layer):
         """
         if is_jagged(features):
             self._report(self._jagged_ids, features)
-            pooled = self._pooled(*self._from_jagged(features))
+            *given, names = self._from_jagged(features)
+            pooled = self._pooled(self._from_flat(*given, names), names)
             return importlib.import_module("torchrec").KeyedTensor(self._names, self._dims, pooled)
         if isinstance(features, Mapping):
             self._find(list(features))
-            bags = join([self._from_entry(name, features[name]) for name in self.features])
-            pooled = self._pooled(bags, self.features)
+            pooled = self._pooled(self._from_entries(features), self.features)
             return dict(zip(self._names, pooled.split(self._dims, 1), strict=True))
         self._report(self._flat_ids, features, offsets)
-        return self._pooled(self._from_flat(features, offsets, per_sample_weights), self.features)
+        given = [features, offsets, self._allowed(per_sample_weights)]
+        return self._pooled(self._from_flat(*given, self.features), self.features)
 
     def _find(self, given: list[str]) -> list[int]:
         """For each output, the place of its feature among the given ones."""
@@ -192,19 +195,37 @@ class EmbeddingBagCollection(Layer):
         except KeyError as error:
             raise BadValueError(f"the batch lacks the feature {error}; it has {given}") from None
 
-    def _from_jagged(self, jagged: Any) -> tuple[Bags, list[str]]:
+    def _from_jagged(self, jagged: Any) -> tuple[Any, Any, Any, list[str]]:
+        """Keys, offsets, weights, and the names of the features."""
         if jagged.variable_stride_per_key():
             raise BadValueError("all features need one batch size; this has a stride for each key")
-        names, weights = jagged.keys(), jagged.weights_or_none() if self._is_weighted else None
-        return as_bags(jagged.values(), jagged.offsets(), weights, "int", max(len(names), 1)), names
+        weights = jagged.weights_or_none() if self._is_weighted else None
+        return jagged.values(), jagged.offsets(), weights, jagged.keys()
 
-    def _from_flat(self, keys: Any, offsets: Any, weights: Any = None) -> Bags:
-        return as_bags(keys, offsets, self._allowed(weights), "int", len(self.features))
+    def _from_flat(self, *given: Any) -> Bags | DeviceBags:
+        """From what `_from_jagged` gives."""
+        keys, offsets, weights, names = given
+        count = max(len(names), 1)
+        staying = self._staying(keys, offsets, weights, count)
+        return staying or as_bags(keys, offsets, weights, "int", count)
 
-    def _from_entry(self, name: str, entry: Any) -> Bags:
-        given = entry if isinstance(entry, tuple) else (entry,)
-        keys, offsets, weights = (*given, None, None)[:3]
-        self._report(partial(self._entry_ids, name), keys)
+    def _from_entries(self, entries: Mapping[str, Any]) -> Bags | DeviceBags:
+        features, staying = {}, []
+        for name in self.features:
+            given = entry if isinstance(entry := entries[name], tuple) else (entry,)
+            features[name] = keys, offsets, weights = (*given, None, None)[:3]
+            self._report(partial(self._entry_ids, name), keys)
+            if self._on_device and torch.is_tensor(keys):
+                is_single = keys.ndim == 1 and offsets is None and weights is None
+                keys = keys[:, None] if is_single else keys
+                staying.append(self._staying(keys, offsets, self._allowed(weights), 1))
+        if len(stayed := list(filter(None, staying))) == len(features) and (
+            joined := device_bags.joined(stayed)
+        ):
+            return joined
+        return join([self._from_entry(name, *given) for name, given in features.items()])
+
+    def _from_entry(self, name: str, keys: Any, offsets: Any, weights: Any) -> Bags:
         if offsets is None and weights is None:
             bags, shape = singles(keys, self._key_types[name])
             if len(shape) == 1:
@@ -216,8 +237,13 @@ class EmbeddingBagCollection(Layer):
             raise BadValueError("per-sample weights need a collection with is_weighted=True")
         return weights
 
-    def _pooled(self, bags: Bags, given: list[str]) -> torch.Tensor:
+    def _pooled(self, bags: Any, given: list[str]) -> torch.Tensor:
         places, parts = self._find(given), dict[int, torch.Tensor]()
+        if (
+            self._on_device
+            and (whole := self._pool_on_device(bags, len(given), places)) is not None
+        ):
+            return whole
         inputs = [bags.features([places[i] for i in outputs]) for outputs in self._given_by]
         results = self._pool(list(zip(self._poolers, inputs, strict=True)))
         if len(results) == 1:
@@ -226,17 +252,23 @@ class EmbeddingBagCollection(Layer):
             parts.update(zip(outputs, pooled.unbind(1), strict=True))
         return torch.cat([parts[i] for i in range(len(parts))], 1)
 
-    def _ids(self, bags: Bags, given: list[str]) -> list[tuple[int, Array]]:
-        cuts = bags.offsets[np.arange(len(given) + 1) * bags.size]
+    def _ids(self, keys: Any, offsets: Any, given: list[str]) -> list[tuple[int, Coming]]:
+        parts: Sequence[Coming]
+        if all(device_bags.can_stay(link_of(handle), keys) for handle in self._handles):
+            parts = device_bags.coming_features(keys, offsets, len(given))
+        else:
+            bags = as_bags(keys, offsets, None, "int", max(len(given), 1))
+            parts = np.split(bags.ids, bags.offsets[np.arange(1, len(given)) * bags.size])
         places = zip(self._outputs, self._find(given), strict=True)
-        return [(i, bags.ids[cuts[place] : cuts[place + 1]]) for (i, _), place in places]
+        return [(i, parts[place]) for (i, _), place in places]
 
-    def _jagged_ids(self, jagged: Any) -> list[tuple[int, Array]]:
-        return self._ids(*self._from_jagged(jagged))
+    def _jagged_ids(self, jagged: Any) -> list[tuple[int, Coming]]:
+        keys, offsets, _, names = self._from_jagged(jagged)
+        return self._ids(keys, offsets, names)
 
-    def _flat_ids(self, keys: Any, offsets: Any) -> list[tuple[int, Array]]:
-        return self._ids(self._from_flat(keys, offsets), self.features)
+    def _flat_ids(self, keys: Any, offsets: Any) -> list[tuple[int, Coming]]:
+        return self._ids(keys, offsets, self.features)
 
-    def _entry_ids(self, name: str, keys: Any) -> list[tuple[int, Array]]:
-        ids = as_keys(keys, self._key_types[name])[0]
-        return [(i, ids) for i, feature in self._outputs if feature == name]
+    def _entry_ids(self, name: str, keys: Any) -> list[tuple[int, Coming]]:
+        tables = (i for i, feature in self._outputs if feature == name)
+        return [(i, device_bags.coming(link_of(self._handles[i]), keys)) for i in tables]

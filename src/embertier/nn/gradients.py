@@ -92,9 +92,28 @@ class Gradient(torch.Tensor):
                         # The norm of norms is the norm.
                         part = apply([real[i]]) if "norm" in name else real[i].abs().max()
                         real[i] = tensor.across(part[0] if isinstance(part, list | tuple) else part)
-                result = apply(real)
+                if all(a.device == b.device for a, b in zip(real, subjects, strict=True)):
+                    result = apply(real)
+                else:
+                    each = enumerate(zip(real, subjects, strict=True))
+                    result = [_apart(func, is_list, i, *pair, args[1:], kwargs) for i, pair in each]
+                    result = result if is_list else result[0]
                 return result if name in _READS or is_list else subject
             return func(*args, **kwargs)
+
+
+def _apart(func: Any, is_list: bool, i: int, real: Any, handle: Any, args: Any, kwargs: Any) -> Any:
+    """For rows' gradients that are not on their handle's device, where callers expect them."""
+
+    def moved(value: Any) -> Any:
+        if is_list and isinstance(value, list | tuple):
+            return [moved(value[i])]
+        return value.to(real.device) if isinstance(value, torch.Tensor) else value
+
+    named = {name: moved(value) for name, value in kwargs.items()}
+    result = func([real] if is_list else real, *map(moved, args), **named)
+    result = result[0] if is_list and result else result
+    return handle if result is None or result is real else result.to(handle.device)
 
 
 def _values(tensor: Any) -> Any:

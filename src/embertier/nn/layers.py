@@ -12,19 +12,21 @@ from embertier.api.keys import as_keys
 from embertier.api.table import Table
 from embertier.api.values import is_mean, real_number
 from embertier.errors import BadTypeError, BadValueError, StateError
-from embertier.kernels.layout import Array
+from embertier.nn import device_bags
 from embertier.nn.bags import as_bags, singles
+from embertier.nn.device_bags import DeviceBags
 from embertier.nn.gradients import link_of, make_handle
-from embertier.nn.pooling import Pooler, pool
+from embertier.nn.pooling import DevicePooler, Pooler, pool
 from embertier.store.files.manifest import ROWS, Version
 from embertier.store.options import whole_number
+from embertier.store.upkeep.warming import Coming
 from embertier.train.bags import Bags
 from embertier.train.passes import Call
 from embertier.train.vocabulary import MAX_MIN_COUNT, Vocabulary
 
 STATE_KEY = "store_state"
 # Gives each table's ids, by its place in the layer, from some of the inputs of a call.
-IdFinder = Callable[..., list[tuple[int, Array]]]
+IdFinder = Callable[..., list[tuple[int, Coming]]]
 
 
 def as_vocabulary(
@@ -60,11 +62,42 @@ class Layer(torch.nn.Module):
             self.register_parameter(f"table_{i}", handle)
         self._local = local
         self._poolers: list[Pooler] = []
+        self._on_device: DevicePooler | None = None
         self._calls: list[tuple[IdFinder, tuple[Any, ...]]] | None = None  # while it is watched
 
     def _report(self, find_ids: IdFinder, *inputs: Any) -> None:
         if self._calls is not None:
             self._calls.append((find_ids, inputs))
+
+    def _serve(self, features: list[int], means: list[bool]) -> None:
+        """Say how many features each table pools, and how."""
+        if DevicePooler.suits(self._handles):
+            self._on_device = DevicePooler(self._handles, features, means)
+
+    def _pools_on(self, given: Any) -> torch.device | None:
+        """The tables' GPU, if that is where the rows are wanted for some input."""
+        if pooler := self._on_device:
+            like = self._handles[0]
+            if (getattr(given, "device", None) if like.is_cpu else like.device) == pooler.device:
+                return pooler.device
+        return None
+
+    def _staying(self, keys: Any, offsets: Any, weights: Any, features: int) -> DeviceBags | None:
+        device = self._pools_on(keys)
+        return device and device_bags.staying(device, keys, offsets, weights, features)
+
+    def _pool_on_device(
+        self, bags: Bags | DeviceBags, features: int, chosen: list[int], padding: int | None = None
+    ) -> torch.Tensor | None:
+        """[batch, the sum of the dims], or None if the host has a part in this pass."""
+        if isinstance(given := bags, Bags):
+            device = self._pools_on(given)
+            if not (sent := device and device_bags.sent(device, given, features)):
+                return None
+            given = sent
+        assert self._on_device
+        pooled = self._on_device.pool(given, chosen, padding, self.training, self._local)
+        return pooled.to(self._handles[0].dtype)
 
     def _pool(self, inputs: Sequence[tuple[Pooler, Bags]]) -> list[torch.Tensor]:
         """All the groups of one store go through it together."""
@@ -130,17 +163,22 @@ class _OneTable(Layer):
         super().__init__([(table, words)], local)
         self.table, self.embedding_dim = table, table.dim
         self._poolers, self._padding = [Pooler(self._handles, [1], mean)], None
+        self._serve([1], [mean])
         if padding_idx is not None:
             keys, shape, _ = as_keys(padding_idx, table.key_type)
             if shape:
                 raise BadTypeError(f"padding_idx must be one key, not {padding_idx!r:.60}")
             self._padding = int(keys[0])
 
-    def _pooled(self, bags: Bags) -> torch.Tensor:
-        return self._pool([(self._poolers[0], bags.without(self._padding))])[0]
+    def _pooled(self, bags: Any) -> torch.Tensor:
+        """[batch, dim]"""
+        pooled = self._pool_on_device(bags, 1, [0], self._padding) if self._on_device else None
+        if pooled is not None:
+            return pooled
+        return self._pool([(self._poolers[0], bags.without(self._padding))])[0].squeeze(1)
 
-    def _ids(self, keys: Any) -> list[tuple[int, Array]]:
-        return [(0, as_keys(keys, self.table.key_type)[0])]
+    def _ids(self, keys: Any) -> list[tuple[int, Coming]]:
+        return [(0, device_bags.coming(link_of(self._handles[0]), keys))]
 
     def collision_rate(self) -> float:
         """With `hash_rows`: the share of all ids seen in training that came to a row in use."""
@@ -183,6 +221,12 @@ class Embedding(_OneTable):
     def forward(self, keys: Any) -> torch.Tensor:
         """Rows of shape `keys.shape + (dim,)`."""
         self._report(self._ids, keys)
+        if (
+            self._on_device
+            and torch.is_tensor(keys)
+            and (staying := self._staying(keys.reshape(-1, 1), None, None, 1))
+        ):
+            return self._pooled(staying).view(*keys.shape, self.embedding_dim)
         bags, shape = singles(keys, self.table.key_type)
         return self._pooled(bags).view(*shape, self.embedding_dim)
 
@@ -217,5 +261,5 @@ class EmbeddingBag(_OneTable):
     ) -> torch.Tensor:
         """A row for each bag. `offsets` is as in `Table.pool`; keys [bags, length] need none."""
         self._report(self._ids, keys)
-        bags = as_bags(keys, offsets, per_sample_weights, self.table.key_type)
-        return self._pooled(bags).squeeze(1)
+        given = keys, offsets, per_sample_weights
+        return self._pooled(self._staying(*given, 1) or as_bags(*given, self.table.key_type))

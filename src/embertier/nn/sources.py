@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 
+from embertier.api.keys import is_tensor
 from embertier.kernels.layout import Array
 from embertier.nn.collection import is_jagged
 
@@ -42,17 +44,17 @@ def _array(value: Any) -> Array:
     return np.asarray(value)
 
 
-def _cuts(leaf: Array, size: int) -> Iterator[Callable[[Array], Array]]:
+def _cuts(leaf: Array, size: int) -> Iterator[Callable[[Any], Any]]:
     """The usual ways to take `size` keys from an array."""
     if leaf.size == size:
         yield lambda array: array
-        yield np.transpose
+        yield lambda array: array.permute(*range(array.ndim)[::-1]) if is_tensor(array) else array.T
     elif leaf.ndim > 1 and leaf.size:
         width, spare = divmod(size, leaf[:, 0].size)
         for start in range(0 if spare else leaf.shape[1] - width + 1):
-            yield partial(np.take, indices=range(start, start + width), axis=1)
+            yield itemgetter((slice(None), slice(start, start + width)))
         for row in range(len(leaf) if leaf[0].size == size else 0):
-            yield partial(np.take, indices=row, axis=0)
+            yield itemgetter(row)
 
 
 def _follow(path: tuple[Any, ...], batch: Any) -> Any:
@@ -79,6 +81,9 @@ def source_of(value: Any, batch: Any) -> Source | None:
     return None
 
 
-def _take(path: tuple[Any, ...], cut: Callable[[Array], Array], ndim: int, batch: Any) -> Array:
+def _take(path: tuple[Any, ...], cut: Callable[[Any], Any], ndim: int, batch: Any) -> Any:
     """Keys [bags, length] may come as bags of one, since only their order matters."""
-    return cut(_array(_follow(path, batch))).reshape((-1, 1) if ndim == 2 else -1)
+    leaf = _follow(path, batch)
+    stays = isinstance(leaf, torch.Tensor) and leaf.is_cuda and not leaf.is_floating_point()
+    keys = cut(leaf if stays else _array(leaf))
+    return keys if stays and keys.ndim == ndim == 2 else keys.reshape((-1, 1) if ndim == 2 else -1)

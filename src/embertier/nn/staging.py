@@ -12,18 +12,18 @@ from typing import Any, TypeVar
 import torch
 
 from embertier.api.backend import Backend
-from embertier.api.keys import as_keys
 from embertier.errors import BadValueError
-from embertier.kernels.layout import Array
+from embertier.nn.device_bags import coming
 from embertier.nn.gradients import Link, link_of
 from embertier.nn.layers import IdFinder, Layer
 from embertier.nn.sources import Source, source_of
 from embertier.store.options import whole_number
+from embertier.store.upkeep.warming import Coming
 from embertier.train.pooling import Group
 from embertier.train.training import Ids
 
 T = TypeVar("T")
-Found = list[tuple[Link, Array]]  # the ids in a batch, by table
+Found = list[tuple[Link, Coming]]  # the ids in a batch, by table
 Finder = Callable[[Any], Found]
 MAX_DEPTH = 1024
 _IDS = 8000  # of a table, in batches that are loaded together
@@ -76,22 +76,23 @@ def _ahead(
         while True:
             while not failure and len(window) <= (depth + 1) // 2:
                 # Small batches are loaded together, since that has a cost for each table and call.
-                coming, found, size = [], [], 0
+                taken, found, size = [], [], 0.0
                 try:
                     for batch in islice(batches, depth + 1 - len(window)):
                         found.append(parts := find(batch) if find and depth else [])
-                        coming.append(batch)
-                        if (size := size + max((len(ids) for _, ids in parts), default=0)) > most:
+                        taken.append(batch)
+                        sizes = (math.inf if callable(ids) else len(ids) for _, ids in parts)
+                        if (size := size + max(sizes, default=0)) > most:
                             break
                 except Exception as error:  # it comes in its turn, after the batches before it
                     failure = error
                 hold = torch.is_grad_enabled() and any(layer.training for layer in layers)
                 loads = []
-                for backend in groups if coming and depth else ():
+                for backend in groups if taken and depth else ():
                     wanted = [_ids_in(backend, parts) for parts in found]
                     loads += backend.training.stage(groups[backend], wanted, hold, depth + 2)
-                window.extend((batch, loads) for batch in coming)
-                if not coming or not depth:
+                window.extend((batch, loads) for batch in taken)
+                if not taken or not depth:
                     break
             if not window:
                 break
@@ -120,7 +121,7 @@ def _told(layers: list[Layer], keys: Callable[[Any], Mapping[str, Any]]) -> Find
         given = keys(batch)
         if unknown := set(given) - set(links):
             raise BadValueError(f"keys= names {sorted(unknown)}; the model has {list(links)}")
-        return [(links[n], as_keys(part, links[n].table.key_type)[0]) for n, part in given.items()]
+        return [(links[n], coming(links[n], part)) for n, part in given.items()]
 
     return find
 

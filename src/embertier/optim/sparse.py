@@ -103,7 +103,8 @@ class _Sparse(torch.optim.Optimizer):
             for handle, rows in _gradients(group["params"]):
                 (backend, name), vocabulary = _table(handle), link_of(handle).vocabulary
                 updates[backend].append(Update(name, vocabulary, rule, rows))
-        finite = are_finite([update.gradients for part in updates.values() for update in part])
+        gradients = [update.gradients for part in updates.values() for update in part]
+        finite = are_finite(gradients, all_of_them=len(updates) > 1)
         # Sharded stores go first, since only they can tell that another rank's gradient is bad.
         for backend in sorted(updates, key=lambda backend: not backend.is_sharded):
             finite = backend.training.step(updates[backend], finite)

@@ -38,7 +38,7 @@ class Miniature:
         small = min(budget_bytes, max(most_rows * cost_of(width), MIN_BUDGET_BYTES))
         self.capacity, self._rows = rows_in(budget_bytes, width), rows_in(small, width)
         self.rate = self._rows / self.capacity
-        self._slots = SlotMap(small, holds_rows=False, move=lambda *_: None)
+        self._slots = SlotMap(small, holds_rows=False)
         self._slots.add_column(_COLUMN, width)
         self._counts = np.zeros((2, tables))
         self._admitted = np.empty((2, 0), np.int64)  # the keys that are held, and their tables

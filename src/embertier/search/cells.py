@@ -49,11 +49,12 @@ class Cells:
         self.lists = isinstance(kind, pa.LargeListType)
         self.kind, self._held, self.tick = form_of(kind.value_type if self.lists else kind)
         self.values: Array = np.zeros(0, pa.array([], self._held).to_numpy().dtype)
-        self.owners, self._items = np.zeros(0, np.int32), 0
+        self.owners, self.items = np.zeros(0, np.int32), 0
         self._firsts, self._lengths = np.zeros(0, np.int64), np.zeros(0, np.int32)  # by position
         self.known = np.zeros(0, np.int64)  # a bit for each position that is not null
         self.words = pa.chunked_array([], pa.large_string())
         self.is_key = False
+        self.edits = 0
         self.hashed = False  # whether the integers are the keys of strings
         self._late_words = self._dead_items = 0
 
@@ -70,7 +71,7 @@ class Cells:
     def has_much_garbage(self) -> bool:
         """Whether replaced values have left enough behind to pay for reading it all again."""
         garbage = 32 * self._late_words + 4 * self._dead_items
-        return garbage > max(self._items, LANES * len(self.known), 32 * _LEAST_GARBAGE)
+        return garbage > max(self.items, LANES * len(self.known), 32 * _LEAST_GARBAGE)
 
     def fit(self, size: int) -> None:
         """Have room for so many positions."""
@@ -91,6 +92,7 @@ class Cells:
 
     def put(self, positions: Array, column: Any, fresh: bool = False) -> None:
         """Set distinct positions from an Arrow array. `fresh` ones were never set."""
+        self.edits += 1
         set_bits(self.known, positions, False)
         set_bits(self.known, positions[np.asarray(column.is_valid())], True)
         if not self.lists:
@@ -99,11 +101,11 @@ class Cells:
             return
         if not fresh:
             self._forget_items(positions)
-        items, start = column.flatten(), self._items
+        items, start = column.flatten(), self.items
         values, lengths = self.plain(items, fresh), column.value_lengths().fill_null(0).to_numpy()
         self._firsts[positions] = start + np.cumsum(lengths) - lengths
         self._lengths[positions] = lengths
-        end = self._items = start + len(items)
+        end = self.items = start + len(items)
         if end > len(self.values):
             self.values = self._grown(self.values, end + end // 4)
             self.owners = self._grown(self.owners, end + end // 4)
@@ -148,8 +150,8 @@ class Cells:
         if not self.lists:
             return packed(lambda span: test(self.values[span]), size)
         bits = np.zeros(size // LANES, np.int64)
-        for start in range(0, self._items, _STEP):
-            span = slice(start, min(start + _STEP, self._items))
+        for start in range(0, self.items, _STEP):
+            span = slice(start, min(start + _STEP, self.items))
             set_bits(bits, self.owners[span][test(self.values[span])].astype(np.int64), True)
         return bits
 

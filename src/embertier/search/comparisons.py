@@ -102,24 +102,30 @@ def sweep_for(cells: Cells, sign: str, group: Group) -> Sweep:
     return lambda values: SIGNS[sign](values, bound)
 
 
-def _sweep_of_strings(cells: Cells, sign: str, group: Group) -> Sweep:
+def passing_words(cells: Cells, sign: str, group: Group) -> Array:
+    """A bool for each of a column's `words`."""
     if STRING not in group.fitted:
         group.fitted[STRING] = pa.array(group.values, pa.large_string())
     texts = group.fitted[STRING]
-    passing = np.asarray(
+    return np.asarray(
         _ARROW[sign](cells.words, texts[0]) if len(texts) == 1 else pc.is_in(cells.words, texts)
     )
-    if np.count_nonzero(passing) > _FEW:
+
+
+def _sweep_of_strings(cells: Cells, sign: str, group: Group) -> Sweep:
+    if np.count_nonzero(passing := passing_words(cells, sign, group)) > _FEW:
         return passing.take
     return _among(np.flatnonzero(passing).astype(np.int32))
 
 
-def _sweep_of_equals(cells: Cells, group: Group) -> Sweep:
+def equal_spans(cells: Cells, group: Group) -> tuple[Array, Array]:
+    """The first and last of the column's values that equal each of a group, where any does."""
     kind = cells.values.dtype
     if cells.kind == FLOAT:
         numbers = _rounded(cells, group)
         with np.errstate(over="ignore", under="ignore"):
-            return _among(numbers[numbers.astype(kind) == numbers].astype(kind))
+            numbers = numbers[numbers.astype(kind) == numbers].astype(kind)
+        return numbers, numbers
     found = (span for span in spans(cells, group) if span[0] <= span[1])
     if cells.is_key and group.kind == DECIMAL:  # uint64 keys are read bit for bit
         found = ((a - 2**64, b - 2**64) if is_unsigned(a) else (a, b) for a, b in found)
@@ -134,7 +140,11 @@ def _sweep_of_equals(cells: Cells, group: Group) -> Sweep:
             if low <= most and high >= least
         )
         ends = np.fromiter(chain.from_iterable(inside), kind)
-    lows, highs = ends[::2], ends[1::2]
+    return ends[::2], ends[1::2]
+
+
+def _sweep_of_equals(cells: Cells, group: Group) -> Sweep:
+    lows, highs = equal_spans(cells, group)
     return _among(lows) if (lows == highs).all() else _within(np.sort(lows), np.sort(highs))
 
 

@@ -30,7 +30,7 @@ _NO_ORDER_OF_KEYS = (
 
 def evaluate(bound: Bound, columns: Columns, size: int) -> Array:
     """A bit for each of `size` positions. `columns` has all that the filter names."""
-    return _Evaluation(bound, columns, size).truth(syntax.parse(bound.text).root, False)
+    return Evaluation(bound, columns, size).truth(syntax.parse(bound.text).root, False)
 
 
 def _are_alike(kind: str, other: str) -> bool:
@@ -50,7 +50,9 @@ def _mismatch(test: Test, cells: Cells, group: Group) -> str:
     return ""
 
 
-class _Evaluation:
+class Evaluation:
+    """Its bitmaps are arrays, or anything else with their operators."""
+
     def __init__(self, bound: Bound, columns: Columns, size: int) -> None:
         self._text, self._columns, self._size = bound.text, columns, size
         self._parameters = dict(bound.parameters)
@@ -63,6 +65,12 @@ class _Evaluation:
 
     def _known(self, cells: Cells) -> Array:
         return cells.known[: self._size // LANES]
+
+    def _passing(self, cells: Cells, sign: str, group: Group) -> Array:
+        return cells.where(comparisons.sweep_for(cells, sign, group), self._size)
+
+    def _compared(self, left: Cells, sign: str, right: Cells) -> Array:
+        return comparisons.of_columns(left, sign, right, self._size)
 
     def truth(self, node: Node, negated: bool) -> Array:
         if isinstance(node, Not):
@@ -128,7 +136,7 @@ class _Evaluation:
     def _of_column(self, test: Test, negated: bool) -> Array:
         cells, sign = self._columns(test.subject.value), "=" if test.sign == "IN" else test.sign
         if sign == "NULL":
-            return self._known(cells).copy() if negated else ~self._known(cells)
+            return self._known(cells) | 0 if negated else ~self._known(cells)
         if (cells.lists or cells.hashed) and sign != "=":
             what = "lists" if cells.lists else "string keys"
             raise self._wrong(test.subject, f"{what} take =, != and IN, and not {sign}")
@@ -136,12 +144,14 @@ class _Evaluation:
             return self._all(negated)
         bits: Array | None = None
         for group in self._comparable(test, cells, groups):
-            passing = cells.where(comparisons.sweep_for(cells, sign, group), self._size)
-            bits = passing if bits is None else np.bitwise_or(bits, passing, out=bits)
+            passing = self._passing(cells, sign, group)
+            bits = passing if bits is None else operator.ior(bits, passing)
         has_null = any(group.kind == NOTHING for _, group in groups)
         if (negated and has_null) or bits is None:
             return self._known(cells) & -(negated and not has_null)
-        return np.bitwise_and(~bits if negated else bits, self._known(cells), out=bits)
+        bits = ~bits if negated else bits
+        bits &= self._known(cells)
+        return bits
 
     def _comparable(self, test: Test, cells: Cells, groups: Groups) -> Iterator[Group]:
         """Those that are not null. One that the column cannot be compared with is refused."""
@@ -179,10 +189,10 @@ class _Evaluation:
             if is_uint64 and is_unsigned(int(other.values.max())) and keys.values.min() < 0:
                 raise self._wrong(right, _NO_ORDER_OF_KEYS)
         try:
-            bits = comparisons.of_columns(a, sign, b, self._size)
+            bits = self._compared(a, sign, b)
         except pa.ArrowInvalid:
             raise self._wrong(right, f"no decimal has room for {a.type} and {b.type}") from None
-        return np.bitwise_and(~bits if negated else bits, self._known(a) & self._known(b), out=bits)
+        return (~bits if negated else bits) & self._known(a) & self._known(b)
 
 
 def reached(bound: Bound, name: str, cells: Cells, cuts: list[Any]) -> Array:
@@ -194,7 +204,7 @@ def reached(bound: Bound, name: str, cells: Cells, cuts: list[Any]) -> Array:
     return np.unpackbits(bits.view(np.uint8), count=len(cuts) + 1, bitorder="little").view(bool)
 
 
-class _Reach(_Evaluation):
+class _Reach(Evaluation):
     """A position stands for a range, and is true unless no row in it can pass."""
 
     def __init__(self, bound: Bound, name: str, cells: Cells, cuts: list[Any]) -> None:

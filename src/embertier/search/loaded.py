@@ -60,6 +60,7 @@ class LoadedIndex:
     def load(cls, engine: Engine, memory: IndexMemory, table: LiveTable) -> "LoadedIndex":
         folder, column = engine.folder, table.rows
         description = Description.among(folder, column.files)
+        engine.writer.write_back()
         codes, changed = (saved.content(folder, column.files[name]) for name in (CODES, CHANGED))
         sample, watch = saved.sample_among(folder, column), sources.watch(engine, column)
         loaded = cls(engine, memory, table, Part(codes), description, sample, watch)
@@ -81,6 +82,7 @@ class LoadedIndex:
     def follow(self) -> None:
         """Take on all that was written. If this fails, the loaded index is of no more use."""
         engine, watch = self._engine, self.watch
+        engine.writer.write_back()  # which tells the watch of those rows
         with engine.catalog.reading.exclusive():  # searches that began earlier have ended
             watch.lost, watch.quiet = True, False
         since = watch.version if watch.see_feed else None
@@ -114,8 +116,9 @@ class LoadedIndex:
         arrays = [view.base.buffer, view.delta.buffer, view.alive]
         arrays += [array for column in cells for array in column.arrays]
         ram = sum(array.nbytes for array in arrays if self._memory.holds(array))
+        copies = [self.on_device, *self.on_device.columns.values()] if self.on_device else []
         return {
-            "gpu": self.on_device.size_bytes if self.on_device else 0,
+            "gpu": sum(copy.size_bytes for copy in copies),
             "ram": ram + sum(column.words.nbytes for column in cells),
             "disk": sum(blob.size for blob in self.column.files.values()),
         }

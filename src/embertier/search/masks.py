@@ -40,13 +40,13 @@ class Masks:
     def held(self) -> list[Cells]:
         return [*self.cells.values(), *(cells for cells, _ in list(self._behind.values()))]
 
-    def _spelled(self, spelling: str) -> Cells | None:
+    def spelled(self, spelling: str) -> Cells | None:
         name = self.attributes.named(spelling)
         return None if name is None else self.cells.get(name)
 
     def has(self, texts: Iterable[str]) -> bool:
         return all(
-            self._spelled(column.value) for text in texts for column in syntax.parse(text).columns
+            self.spelled(column.value) for text in texts for column in syntax.parse(text).columns
         )
 
     def of(self, bound: Bound | None) -> Eligible:
@@ -54,7 +54,7 @@ class Masks:
         if not (known := self._recent.get(bound)):
             bits = view.alive
             if bound:
-                bits = filters.evaluate(bound, self._spelled, view.size)
+                bits = filters.evaluate(bound, self.spelled, view.size)
                 bits &= view.alive[: len(bits)]
             known = view.eligible(bits)
             if len(self._recent) >= min(_RECENT_BYTES // bits.nbytes + 2, _RECENT):

@@ -34,19 +34,19 @@ class Request:
         return {bound.text for bound in self.filters if bound}
 
 
-def _exclusions(view: View, lists: list[Array]) -> tuple[Array, Array]:
+def exclusions(view: View, lists: list[Array]) -> tuple[Array, Array]:
     positions = view.locate(np.concatenate(lists))
     owners = np.repeat(np.arange(len(lists)), list(map(len, lists)))
     both = np.unique((owners << 31 | positions)[positions >= 0])
     return both & 2**31 - 1, np.searchsorted(both, np.arange(len(lists) + 1) << 31)
 
 
-def tasks(loaded: LoadedIndex, request: Request) -> Iterator[tuple[query.Task, Array]]:
+def _tasks(loaded: LoadedIndex, request: Request) -> Iterator[tuple[query.Task, Array]]:
     """The work, as tasks with the places of their queries. Their bitmaps take bounded memory."""
     view, calibration = loaded.view, loaded.description.calibration
     k, recall, size = min(request.k, view.rows), request.recall, len(request.vectors)
     band = calibration.band_for(k, recall) if request.rescore else 0.0
-    excluded, cuts = _exclusions(view, request.exclude) if request.exclude else (None, None)
+    excluded, cuts = exclusions(view, request.exclude) if request.exclude else (None, None)
     step = max(_MASK_BYTES // view.alive.nbytes, 1)
     useful = np.asarray(request.vectors.any(axis=1))
     for first in range(0, len(request.filters), step):
@@ -85,7 +85,7 @@ def _extract(view: View, bits: Array) -> Part | None:
 def on_host(loaded: LoadedIndex, request: Request, workers: Workers) -> query.Found:
     view, found = loaded.view, query.Found.nothing(len(request.vectors), request.k)
     is_estimated = False
-    for task, places in tasks(loaded, request):
+    for task, places in _tasks(loaded, request):
         is_estimated |= not task.band
         if len(task.masks) == 1 and len(places) >= _EXTRACT_QUERIES:
             task.extract = _extract(view, task.masks[0])

@@ -54,13 +54,15 @@ def catch_up(
     chosen: Chosen = None,
     lacks_deletions: bool = False,
 ) -> None:
-    """Bring a view up to date with some keys, and with all that was written after a version."""
+    """Bring a view up to date with some keys, and with all that was written after a version.
+
+    The GPU has no dirty row.
+    """
 
     def apply(keys: Array, rows: Array, deleted: Array) -> None:
         view.apply(keys, rows, deleted | ~chosen(keys) if chosen else deleted)
 
     if since is not None:
-        engine.writer.write_back()
         # Taken now, since the view may make them spill.
         keys = np.append(keys, np.array(column.dirty, np.int64))
         if lacks_deletions or since < column.state.horizon:  # the feed does not have them all
@@ -69,8 +71,8 @@ def catch_up(
         for batch in column.disk.scan(since):
             apply(*column.decode_records(batch))
     keys, step = np.unique(keys), _STEP_BYTES // max(column.width, 4 * column.dim)
-    engine.writer.write_back((column, keys))
+    ram = engine.catalog.ram
     for start in range(0, len(keys), step):
-        stored, found, _ = engine.catalog.read(column, piece := keys[start : start + step])
+        stored, found, _ = ram.read(column, piece := keys[start : start + step], ram.workers)
         apply(piece, column.decode(found_addresses(stored, found)), ~found)
     view.rows = count_bits(view.alive)

@@ -21,7 +21,7 @@ from embertier.store.tiers.ram import RamTier
 from embertier.store.tiers.tier import Cache, Stored
 
 if TYPE_CHECKING:
-    from embertier.store.tiers.gpu import GpuTier
+    from embertier.store.tiers.gpu.tier import GpuTier
 
 Spec = tuple[int, str, float]  # a column's dim, dtype and default
 _FORGET_KEYS = 2048  # lookups wait for so many to be dropped
@@ -90,10 +90,6 @@ class Catalog:
         """The newest bytes of distinct keys, in whichever tier they are."""
         return self.closest(column).read(column, keys, self.ram.workers)
 
-    def holds_all(self, column: Column) -> bool:
-        """Whether its closest cache has every row, for now."""
-        return self.closest(column).slots.held(column.number)[0] >= column.count
-
     def sweep(self, strays: bool = False) -> None:
         spills = [s.name for column in self.columns() for run in column.spills for s in run]
         files = [blob.name for column in self.columns() for blob in column.files.values()]
@@ -120,7 +116,6 @@ class Catalog:
         with self.reading.exclusive():
             if self.gpu:
                 self.gpu.forget(column, None)
-                self.gpu.slots.add_column(column.number, disk.width)
             lost = self.ram.widen(column, disk.width)
             column.lay_out({**column.fields, name: size})
             column.disk = disk
@@ -132,8 +127,14 @@ class Catalog:
             )
 
     def touch(self, column: Column, keys: Array) -> None:
-        """Note that the rows of some keys have changed, while `reading` is exclusive."""
+        """Note that the rows of some keys have changed, while `reading` is exclusive.
+
+        Keys that only the GPU knows are left out, until it hands their rows to the host.
+        """
         column.stamp, self.pending = next(self._stamps), True
+        self.tell_watches(column, keys)
+
+    def tell_watches(self, column: Column, keys: Array) -> None:
         if column.watches:
             for watch in column.watches:
                 watch.note(keys)
@@ -218,7 +219,7 @@ class Catalog:
         later, feed = (state, disk) if number >= now else (column.state, column.disk)
         if number != now and later.horizon > min(number, now):
             return False
-        if not any(cache.slots.held(column.number)[0] for cache in self.caches()):
+        if not any(cache.may_hold(column) for cache in self.caches()):
             return True
         try:
             for scan in (column.disk.scan(since=now), feed.scan(since=min(number, now))):
@@ -244,8 +245,7 @@ class Catalog:
         placement = self.options.placement(table) if role == ROWS else _HOST_ONLY
         column = Column(self.folder, state, number, placement)
         self._numbers.add(number)
-        for cache in self.caches():
-            cache.slots.add_column(number, column.width)
+        self.ram.slots.add_column(number, column.width)
         return column
 
     def _close_column(self, column: Column) -> None:

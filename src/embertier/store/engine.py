@@ -44,16 +44,15 @@ class Engine:
             below = self.redis = RedisTier(options.remote, below)
         ram = RamTier(options.ram_bytes, options.threads, below)
         if options.gpu_bytes:
-            from embertier.store.tiers.gpu import GpuTier
+            from embertier.store.tiers.gpu.tier import GpuTier
 
             gpu = GpuTier(options.gpu_bytes, options.device, ram)
-        caches = {"ram": ram.slots} | ({"gpu": gpu.slots} if gpu else {})
-        accept = partial(settle_placement, options, caches, writable=not readonly)
+        accept = partial(settle_placement, options, ram.slots, writable=not readonly)
         self.folder = Folder(options.storage, path, not readonly, turn, lambda m: accept(m.head))
         self.catalog = Catalog(self.folder, options, ram, gpu, writer_id or random_name())
         self.writer = Writer(self.catalog)
         self.compactor = Compactor(self.catalog)
-        self.warmer = Warmer(self.catalog)
+        self.warmer = Warmer(self.catalog, self.writer)
         # Each is called as a commit begins, and may still write.
         self.participants: list[Callable[[], None]] = []
         self.at = at
@@ -292,8 +291,8 @@ class Engine:
         catalog = self.catalog
         self.folder.close()
         self.folder.read_only_because = "was inherited through fork(), so it is read-only here"
-        self.compactor, self.warmer = Compactor(catalog), Warmer(catalog)
+        self.compactor, self.warmer = Compactor(catalog), Warmer(catalog, self.writer)
         catalog.ram.workers = Workers(catalog.options.threads)
         self._parents_gpu, catalog.gpu = catalog.gpu, None  # kept, as freeing it would call CUDA
-        if self._parents_gpu and self._parents_gpu.dirty_bytes:
+        if self._parents_gpu and self._parents_gpu.is_dirty:
             self._shut_down("was forked while its newest rows were on the GPU; commit first")

@@ -91,8 +91,8 @@ def describe(engine: Engine, table: LiveTable) -> TableStats:
     columns = table.columns.values()
     cached, sizes = {"gpu": 0, "ram": 0}, {"gpu": 0, "ram": 0}
     for name, cache in zip(("ram", "gpu"), reversed(engine.catalog.caches()), strict=False):
-        cached[name] = cache.slots.held(table.rows.number)[0]
-        sizes[name] = sum(cache.slots.held(column.number)[1] for column in columns)
+        cached[name] = cache.held(table.rows)[0]
+        sizes[name] = sum(cache.held(column)[1] for column in columns)
     files = [segment.file for column in columns for segment in column.disk.files]
     sizes["disk"] = sum(f.size for f in files) + sum(b.size for b in table.rows.files.values())
     hits, rows = dict(zip(HIT_TIERS, table.rows.hits, strict=True)), table.rows.count
@@ -104,9 +104,7 @@ def are_cached(engine: Engine, name: str, keys: Array) -> Array:
     catalog, cached = engine.catalog, np.zeros(len(keys), bool)
     with catalog.reading.shared():
         column = catalog.table(name).rows
-        if catalog.holds_all(column) and not catalog.closest(column).slots.overflowed:
-            return ~cached
-        for cache in catalog.caches():
-            with cache.latch.shared():
-                cached |= cache.slots.words(column.number, keys) != 0
+        for cache in reversed(catalog.caches()):
+            if not cached.all():
+                cached |= cache.has(column, keys)
     return cached

@@ -64,8 +64,9 @@ class Writer:
     def make_way(self) -> None:
         """Spill what must go before a training step claims more rows."""
         self._dirty_share = _TRAINING_DIRTY_SHARE
-        if self._catalog.gpu and self._catalog.gpu.is_crowded:
-            self.write_back()
+        if (gpu := self._catalog.gpu) and gpu.was_missed:  # look-ahead sees to its own misses
+            gpu.was_missed = False
+            self.relieve_gpu()
         self._bound_key_lists()
         if self._slots.overflowed and self._excess(0) > 0:
             self._relieve(0)
@@ -79,11 +80,17 @@ class Writer:
         self._ram.dirty_bytes = sum(map(_dirty_bytes, self._catalog.columns()))
         self._catalog.sweep()
 
-    def write_back(self, among: tuple[Column, Array] | None = None) -> None:
-        """Bring the GPU's dirty rows to the host: all, or those among some keys of a column."""
-        if gpu := self._catalog.gpu:
-            for change in gpu.dirty_among(*among) if among else gpu.dirty_rows():
-                self.apply([change])
+    def write_back(self) -> None:
+        """Bring the GPU's dirty rows to the host."""
+        for changes in self._catalog.gpu.dirty_rows() if self._catalog.gpu else ():
+            self.apply(changes)
+
+    def relieve_gpu(self) -> None:
+        """Bring those to the host that keep other rows from coming in."""
+        if (gpu := self._catalog.gpu) and (regions := gpu.crowded):
+            for changes in gpu.dirty_rows(regions):
+                self.apply(changes)
+            gpu.unblock()
 
     def flush(self, columns: Iterable[Column]) -> None:
         """Bring the spills up to date with the dirty rows of every tier."""
@@ -166,6 +173,8 @@ class Writer:
         column.count += added
         if change.is_news and len(keys):
             self._catalog.touch(column, keys)
+        elif len(keys):
+            self._catalog.tell_watches(column, keys)
         return fresh
 
     def _tell_gpu(self, changes: Sequence[Change]) -> None:

@@ -11,6 +11,7 @@ from embertier.errors import StateError
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import ABSENT, WANTED, Array
 from embertier.store import ids
+from embertier.store.catalog import Catalog
 from embertier.store.engine import Engine
 from embertier.store.files.manifest import IDS
 from embertier.store.files.segment import row_addresses
@@ -23,6 +24,23 @@ from embertier.train.bags import Bags
 from embertier.train.vocabulary import Vocabulary
 
 T = TypeVar("T")
+Tables = Sequence[tuple[str, Vocabulary]]
+
+
+@contextmanager
+def growing(engine: Engine, tables: Tables) -> Iterator[None]:
+    """The frame of a forward pass in which these tables may get new rows."""
+    with engine.writing() if tables else uninterrupted():
+        for table in tables:
+            vocabulary.prepare(engine, *table)
+        yield
+
+
+def columns_of(catalog: Catalog, tables: Tables, forms: list[Form]) -> list[Column]:
+    columns = [catalog.table(name).rows for name, _ in tables]
+    if [column.form for column in columns] != forms:
+        raise StateError("a table of this layer was replaced by one of another form")
+    return columns
 
 
 class Batch:
@@ -35,7 +53,7 @@ class Batch:
     def __init__(
         self,
         engine: Engine,
-        tables: Sequence[tuple[str, Vocabulary]],
+        tables: Tables,
         form: Form,
         bags: Bags,
         bounds: Array,
@@ -64,7 +82,8 @@ class Batch:
             fetched = cache.gather(columns, self.distinct, self._flags)
             self.found, self.claimed = np.not_equal(fetched.sources, ABSENT), fetched.claimed
             for places, addresses in self._grow():
-                fetched.rows[places] = cache.put(columns[0].decode(addresses))  # type: ignore[assignment]
+                new = columns[0].decode(addresses)
+                fetched.rows[cache.put(places)] = cache.put(new)  # type: ignore[assignment, index]
         return fetched.rows
 
     def in_place(self, work: Callable[[Array, Array, bool], T]) -> T:
@@ -81,14 +100,9 @@ class Batch:
     def _reading(self) -> Iterator[list[Column]]:
         """New rows are written last, since that may evict the others."""
         engine = self._engine
-        with engine.writing() if self._learning else uninterrupted():
-            for i in self._learning:
-                vocabulary.prepare(engine, *self._tables[i])
+        with growing(engine, [self._tables[i] for i in self._learning]):
             with engine.catalog.reading.shared():
-                columns = [engine.catalog.table(name).rows for name, _ in self._tables]
-                if any(column.form != self._form for column in columns):
-                    raise StateError("a table of this layer was replaced by one of another form")
-                yield columns
+                yield columns_of(engine.catalog, self._tables, [self._form] * len(self._tables))
             if self._changes:
                 engine.writer.apply(self._changes)
         self._changes, self._ids, self._spelling = [], [], None

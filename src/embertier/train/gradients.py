@@ -1,5 +1,7 @@
 """The gradients of a table's rows, between a backward pass and a step."""
 
+import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,10 +47,15 @@ def list_terms(
 
 
 class RowGradients:
-    """For distinct keys: Terms, or float32 [keys, dim] as an array or a tensor on any device."""
+    """For distinct keys: Terms, or float32 [keys, dim] as an array or a tensor on any device.
+
+    The keys are an array, or a tensor beside the values if their pass was on the device.
+    """
+
+    unsummed: tuple[Any, Sequence[int]] | None = None
 
     def __init__(
-        self, keys: Array, values: Any, are_small: bool = False, claimed: Claimed | None = None
+        self, keys: Any, values: Any, are_small: bool = False, claimed: Claimed | None = None
     ) -> None:
         self.keys, self._values, self.claimed = keys, values, claimed
         self._are_small = are_small  # known to be below MAX_GRADIENT
@@ -66,11 +73,15 @@ class RowGradients:
         return self._values
 
     def __add__(self, other: "RowGradients") -> "RowGradients":
-        both, size = Distinct(np.concatenate([self.keys, other.keys])), len(self.keys)
-        values = self.values.new_zeros(len(both.keys), self.dim)
-        values[:size] = self.values
-        values[both.inverse[size:]] += other.values.to(values.device)
-        return RowGradients(both.keys, values)
+        if isinstance(self.keys, np.ndarray) and isinstance(other.keys, np.ndarray):
+            both = Distinct(np.concatenate([self.keys, other.keys]))
+            keys, places = both.keys, both.inverse[len(self.keys) :]
+        else:
+            keys, places = _joined_on(self.values.device, self.keys, other.keys)
+        values = self.values.new_zeros(len(keys), self.dim)
+        values[: len(self.keys)] = self.values
+        values[places] += other.values.to(values.device)
+        return RowGradients(keys, values)
 
     def only(self, kept: Array) -> "RowGradients":
         places = np.flatnonzero(kept)
@@ -97,6 +108,27 @@ class RowGradients:
         return (self.values.abs() < MAX_GRADIENT).all()
 
 
-def are_finite(gradients: Sequence[RowGradients]) -> bool:
-    answers = [table.is_finite() for table in gradients]
-    return all(answers)
+def _joined_on(device: Any, *given: Any) -> tuple[Any, Any]:
+    """The first keys and then the other new ones, and where each of the others is among those."""
+    import torch
+
+    keys, others = (torch.as_tensor(part, device=device) for part in given)
+    if not len(keys):
+        return others, torch.arange(len(others), device=device)
+    rising, order = keys.sort()
+    met = torch.searchsorted(rising, others).clamp_(max=len(keys) - 1)
+    is_new = rising[met] != others
+    places = torch.where(is_new, len(keys) - 1 + is_new.cumsum(0), order[met])
+    return torch.cat([keys, others[is_new]]), places
+
+
+def are_finite(gradients: Sequence[RowGradients], all_of_them: bool = True) -> bool:
+    """This waits once for each device. The `unsummed` ones may be left for their step to check."""
+    by_device = defaultdict(list)
+    for table in gradients:
+        if all_of_them or table.unsummed is None:
+            answer = table.is_finite()
+            by_device[getattr(answer, "is_cuda", False) and answer.device].append(answer)
+    if not all(by_device.pop(False, ())):
+        return False
+    return all(sys.modules["torch"].stack(answers).all() for answers in by_device.values())

@@ -10,6 +10,7 @@ import torch
 from embertier.kernels.cpu import bags as on_cpu
 from embertier.kernels.cpu.gradients import sum_gradients
 from embertier.kernels.cpu.hashing import Distinct
+from embertier.kernels.gpu.transfer import send
 from embertier.kernels.layout import FLOAT32, Array
 from embertier.store.files.segment import row_addresses
 from embertier.store.system.workers import Workers
@@ -59,7 +60,9 @@ class Work(ABC):
         self.weights = None if bags.weights is None else bags.weights.to(self.device).contiguous()
 
     def put(self, values: Values) -> torch.Tensor:
-        return torch.as_tensor(values).to(self.device, non_blocking=self.device.type == "cuda")
+        if isinstance(values, np.ndarray) and self.device.type == "cuda":
+            values = send(self.device, values)[0]
+        return torch.as_tensor(values).to(self.device)
 
     @abstractmethod
     def pool(self, rows: Values) -> Pooled:
@@ -148,23 +151,25 @@ class _OnCpu(Work):
 
 
 class _OnGpu(Work):
+    """For tables that are not all cached on the bags' device, or whose keys the host must see."""
+
+    def _bags(self) -> tuple[Any, ...]:
+        weights = None if self.weights is None else self.weights.detach()
+        return self.put(self.inverse), self.put(self.offsets), weights, self.group.mean
+
     def pool(self, rows: Values) -> Pooled:
         from embertier.kernels.gpu import bags as on_gpu
 
-        rows, inverse, offsets = map(self.put, (rows, self.inverse, self.offsets))
-        with torch.cuda.device_of(rows):
-            bags = on_gpu.pool(rows, inverse, offsets, self.weights, self.group.mean, self.shape[1])
-        return Pooled(bags, rows)
+        (size, features, dim), rows = self.shape, self.put(rows)
+        pooled = on_gpu.pool(rows, *self._bags()).view(features, size, dim)
+        return Pooled(pooled.transpose(0, 1).contiguous(), rows)
 
     def summed(self, gradients: torch.Tensor) -> torch.Tensor:
         from embertier.kernels.gpu import bags as on_gpu
 
-        (places, lengths), weights = self.places(), self.weights
-        if lengths is not None:
-            weights = (1 if weights is None else weights) / lengths.float()
-        keys = self.put(self.inverse), torch.from_numpy(self.distinct.repeats)
-        with torch.cuda.device_of(gradients):
-            return on_gpu.sum_gradients(gradients, places, weights, *keys)
+        by_bag, repeats = gradients.transpose(0, 1).contiguous(), self.distinct.repeats
+        firsts = self.put(np.cumsum(repeats) - repeats)
+        return on_gpu.sum_gradients(by_bag.flatten(0, 1), *self._bags(), firsts)
 
 
 def work_for(group: Group, bags: Bags, distinct: Distinct, workers: Workers) -> Work:

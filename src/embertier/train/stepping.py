@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from embertier.errors import StateError
 from embertier.kernels.layout import ADAM, RULES, state_bytes
 from embertier.store.engine import Engine
@@ -15,6 +17,7 @@ from embertier.train.gradients import RowGradients
 from embertier.train.vocabulary import Vocabulary, add_field, prepare
 
 _ALL = "all"  # the count of steps by any optimizer
+_UNKNOWN = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Rule:
 
 @dataclass
 class Update:
-    """Finite gradients for a table."""
+    """Gradients for a table. They are finite, unless they are `unsummed`."""
 
     table: str
     vocabulary: Vocabulary
@@ -60,16 +63,23 @@ def _for_rows(column: Column, update: Update) -> RowUpdate:
     return RowUpdate(column, update.gradients, (*form, *seen, salt, *rule.numbers(steps[name] + 1)))
 
 
-def step(engine: Engine, updates: Sequence[Update]) -> None:
-    """The updates are for different tables. A key that has no row is passed over."""
+def step(engine: Engine, updates: Sequence[Update]) -> bool:
+    """The updates are for different tables. A key that has no row is passed over.
+
+    False, with no row changed, if the device doubts that its `unsummed` gradients are finite.
+    """
     catalog = engine.catalog
     with engine.writing():
         tables = [make_room_for_state(engine, u.table, u.vocabulary, u.rule.kind) for u in updates]
         engine.writer.make_way()
         with catalog.reading.exclusive():
             work = [_for_rows(t.rows, u) for t, u in zip(tables, updates, strict=True)]
+            was_pending = catalog.pending
             catalog.pending |= bool(work)  # rows are dirty from here on, even if the step fails
-            uncached, run = catalog.caches()[0].prepare_step(work)
+            if not (prepared := catalog.caches()[0].prepare_step(work)):
+                catalog.pending = was_pending
+                return False
+            uncached, run = prepared
             if uncached:
                 engine.writer.apply(uncached, spill=False)
             for table, update in zip(tables, updates, strict=True):
@@ -78,8 +88,10 @@ def step(engine: Engine, updates: Sequence[Update]) -> None:
                 for column in table.trained:
                     if SEEN in column.fields:
                         column.steps[SEEN] += 1
-                catalog.touch(table.rows, update.gradients.keys)
+                keys = None if update.gradients.unsummed else update.gradients.keys
+                catalog.touch(table.rows, keys if isinstance(keys, np.ndarray) else _UNKNOWN)
             run()
         for table, update in zip(tables, updates, strict=True):
             if update.vocabulary.expire_after:
                 expiry.expire(engine, table, update.vocabulary.expire_after)
+    return True

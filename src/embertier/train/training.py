@@ -4,17 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from embertier.kernels.layout import Array
 from embertier.store.engine import Engine
+from embertier.store.upkeep.warming import Coming
 from embertier.train import stepping, vocabulary
+from embertier.train.gradients import are_finite
 from embertier.train.stepping import Update
 from embertier.train.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from embertier.train.device_pass import DeviceGroup, DevicePass
     from embertier.train.passes import Call, LocalPass
     from embertier.train.pooling import Group
 
@@ -24,7 +26,7 @@ class Ids(NamedTuple):
 
     table: str
     vocabulary: Vocabulary
-    ids: Array
+    ids: Coming
 
 
 class LocalTraining:
@@ -42,23 +44,35 @@ class LocalTraining:
 
         return LocalPass(self._engine, calls)
 
+    def begin_on_device(
+        self, group: "DeviceGroup", learning: Sequence[bool], makes_rows: bool
+    ) -> "DevicePass":
+        from embertier.train.device_pass import DevicePass
+
+        return DevicePass(self._engine, group, learning, makes_rows)
+
     def stage(
         self, groups: "Sequence[Group]", batches: Sequence[Sequence[Ids]], hold: bool, depth: int
     ) -> list[Future[None]]:
-        return self.load(chain.from_iterable(batches), hold)
+        return self.load(chain.from_iterable(batches), depth * hold)
 
-    def load(self, wanted: Iterable[Ids], hold: bool) -> list[Future[None]]:
-        catalog, parts = self._engine.catalog, defaultdict(list)
+    def load(self, wanted: Iterable[Ids], hold: int) -> list[Future[None]]:
+        """Their rows are kept for a step that is at most `hold` away."""
+        catalog, parts, joined = self._engine.catalog, defaultdict(list), list[tuple[Any, Coming]]()
         for table, words, ids in wanted:
-            if not catalog.holds_all(column := catalog.table(table).rows):
+            column = catalog.table(table).rows
+            if callable(ids):
+                joined.append((column, ids))
+            elif not catalog.closest(column).holds_all(column):
                 parts[column].append(words.keys_for(ids))
-        joined = [(column, np.concatenate(keys)) for column, keys in parts.items()]
+        joined += [(column, np.concatenate(keys)) for column, keys in parts.items()]
         return [self._engine.warmer.prefetch(joined, hold)] if joined else []
 
     def step(self, updates: Sequence[Update], finite: bool) -> bool:
-        if finite:
-            stepping.step(self._engine, updates)
-        return finite
+        if not finite or stepping.step(self._engine, updates):
+            return finite
+        gradients = [update.gradients for update in updates]
+        return are_finite(gradients) and stepping.step(self._engine, updates)
 
     def hashing(self, table: str) -> vocabulary.Hashing:
         return vocabulary.hashing_of(self._engine.catalog, table)

@@ -1,7 +1,7 @@
 """The index's part in a training step, which probes once for a row that is dirty already.
 
-A key's *place* is its row's address, or its slot if the rows are on a device. A row is *claimed*
-if it is dirty and not WANTED: it cannot be evicted, and a step has nothing to change in its entry.
+A key's *place* is its row's address. A row is *claimed* if it is dirty and not WANTED: it cannot be
+evicted, and a step has nothing to change in its entry.
 """
 
 import numpy as np
@@ -89,5 +89,5 @@ def claim(state: int, column: int, keys: Ints1D, places: Ints1D, fresh: Ints1D) 
             found[i], picks[size] = cache.rows + slot_of(word), asked[i]
             size += not word & DIRTY
             if word & (WANTED | DIRTY) != DIRTY:
-                index.set_word(cache, entry, word & ~WANTED | DIRTY)
+                index.set_word(entry, word & ~WANTED | DIRTY)
     return size

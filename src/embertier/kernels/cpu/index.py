@@ -24,8 +24,7 @@ _FIELDS = (
     "entries",
     "entry_limit",
     "stuck",  # buckets whose count of passing entries is full; each lengthens probes until a rehash
-    "rows",  # address that slots count from, or 0 if the rows are not in host memory
-    "journal",  # address of a flag for each changed bucket, or 0
+    "rows",  # address that slots count from, or 0 if no rows are kept
     "columns",  # address of COLUMN records
     "classes",  # address of `slabs.CLASS` records, by stride / SLOT_UNIT
     "slabs",  # address of `slabs.SLAB` records
@@ -84,16 +83,9 @@ def entry_at(cache: Any, position: int) -> int:
 
 
 @inline
-def _note_change(cache: Any, address: int) -> None:
-    if cache.journal:
-        at(cache.journal, np.uint8)[(address - cache.index) >> 6] = 1
-
-
-@inline
-def set_word(cache: Any, entry: int, word: int) -> None:
+def set_word(entry: int, word: int) -> None:
     words = at(entry, np.int64)
     words[WAYS] = words[WAYS] & ~ENTRY_MASK | word
-    _note_change(cache, entry)
 
 
 @inline
@@ -120,7 +112,6 @@ def _count_passed(cache: Any, bucket: int, step: int) -> None:
         words = at(bucket, np.int64)
         field = machine.times(passed + step, 1 << layout.PASSED_SHIFT)
         words[WAYS] = words[WAYS] & ENTRY_MASK | field
-        _note_change(cache, bucket)
 
 
 @inline
@@ -189,7 +180,7 @@ def insert(cache: Any, column: int, key: int, fields: int) -> int:
     """Add a key that the index lacks, while it is below its limit."""
     entry = _claim(cache, column, key)
     at(entry, np.int64)[0] = key
-    set_word(cache, entry, column << COLUMN_SHIFT | fields)
+    set_word(entry, column << COLUMN_SHIFT | fields)
     cache.entries += 1
     column_at(cache, column).entries += 1
     return entry
@@ -206,7 +197,7 @@ def _leave(cache: Any, bucket: int, entry: int) -> None:
     while bucket != entry & -BUCKET_BYTES:
         _count_passed(cache, bucket, -1)
         bucket = _next(cache.index, cache.buckets, bucket)
-    set_word(cache, entry, 0)
+    set_word(entry, 0)
 
 
 @inline
@@ -233,7 +224,7 @@ def remove(cache: Any, entry: int) -> None:
     later = _passer(cache, entry & -BUCKET_BYTES)
     while later:
         at(entry, np.int64)[0] = key_of(later)
-        set_word(cache, entry, word_of(later))
+        set_word(entry, word_of(later))
         _leave(cache, entry & -BUCKET_BYTES, later)
         entry, later = later, _passer(cache, later & -BUCKET_BYTES)
 
@@ -256,12 +247,12 @@ def rehash(state: int, buckets: int) -> None:
         entry = entry_at(cache, WAYS * before - 1 - step if buckets > before else step)
         key, word = key_of(entry), word_of(entry)
         if word & MOVING:
-            set_word(cache, entry, 0)
+            set_word(entry, 0)
         while word & MOVING:
             entry = _claim(cache, column_of(word), key)
             displaced = key_of(entry), word_of(entry)
             at(entry, np.int64)[0] = key
-            set_word(cache, entry, word & ~MOVING)
+            set_word(entry, word & ~MOVING)
             key, word = displaced
 
 
@@ -281,4 +272,4 @@ def change_flags(state: int, column: int, keys: Ints1D, add: int, clear: int) ->
     for i in range(len(keys)):
         entry = find(cache, column, keys, i)
         if entry:
-            set_word(cache, entry, word_of(entry) & ~clear | add)
+            set_word(entry, word_of(entry) & ~clear | add)

@@ -1,4 +1,4 @@
-"""Which rows a cache keeps. The RAM and GPU tiers both run this.
+"""Which rows a cache keeps.
 
 A cached row counts its uses in its index entry, which a hit touches anyway. Other keys are counted
 in a sketch of 4-bit counters, as in TinyLFU. Once the cache is full, a missed row comes in only if
@@ -16,7 +16,7 @@ import numpy as np
 from embertier.kernels import layout
 from embertier.kernels.cpu import index, machine
 from embertier.kernels.cpu.ahead import AHEAD, keep_ahead
-from embertier.kernels.cpu.arrays import Bytes1D, Bytes2D, Ints1D
+from embertier.kernels.cpu.arrays import Bytes2D, Ints1D
 from embertier.kernels.cpu.hashing import cache_hash, hash_of
 from embertier.kernels.cpu.index import CACHE, column_at, column_of, count_of, slot_of, word_of
 from embertier.kernels.cpu.jit import inline, kernel
@@ -124,8 +124,8 @@ def admit(
 ) -> int:
     """Offer distinct keys from `start` on, with their estimated uses, which this overwrites.
 
-    If the arena is in host memory, the winners' uint8 `rows` are copied in. Returns where it
-    stopped: early if the slabs need packing.
+    The winners' uint8 `rows` are copied in. Returns where it stopped: early if the slabs need
+    packing.
     """
     cache = record(state, CACHE)
     stride = column_at(cache, column).stride
@@ -185,14 +185,3 @@ def halve_sketch(state: int, buckets: Ints1D) -> None:
         counters = at(sketch + bucket * layout.SKETCH_BYTES, np.int64)
         for i in range(layout.SKETCH_BYTES // 8):
             counters[i] = counters[i] >> 1 & 0x7777777777777777
-
-
-@kernel
-def add_counts(state: int, hits: Bytes1D) -> None:
-    """Credit the entries with uint8 hits that were counted elsewhere, by position."""
-    cache = record(state, CACHE)
-    for position in range(len(hits)):
-        words = at(index.entry_at(cache, position), np.int64)
-        if hits[position] and column_of(words[WAYS]):
-            count = min(count_of(words[WAYS]) + hits[position], MAX_COUNT)
-            words[WAYS] = words[WAYS] & ~COUNT_MASK | count << COUNT_SHIFT

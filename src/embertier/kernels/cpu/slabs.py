@@ -127,7 +127,7 @@ def vacate(state: int, position: int, moves: Ints2D) -> tuple[int, int]:
         if source and _slab_at(cache, source >> cache.slab_shift).closing:
             stride = int(_slab_at(cache, source >> cache.slab_shift).stride)
             target = take_slot(cache, stride)
-            index.set_word(cache, entry, word & ~SLOT_MASK | target // SLOT_UNIT)
+            index.set_word(entry, word & ~SLOT_MASK | target // SLOT_UNIT)
             free_slot(cache, source)
             moves[0, size], moves[1, size], moves[2, size] = source, target, stride
             size += 1
@@ -155,7 +155,7 @@ def widen(state: int, column: int, width: int, stride: int, position: int) -> in
                     discard(cache, entry)
                     continue  # another may have moved into its place
                 copy_bytes(cache.rows + target, cache.rows + source, width)
-                index.set_word(cache, entry, word & ~SLOT_MASK | target // SLOT_UNIT)
+                index.set_word(entry, word & ~SLOT_MASK | target // SLOT_UNIT)
                 free_slot(cache, source)
             zero_bytes(cache.rows + target + width, stride - width)
         position += 1

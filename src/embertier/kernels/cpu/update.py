@@ -28,7 +28,7 @@ def put(
             discard(cache, entry)
             entry = 0
         if entry:
-            index.set_word(cache, entry, word | flags)
+            index.set_word(entry, word | flags)
         elif flags & DIRTY:
             slot = take_slot(cache, column_at(cache, column).stride)
             entry = index.insert(cache, column, keys[i], slot // SLOT_UNIT | flags)
@@ -55,7 +55,7 @@ def clean(state: int, column: int, keys: Ints1D, keep: bool) -> None:
     for i in range(len(keys)):
         entry = index.find(cache, column, keys, i)
         if entry and keep and not word_of(entry) & GONE:
-            index.set_word(cache, entry, word_of(entry) & ~DIRTY)
+            index.set_word(entry, word_of(entry) & ~DIRTY)
         elif entry:
             discard(cache, entry)
 

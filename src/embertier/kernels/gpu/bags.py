@@ -1,53 +1,44 @@
-"""What `cpu.bags` does, for tensors on a device.
+"""What `cpu.bags` does, for float32 rows that are on a device but not in its cache.
 
-Each sum has a fixed order, so a run repeats bit for bit. One program adding all the gradients of a
-hot row would hold up the rest, so they are added in pieces first. Such a sum may differ from the
-CPU's in its last bits.
+The bits are those that the same rows would give from the cache.
 """
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from embertier.kernels.gpu import gather
+from embertier.kernels.gpu import gather, layout, terms
+from embertier.kernels.gpu.arrange import Arranged
+from embertier.kernels.gpu.launch import Shape
+from embertier.kernels.gpu.transfer import send
 from embertier.kernels.layout import FLOAT32
 
-_PIECE = 64
+
+def _described(device: torch.device, dim: int, mean: bool) -> tuple[Shape, Any, Any]:
+    """As one part, with a status."""
+    form = np.array([(0, FLOAT32, dim, 0, mean, 0)], layout.FORM)
+    forms, status = send(device, form, np.zeros(layout.REST, np.int32))
+    return Shape.of([(FLOAT32, dim)]), forms, status
 
 
-def _pool(rows: Any, picks: Any, offsets: Any, weights: Any, mean: bool) -> torch.Tensor:
-    dim, words = rows.shape[-1], rows.view(torch.int32)
+def pool(rows: Any, picks: Any, offsets: Any, weights: Any, mean: bool) -> torch.Tensor:
+    """A row for each bag of rows[picks]."""
+    shape, forms, _ = _described(rows.device, dim := rows.shape[1], mean)
     out: torch.Tensor = rows.new_empty(len(offsets) - 1, dim)
-    if not len(picks):
-        return out.zero_()
-    form, slots = (FLOAT32, dim, 4 * dim, 0), -1 - 4 * dim * picks
-    gather.pool(form, words, words, slots, offsets, weights, mean, out)
+    rows = torch.nn.functional.pad(rows, (0, -dim % 4)) if dim % 4 else rows.contiguous()
+    words, slots = rows.view(torch.int32), -1 - layout.padded(4 * dim) * picks
+    gather.pool(shape, (words, words), (slots, offsets, weights), forms, out)
     return out
 
 
-def pool(
-    rows: Any, inverse: Any, offsets: Any, weights: Any, mean: bool, features: int
-) -> torch.Tensor:
-    """Gives [batch, features, dim]."""
-    pooled = _pool(rows, inverse, offsets, weights, mean)
-    by_feature = pooled.view(features, len(pooled) // max(features, 1), pooled.shape[1])
-    return by_feature.transpose(0, 1).contiguous()
-
-
-def _offsets(lengths: Any) -> Any:
-    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-
-
 def sum_gradients(
-    gradients: Any, places: Any, scales: Any, inverse: Any, repeats: Any
+    gradients: Any, picks: Any, offsets: Any, weights: Any, mean: bool, firsts: Any
 ) -> torch.Tensor:
-    """Key i adds row places[i] of `gradients` to row inverse[i]. `repeats` is on the host."""
-    pieces = (repeats + _PIECE - 1) // _PIECE
-    ends = _offsets(pieces)
-    lengths = torch.full((int(ends[-1]),), _PIECE)
-    lengths[ends[1:] - 1] = repeats - _PIECE * (pieces - 1)
-    cuts, ends = (part.to(inverse.device, non_blocking=True) for part in (_offsets(lengths), ends))
-    order = inverse.argsort(stable=True)
-    scales = None if scales is None else scales[order]
-    partial = _pool(gradients, places[order], cuts, scales, False)
-    return _pool(partial, torch.arange(len(partial), device=inverse.device), ends, None, False)
+    """From those of the bags to those of the rows. firsts[r] keys have a row below r."""
+    shape, forms, status = _described(gradients.device, gradients.shape[1], mean)
+    divisors = offsets.diff().clamp(min=1).float() if mean else None
+    bags, slots = Arranged(picks, None, offsets, weights), picks + (layout.SKIP + 1)
+    listed, _ = terms.listed(shape, slots, bags, divisors, forms, gradients, status)
+    sums: torch.Tensor = terms.sums(shape, listed, forms, firsts)
+    return sums

@@ -1,17 +1,19 @@
 """The rows that are in RAM: how they come, become dirty and go."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from embertier.kernels.cpu import gather
 from embertier.kernels.cpu.hashing import Distinct
-from embertier.kernels.layout import ABSENT, FLOAT32, GONE, MISS, PINNED, Array
+from embertier.kernels.layout import ABSENT, FLOAT32, GONE, MISS, PINNED, WAYS, Array
 from embertier.store.files.segment import found_addresses
 from embertier.store.system.locks import SharedLock
 from embertier.store.system.workers import Workers
 from embertier.store.tiers.column import DISK, MISSING, RAM, REMOTE, Column
 from embertier.store.tiers.sizing import cost_of
 from embertier.store.tiers.slots import SlotMap
-from embertier.store.tiers.tier import Stored, Tier
+from embertier.store.tiers.tier import ENTRIES, Entries, Stored, Tier
 
 Uses = Array | None  # if given, the keys are distinct, and key i counts as `uses[i]` requests
 _EXIST_BYTES = 8 << 20
@@ -25,7 +27,7 @@ class RamCache:
     """
 
     def __init__(self, budget_bytes: int, threads: int, below: Tier) -> None:
-        self.slots = SlotMap(budget_bytes, holds_rows=True)
+        self.slots = SlotMap(budget_bytes)
         self.latch = SharedLock()
         self.workers = Workers(threads)
         self.below = below
@@ -55,6 +57,27 @@ class RamCache:
             places = uncached[start : start + step]
             exist[places] = column.disk.read(keys[places], self.workers)[1]
         return exist
+
+    def has(self, column: Column, keys: Array) -> Array:
+        if self.holds_all(column) and not self.slots.overflowed:
+            return np.ones(len(keys), bool)
+        with self.latch.shared():
+            return np.not_equal(self.slots.words(column.number, keys), 0)
+
+    def may_hold(self, column: Column) -> bool:
+        return self.held(column)[0] > 0
+
+    def holds_all(self, column: Column) -> bool:
+        return self.held(column)[0] >= column.count
+
+    def held(self, column: Column) -> tuple[int, int]:
+        return self.slots.held(column.number)
+
+    def entries(self) -> Iterator[Entries]:
+        for start in range(0, self.slots.buckets, ENTRIES // WAYS):
+            with self.latch.shared():
+                entries = Entries(*self.slots.listed(start, start + ENTRIES // WAYS))
+            yield entries
 
     def forget(self, column: Column, keys: Array | None, spare: int = 0) -> None:
         with self.latch.exclusive():

@@ -1,4 +1,4 @@
-"""The bookkeeping of a cache: which key has which slot. It holds no rows and does no I/O."""
+"""The bookkeeping of the RAM tier: which key has which slot. It does no I/O."""
 
 import mmap
 from collections import Counter
@@ -29,19 +29,18 @@ _ROOMY_SAMPLE = 16
 _AGE_BUCKETS = 1 << 16  # the most that one call ages, which bounds its pause
 
 Demand = Mapping[int, int]  # new entries by stride; stride 0 needs no slot
-Move = Callable[[Array, Array, Array], None]  # copies rows: sources, targets, strides
 
 
 class SlotMap:
     """Divides an arena between an index and slabs of slots, and decides which rows get one.
 
     The index and its sketch fill the slabs below `floor`, and that border follows the mix of row
-    sizes. With `holds_rows`, `memory` is the arena. Otherwise the arena is on a device, only the
-    index is here, and `journal` flags the buckets that changed. The caller does the locking:
-    `words` only reads, and every other method needs the map to itself.
+    sizes. `memory` is the arena; without `holds_rows` only its index is written, which is enough to
+    predict hits. The caller does the locking: `words` and `listed` only read, and every other
+    method needs the map to itself.
     """
 
-    def __init__(self, budget_bytes: int, holds_rows: bool, move: Move | None = None) -> None:
+    def __init__(self, budget_bytes: int, holds_rows: bool = True) -> None:
         total, shift = sizing.slabs_in(budget_bytes)
         self._slab_bytes = 1 << shift
         bitmap_bytes = self._slab_bytes >> slabs.BITMAP_SHIFT
@@ -53,8 +52,6 @@ class SlotMap:
             raise BadValueError(problem) from None
         self.memory: Array = np.frombuffer(self._mapping, np.uint8)
         self.base: int = self.memory.ctypes.data
-        self.journal: Array = np.zeros(0 if holds_rows else self.arena_bytes // ZONE_BYTES, bool)
-        self._move = move
         self._columns: Array = np.zeros(layout.MAX_COLUMNS + 1, index.COLUMN)
         self._classes: Array = np.zeros(layout.MAX_WIDTH // SLOT_UNIT + 1, slabs.CLASS)
         self._slabs: Array = np.zeros(total, slabs.SLAB)
@@ -63,13 +60,11 @@ class SlotMap:
         self.state: int = self._record.ctypes.data
         now = self._now = self._record[0]
         now["index"], now["rows"] = self.base, self.base if holds_rows else 0
-        now["journal"] = 0 if holds_rows else self.journal.ctypes.data
         for name in ("columns", "classes", "slabs", "bitmaps"):
             now[name] = getattr(self, f"_{name}").ctypes.data
         now["slab_shift"], now["slab_count"] = shift, total
         now["top"], now["free_slabs"] = total - 1, total
         self.hits = 0  # since the counts were last aged; readers add to it
-        self.resizes = 0
         self.era = 0  # while this stands, every dirty row stays dirty and in its slot
         self.overflowed = False  # whether a row has ever lacked room
         self._misses = 0
@@ -122,6 +117,14 @@ class SlotMap:
         index.read_words(self.state, column, keys, words)
         return words
 
+    def listed(self, start: int, stop: int) -> tuple[Array, Array, Array]:
+        """The columns, keys and uses of the rows in some buckets."""
+        zone = self.memory[start * BUCKET_BYTES : min(stop, self.buckets) * BUCKET_BYTES]
+        keys, words = zone.view(np.int64).reshape(-1, 2, WAYS).transpose(1, 0, 2)
+        keys, words = keys[words & SLOT_MASK != 0], words[words & SLOT_MASK != 0]
+        columns = words >> layout.COLUMN_SHIFT & layout.MAX_COLUMNS
+        return columns, keys, words >> layout.COUNT_SHIFT & layout.MAX_COUNT
+
     def addresses(self, words: Array) -> Array:
         """Where the rows of some words are in `memory`, or ABSENT."""
         return np.where(words & SLOT_MASK, self.base + (words & SLOT_MASK) * SLOT_UNIT, ABSENT)
@@ -150,7 +153,7 @@ class SlotMap:
         """Make cached rows dirty, to change them in place. Gives the keys that were not before.
 
         `places` has those that were claimed in this era, and 0 for others. It gets each key's
-        address, or its slot if the rows are on a device, and keeps 0 if it has no cached row.
+        address, and keeps 0 if it has no cached row.
         """
         fresh = np.empty_like(keys)
         return fresh[: claims.claim(self.state, column, keys, places, fresh)]
@@ -284,7 +287,6 @@ class SlotMap:
     def _resize_index(self, floor: int) -> None:
         now = self._now
         before = int(now["floor"])
-        self.resizes += 1
         self._vacate(np.arange(before, floor))
         now["floor"] = floor
         now["free_slabs"] -= floor - before
@@ -295,7 +297,6 @@ class SlotMap:
             self.memory[buckets * BUCKET_BYTES : buckets * ZONE_BYTES] = 0
         now["buckets"], now["hand"] = buckets, 0
         now["entry_limit"] = int(WAYS * buckets * MAX_LOAD)
-        self.journal[:buckets] = np.True_
         self._stuck_limit = 2 * int(now["stuck"]) + buckets // 32
         now["jump"] = scattering_step(buckets)
 
@@ -319,9 +320,7 @@ class SlotMap:
         moves, position = np.empty((3, 1 << 16), np.int64), 0
         while position < WAYS * self.buckets:
             position, size = slabs.vacate(self.state, position, moves)
-            if self._move:
-                self._move(*moves[:, :size])
-            else:
+            if self._now["rows"]:
                 slabs.move_rows(self.base, *moves[:, :size])
         self._slabs["closing"][numbers] = 0
 

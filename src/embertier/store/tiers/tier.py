@@ -5,20 +5,19 @@ read. The GPU and RAM are also caches: a lookup begins at its column's closest o
 which has many columns, at the store's first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
 
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import Array
-from embertier.store.system.locks import SharedLock
 from embertier.store.system.workers import Workers
 from embertier.store.tiers.column import Change, Column
-from embertier.store.tiers.slots import SlotMap
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+ENTRIES = 1 << 17  # the most that a cache lists at a time
 Values: TypeAlias = "Array | Tensor"  # a tensor only on the device of the cache that it is for
 
 
@@ -35,6 +34,14 @@ class Fetched:
     claimed: "Claimed | None" = None
 
 
+class Entries(NamedTuple):
+    """Some cached rows."""
+
+    columns: Array  # their numbers
+    keys: Array
+    uses: Array
+
+
 class Claimed(NamedTuple):
     """What a forward pass learned in RAM, which holds for as long as that cache's era lasts."""
 
@@ -46,12 +53,14 @@ class Claimed(NamedTuple):
 class Gradients(Protocol):
     """For the distinct `keys`: `values` as a tensor, or on the host the `addresses` of a job."""
 
-    keys: Array
     claimed: Claimed | None
+    # While they are some parts of a pass on the device: what it has listed, and which parts.
+    unsummed: tuple[Any, Sequence[int]] | None
 
     @property
+    def keys(self) -> Any: ...
+    @property
     def values(self) -> "Tensor": ...
-    def only(self, kept: Array) -> Self: ...
     def on_host(self) -> Self: ...
     def addresses(self) -> tuple[int, int, int, int]: ...
 
@@ -77,9 +86,6 @@ class Tier(Protocol):
 class Cache(Tier, Protocol):
     """The caller holds the catalog's `reading`: exclusively for a step, and otherwise shared."""
 
-    slots: SlotMap
-    latch: SharedLock
-
     def lookup(self, column: Column, keys: Values, out: "Values | None") -> Fetched:
         """The rows are `out` itself, if that is a checked buffer in this cache's kind of memory."""
 
@@ -100,8 +106,24 @@ class Cache(Tier, Protocol):
     def put(self, values: Array) -> Values:
         """In this cache's kind of memory."""
 
-    def prepare_step(self, updates: Sequence[RowUpdate]) -> PreparedStep:
-        """Do all that can fail, and change no row yet. A key with no row is passed over."""
+    def prepare_step(self, updates: Sequence[RowUpdate]) -> PreparedStep | None:
+        """Do all that can fail, and change no row yet. A key with no row is passed over.
+
+        None if gradients that are `unsummed` may not be finite.
+        """
 
     def forget(self, column: Column, keys: Array | None, spare: int = 0) -> None:
         """Drop the rows of some keys, unless they have a flag in `spare`; or all, for None."""
+
+    def has(self, column: Column, keys: Array) -> Array:
+        """Which of the keys it would answer for."""
+
+    # These two take no time, and so may err on the safe side.
+    def may_hold(self, column: Column) -> bool: ...
+    def holds_all(self, column: Column) -> bool: ...
+
+    def held(self, column: Column) -> tuple[int, int]:
+        """The rows of a column, and about how much of the budget they take."""
+
+    def entries(self) -> Iterator[Entries]:
+        """All its rows. Those that come or go meanwhile may be left out."""

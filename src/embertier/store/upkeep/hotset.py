@@ -10,16 +10,14 @@ from typing import BinaryIO
 import numpy as np
 
 from embertier.errors import CorruptionError, damaged, storage_errors
-from embertier.kernels import layout
-from embertier.kernels.layout import BUCKET_BYTES, COUNT_SHIFT, MAX_COUNT, WAYS, Array
+from embertier.kernels.layout import Array
 from embertier.store.catalog import Catalog
 from embertier.store.files.folder import Folder
 from embertier.store.files.shards import HOT
-from embertier.store.tiers.slots import SlotMap
 
 _HEADER = b"EMBTRHOT" + struct.pack("<I", 1)
 _BLOCK = struct.Struct("<16sII")  # a column's uid, the number of keys, CRC-32
-_STEP_BUCKETS = 1 << 15
+_BLOCK_KEYS = 1 << 17  # at most; a cache lists no more at a time
 
 
 @contextmanager
@@ -50,27 +48,14 @@ def _rewriting(folder: Folder) -> Iterator[Callable[[str, Array, Array], None]]:
         file.write(_block(bytes(16), b""))
 
 
-def _entries(slots: SlotMap, start: int) -> tuple[Array, Array]:
-    """The keys and words of the cached rows in one step of the index."""
-    stop = min(start + _STEP_BUCKETS, slots.buckets)
-    zone = slots.memory[start * BUCKET_BYTES : stop * BUCKET_BYTES]
-    buckets = zone.view(np.int64).reshape(-1, 2, WAYS)
-    rows = buckets[:, 1] & layout.SLOT_MASK != 0
-    return buckets[:, 0][rows], buckets[:, 1][rows]
-
-
 def save(catalog: Catalog) -> None:
     """Write down what the caches hold. The caller holds `writing`."""
     uids = {column.number: column.state.uid for column in catalog.columns()}
     with suppress(OSError), _rewriting(catalog.folder) as write:
         for cache in catalog.caches():
-            for start in range(0, cache.slots.buckets, _STEP_BUCKETS):
-                with cache.latch.shared():
-                    keys, words = _entries(cache.slots, start)
-                numbers = words >> layout.COLUMN_SHIFT & layout.MAX_COLUMNS
+            for numbers, keys, uses in cache.entries():
                 for number in np.unique(numbers).tolist():
-                    picks = numbers == number
-                    write(uids[number], keys[picks], words[picks] >> COUNT_SHIFT & MAX_COUNT)
+                    write(uids[number], keys[numbers == number], uses[numbers == number])
 
 
 def prune(catalog: Catalog) -> None:
@@ -102,7 +87,7 @@ def load(folder: Folder) -> Iterator[tuple[str, Array, Array]]:
             raise error
         while len(head := file.read(_BLOCK.size)) == _BLOCK.size:
             uid, count, _ = _BLOCK.unpack(head)
-            payload = file.read(9 * min(count, WAYS * _STEP_BUCKETS))
+            payload = file.read(9 * min(count, _BLOCK_KEYS))
             if head + payload != _block(uid, payload) or len(payload) != 9 * count:
                 break
             if not count:
