@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= auto
+REPORT ?= gpu-report.md
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Tests start hundreds of processes, which should not each compile the source.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
@@ -9,10 +10,14 @@ LOWEST_TESTS ?= tests/api tests/cli/test_commands.py tests/cli/test_file_flags.p
 	tests/stream/test_hps_messages.py
 # The pinned releases of these need a newer NumPy and protobuf than the lowest.
 LOWEST_TOOLS := pandas==2.2.3 pytz==2025.2 tzdata==2025.2 tritonclient==2.48.0
+# The oldest and the newest that pyproject.toml accepts.
+TRITONS := 3.6.0 3.9.0
+TRITON_TESTS := tests/kernels/test_gpu_compiles.py tests/nn/test_on_device.py::test_every_optimizer_gives_the_cpus_bits \
+	tests/search/test_on_gpu.py::test_rows_that_change_on_the_device_show_in_the_next_search
 # It is installed without its dependencies, since it asks for the CUDA build of FBGEMM.
 TORCHREC := torchrec==1.8.0
 
-.PHONY: demo test test-slow test-all test-lowest triton-check lint bench large soak gpu-check
+.PHONY: demo test test-slow test-all test-lowest test-tritons triton-check lint bench large soak gpu-check
 
 demo: .venv/has-demo
 	$(BIN)/embertier demo
@@ -28,6 +33,9 @@ test-all: .venv/has-test
 
 test-lowest: .venv/has-test .venv/lowest
 	PYTHONPATH=$(CURDIR)/.venv/lowest $(PYTEST) -m "not slow" $(LOWEST_TESTS)
+
+test-tritons: .venv/has-test $(TRITONS:%=.venv/triton-%)
+	for version in $(TRITONS); do PYTHONPATH=$(CURDIR)/.venv/triton-$$version $(PYTEST) $(TRITON_TESTS) || exit; done
 
 triton-check: .venv/has-test .venv/triton
 	EMBERTIER_TEST_TRITON=$(CURDIR)/.venv/triton $(BIN)/pytest tests/compat/test_triton.py
@@ -50,9 +58,7 @@ soak: .venv/has-bench
 # This installs nothing: it uses the PyTorch and Triton that the GPU machine has.
 gpu-check: export PYTHONPATH := $(CURDIR)/src
 gpu-check:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('there is no CUDA device here')"
-	$(PYTHON) -m pytest -m gpu
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu_check --report $(REPORT) $(PARTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -62,7 +68,7 @@ $(BIN)/python:
 	$(if $(filter-out demo,$*),$(PIP) --no-deps $(TORCHREC))
 	touch $@
 
-# These two go in folders of their own, beside the pinned packages.
+# These go in folders of their own, beside the pinned packages.
 .venv/lowest: pyproject.toml requirements/lowest.py | $(BIN)/python
 	rm -rf $@
 	$(BIN)/python requirements/lowest.py | $(PIP) --no-warn-conflicts --target $@ -r /dev/stdin
@@ -70,3 +76,6 @@ $(BIN)/python:
 
 .venv/triton: | $(BIN)/python
 	$(PIP) --no-deps --target $@ nvidia-pytriton==0.7.0
+
+.venv/triton-%: | $(BIN)/python
+	$(PIP) --no-deps --no-compile --target $@ triton==$*

@@ -1,9 +1,9 @@
-"""The GPU tier against plain PyTorch. Run with `python -m benchmarks.gpu` on a CUDA device."""
+"""The GPU tier against plain PyTorch. `make gpu-check` runs each case on a CUDA device."""
 
 import sys
 import tempfile
-from itertools import chain
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -12,6 +12,7 @@ from benchmarks import items
 from benchmarks.measure import Result, race, report, speed
 from benchmarks.workload import BATCH, DIM, Workload
 from embertier import nn, optim
+from embertier.kernels.gpu.launch import TILES
 
 
 def compare(work, folder, device, size, rounds):
@@ -48,15 +49,15 @@ def compare(work, folder, device, size, rounds):
 
 
 def compare_training(work, folder, device, size, rounds):
-    """Bags of 16 and Adagrad. Our keys come from the host, and the peer's lie on the device."""
+    """Bags of 16 and Adagrad. Our keys and the peer's row numbers lie on the device."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     peer = torch.nn.EmbeddingBag.from_pretrained(
         torch.tensor(work.rows, device=device), freeze=False, mode="sum", sparse=True
     )
     gradient, steps = torch.randn(size // 16, DIM, device=device), 2 * rounds
     batches = [
-        (torch.from_numpy(rows).view(-1, 16).to(device), torch.from_numpy(keys).view(-1, 16))
-        for rows, keys in work.batches((rounds + 6) * steps, size)
+        [torch.from_numpy(part).view(-1, 16).to(device) for part in pair]
+        for pair in work.batches((rounds + 6) * steps, size)
     ]
     state_bytes = 2 * work.rows.nbytes
     budgets = {"ram": 2 * state_bytes, "gpu": max(state_bytes // 10, 1 << 20)}
@@ -75,7 +76,7 @@ def compare_training(work, folder, device, size, rounds):
         race(contenders, lambda: [None] * steps, 4, wait)  # fills the cache
         seconds = race(contenders, lambda: [None] * steps, rounds, wait)
         rows, keys = batches[-1]
-        assert torch.allclose(bag.table.lookup(keys), peer.weight[rows].cpu(), atol=1e-2)
+        assert torch.allclose(bag.table.lookup(keys), peer.weight[rows], atol=1e-2)
         store.rollback()
     yield speed("Training, GPU holds 10%", "`nn.EmbeddingBag`, all on the GPU", size, seconds, 0.8)
 
@@ -109,11 +110,47 @@ def compare_search(folder, device, size, k, batch, rounds):
     yield Result(f"Search, k = {k}", peer, *rates, "queries/s", 3)
 
 
+def compare_tiles(work, folder, device, size, rounds, factors=(0.25, 0.5, 2, 4)):
+    """Each kind of tile at other sizes, in the call that it matters to. All rows are cached."""
+    budgets = {"ram": 4 * work.rows.nbytes, "gpu": 4 * work.rows.nbytes + (1 << 20)}
+    with et.open(folder / "tiled", device=device, **budgets) as store:
+        bag = nn.EmbeddingBag(table := store.create_table("t", DIM)).to(device)
+        optimizer, gradient = optim.Adagrad(bag), torch.randn(size // 16, DIM, device=device)
+        table.upsert(work.keys, work.rows)
+        work.read_all(table)
+        offsets = torch.arange(0, size + 1, 16, device=device)
+
+        def make_batches():
+            return [torch.from_numpy(keys).to(device) for _, keys in work.batches(3, size)]
+
+        def step(keys):
+            bag(keys, offsets).backward(gradient)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        calls = {"keys": table.lookup, "gather": table.lookup, "update": step}
+        calls["pool"] = lambda keys: table.pool(keys, offsets)
+        for name, call in calls.items():
+            tiles = [int(TILES[name] * factor) for factor in (1, *factors)]
+            contenders = [patch.dict(TILES, {name: tile})(call.__call__) for tile in tiles]
+            usual, *others = race(contenders, make_batches, rounds, torch.cuda.synchronize)
+            for tile, seconds in zip(tiles[1:], others, strict=True):
+                yield speed(
+                    f"{name} tile of {tile}", f"of {tiles[0]}", size, (seconds, usual), None
+                )
+        store.rollback()
+
+
+CASES = {
+    "lookups": lambda folder: compare(Workload(), folder, "cuda", 2_000_000, rounds=9),
+    "training": lambda folder: compare_training(Workload(), folder, "cuda", BATCH, rounds=9),
+    "search": lambda folder: compare_search(folder, "cuda", 10_000_000, 2048, 256, rounds=9),
+    "tiles": lambda folder: compare_tiles(Workload(), folder, "cuda", 1 << 20, rounds=5),
+}
+
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("there is no CUDA device here")
-    print(f"{torch.cuda.get_device_name()}; both sides use {torch.get_num_threads()} host threads")
-    with tempfile.TemporaryDirectory() as scratch:
-        given = Workload(), Path(scratch), "cuda"
-        results = [compare(*given, 2_000_000, rounds=9), compare_training(*given, BATCH, rounds=9)]
-        report(chain(*results, compare_search(*given[1:], 10_000_000, 2048, 256, rounds=9)))
+    for case in sys.argv[1:] or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            report(CASES[case](Path(scratch)))

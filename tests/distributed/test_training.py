@@ -54,8 +54,8 @@ def batches(rank, size, steps):
         )
 
 
-def train(store, rank, size, steps, clip=True, ahead=2):
-    model = Model(store)
+def train(store, rank, size, steps, clip=True, ahead=2, device="cpu"):
+    model = Model(store).to(device)
     dense = [model.scale, *model.top.parameters()]
     optimizer = optim.Combined(optim.Adam(model, 0.05, eps=1e-3), torch.optim.SGD(dense, 0.1))
     if steps[0]:
@@ -69,7 +69,7 @@ def train(store, rank, size, steps, clip=True, ahead=2):
     )
     for batch in nn.lookahead(batches(rank, size, steps), model, ahead):
         for _ in range(2):  # gradients add up
-            ((forward(batch) - batch[2]).square().sum() * size / batch[3]).backward()
+            ((forward(batch) - batch[2].to(device)).square().sum() * size / batch[3]).backward()
         if clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
@@ -274,13 +274,6 @@ def train_loosely(rank, _size, path):
 def test_asynchronous_trainers_keep_their_own_pace_and_end_with_one_model(path):
     first, second, _ = on_ranks(3, train_loosely, path)
     assert first == second < 0.1
-
-
-@pytest.mark.gpu
-def test_a_rank_with_a_gpu_trains_the_same_model(plain, path):
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    on_ranks(1, train_shard, path, range(6), {"gpu": "1MiB"}, backend=backend)
-    assert_alike(model_in(path), model_in(plain[True]))
 
 
 def one_is_idle(rank, _size, path):

@@ -36,7 +36,7 @@ def installed(wide_tiles=True):
         undo.enter_context(patch.dict(TILES, _WIDE_TILES if wide_tiles else {}))
         undo.enter_context(tensors.Checks(machine))
         yield machine
-    assert not machine.faults
+    assert not machine.faults, machine.faults
 
 
 def _inside(work, *arguments):

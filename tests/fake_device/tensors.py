@@ -3,6 +3,7 @@
 That is a `Block`, PINNED, or OPEN for one that torch's C++ made, which meant it for any device.
 """
 
+import ctypes
 import threading
 
 import torch
@@ -76,6 +77,8 @@ class Checks(TorchDispatchMode):
             if all(place_of(tensor) is OPEN or not tensor.ndim for tensor in given):
                 for tensor in _tensors(out) if not given or place_of(given[0]) is OPEN else ():
                     _settle(tensor, OPEN)
+            return out
+        if name.startswith("_sparse_coo"):  # whose indices C++ has made
             return out
         named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
         changed = (a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write)
@@ -168,7 +171,7 @@ def install(machine, replace):
                 stream.work(make.__name__, [], [block_of(out)])
                 machine.note("launch", make.__name__, stream)
             elif out.numel():
-                REAL.untyped_storage(out).fill_(0xF5)  # so that nothing relies on zeros
+                ctypes.memset(out.data_ptr(), 0xF5, out.nbytes)  # so that nothing relies on zeros
             return out
 
         return made
@@ -197,7 +200,9 @@ def install(machine, replace):
     methods = {
         "to": to,
         "cpu": lambda tensor: to(tensor, CPU),
-        "cuda": lambda tensor, device="cuda", non_blocking=False: to(tensor, device),
+        "cuda": lambda tensor, device=None, **more: to(
+            tensor, f"cuda:{machine.index(device)}", **more
+        ),
         "numpy": numpy,
         "tolist": tolist,
         "pin_memory": lambda tensor: pinned(tensor.clone()),

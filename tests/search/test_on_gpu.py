@@ -1,4 +1,9 @@
+from contextlib import nullcontext
+from datetime import date
+from decimal import Decimal
+
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
@@ -106,3 +111,57 @@ def test_a_copy_that_moves_after_its_delta_grew_stays_in_bounds(store, device):
         index.search(query)
     indexed(store, rows, name="other").search(query)
     assert_exact(index.search(query, 5, 1), rows[:1], range(1700), rows[:1700])
+
+
+def test_true_scores_have_the_cpus_bits_and_no_candidate_comes_to_the_host(store, device, fake):
+    rows, queries = (random.normal(size=(n, 23)).astype(np.float32) for n in (900, 5))
+    index, queries[2] = indexed(store, rows, "cosine", n=np.arange(900) % 7), 0
+    wanted, sizes = index.search(queries, 200, 1, where="n > 1"), []
+    for k in (200, 1, 200):
+        with fake.counting() if fake else nullcontext() as log:
+            hits = index.search(on(device, queries[:2]), k, 1, where="n > 1")
+        sizes.append(log.bytes if fake else 0)
+    assert sizes[1] == sizes[2] < 1024
+    hits = index.search(on(device, queries), 200, 1, where="n > 1")
+    assert np.array_equal(hits.keys.cpu(), wanted.keys)
+    assert np.array_equal(hits.scores.cpu(), wanted.scores)
+
+
+NUMBERS = [-(2**63), -129, -1, 0, 0.1, 1, 127, 255, 2**24 + 1, 2**63 - 1, 2**64 - 1, 1e300, np.inf]
+COLUMNS = {
+    "tiny": pa.array([-128, -1, 0, 127, None], pa.int8()),
+    "byte": pa.array([0, 1, 127, 255, None], pa.uint8()),
+    "huge": pa.array([0, 2**63 - 1, 2**63, 2**64 - 1, None], pa.uint64()),
+    "long": pa.array([-(2**63), -1, 2**24 + 1, 2**63 - 1, None]),
+    "real": pa.array([-np.inf, 0.1, 2**24, np.inf, None], pa.float32()),
+    "price": pa.array([Decimal(text) for text in ("-1.00", "0.10", "1", "255")] + [None]),
+    "wide": pa.array([Decimal(10**30), Decimal(1), Decimal(0), Decimal(-1), None]),
+    "word": pa.array(["b", "a", "c", "a", None]),
+    "tags": pa.array([["a", "b"], [], ["c", None], ["b"], None]),
+    "day": pa.array([date(2020, 1, n) for n in range(1, 5)] + [None]),
+}
+
+
+@pytest.mark.slow
+def test_filters_on_the_device_let_through_what_the_hosts_do(store, device):
+    index = indexed(store, np.ones((5, 1)), **COLUMNS)
+    cases = [
+        (f"{name} {sign} :v", value)
+        for name in list(COLUMNS)[:7]
+        for sign in ("<", "<=", "=", ">=", ">")
+        for value in NUMBERS
+    ]
+    cases += [(f"NOT {name} IN :v", NUMBERS) for name in list(COLUMNS)[:7]]
+    cases += [(f"word {sign} :v", "b") for sign in ("<", "!=", ">=")]
+    cases += [("tags IN :v", ["a", "c"]), ("tags != :v", "b"), ("day > :v", "2020-01-02")]
+    cases += [("tiny < byte OR word IS NULL", 0), ("NOT tags IS NULL AND key > 0 AND 1 = 1", 0)]
+    for _ in ("as they were", "changed"):
+        options = {"where": [text for text, _ in cases], "params": [{"v": v} for _, v in cases]}
+        queries = np.ones((len(cases), 1), np.float32)
+        got, wanted = (index.search(q, 9, 1, **options) for q in (on(device, queries), queries))
+        assert np.array_equal(got.counts.cpu(), wanted.counts)
+        assert np.array_equal(got.keys.cpu(), wanted.keys)
+        fill_in, cases = {"key": [0, 9], "word": ["d", "b"], "tags": [["c"], ["a"]]}, cases[-8:]
+        store["t"].upsert([9], [[1]])
+        index.set_attributes(fill_in)
+    assert len(store._backend.indexes.live("t").loaded.on_device.columns) >= 4

@@ -98,9 +98,11 @@ def test_bad_offsets_on_the_device_are_refused(store, device, offsets):
     assert_same_bits(pooled, reference.pool(rows_for([0, 1, 2], DIM), [0, 3], None, False))
 
 
-def test_the_benchmark_runs(tmp_path, device):
+@pytest.mark.slow
+def test_the_benchmarks_run(tmp_path, device):
     results = list(benchmark.compare(Workload(rows=2100), tmp_path, device, size=200, rounds=1))
-    assert [result.ours > 0 < result.theirs for result in results] == [True, True]
+    results += benchmark.compare_tiles(Workload(rows=40), tmp_path, device, 16, 1, factors=[0.5])
+    assert [result.ours > 0 < result.theirs for result in results] == [True] * 6
 
 
 def test_a_device_that_is_out_of_memory_loses_no_write_and_gives_no_wrong_row(store, monkeypatch):
@@ -189,5 +191,6 @@ def test_the_hit_rate_is_near_that_of_ram_before_and_after_a_shift(tmp_path):
                     for _, keys in work.batches(count, 2048):
                         store["t"].lookup(keys)
                 rates[tier, phase] = (store.stats()["t"]["hits"][tier] - before) / (20 * 2048)
-    print(rates)
-    assert all(rates["gpu", phase] > 0.97 * rates["ram", phase] for phase in ("first", "shifted"))
+    assert all(
+        rates["gpu", phase] > 0.97 * rates["ram", phase] for phase in ("first", "shifted")
+    ), rates

@@ -183,6 +183,7 @@ class _Batch:
         queries, step = self._put(vectors[self._places]), _ROW_BYTES // (4 * column.dim)
         for cells in valid.view(-1).nonzero()[:, 0].contiguous().split(step):
             rows = self._gpu.lookup(column, keys.view(-1)[cells], None).rows
-            kernels.rescore(queries, rows, cells, self._loaded.view.unit, scores)
+            with self._gpu.turn():  # after the admission, as all else that follows
+                kernels.rescore(queries, rows, cells, self._loaded.view.unit, scores)
         best = self._best(scores, self._columns)
         self._give(hits, keys.gather(1, best), scores.gather(1, best))

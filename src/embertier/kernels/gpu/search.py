@@ -47,9 +47,9 @@ def score_kernel(
 ) -> None:
     """Neighbouring programs take the same blocks for other queries, so the cache serves them."""
     groups = tl.cdiv(size, QUERIES)
-    q = (tl.program_id(0) % groups).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)
+    q = tl.program_id(0) % groups * QUERIES + tl.arange(0, QUERIES)
     lane, depth, asked = tl.arange(0, _LANES)[None, :], tl.arange(0, DEPTH), q < size
-    slack = tl.load(slacks + q, mask=asked, other=0)
+    slack = tl.load(slacks + q, mask=asked, other=0)[:, None]
     threshold = tl.load(thresholds + q, mask=asked, other=0)[:, None]
     mask = masks + tl.load(which + q, mask=asked, other=0) * blocks
     for i in range(STEPS):
@@ -62,19 +62,17 @@ def score_kernel(
             sums = tl.dot(query, stored, sums, out_dtype=tl.int32)
         eligible = tl.load(mask + block, mask=asked & (q * 0 + step < last), other=0)[:, None]
         half = tl.where(lane < 32, eligible.to(tl.int32), (eligible >> 32).to(tl.int32))
-        upper = (sums.to(tl.float32) + slack[:, None]) * tl.load(scales + block * _LANES + lane)
-        kept = tl.where((upper >= threshold) & ((half >> (lane % 32)) & 1 != 0), lane, _LANES)
-        # Few rows pass, so each query takes them one by one. A whole tile would spill registers.
-        row = tl.min(kept, axis=1)
-        while any_of(row < _LANES):
-            product = tl.sum(tl.where(lane == row[:, None], sums, 0), axis=1).to(tl.float32)
-            place = tl.atomic_add(counts + q, 1, mask=row < _LANES, sem="relaxed")
-            fits, position = (row < _LANES) & (place < room), block * _LANES + row
-            scale, cell = tl.load(scales + position, mask=fits, other=0.0), q * room + place
-            tl.store(uppers + cell, (product + slack) * scale, mask=fits)
-            tl.store(lowers + cell, (product - slack) * scale, mask=fits)
-            tl.store(positions + cell, position.to(tl.int32), mask=fits)
-            row = tl.min(tl.where(kept > row[:, None], kept, _LANES), axis=1)
+        products, scale = sums.to(tl.float32), tl.load(scales + block * _LANES + lane)
+        upper = (products + slack) * scale
+        kept = ((upper >= threshold) & ((half >> (lane % 32)) & 1 != 0)).to(tl.int32)
+        if any_of(tl.max(kept, axis=1)):
+            found = tl.sum(kept, axis=1)
+            begin = tl.atomic_add(counts + q, found, mask=found > 0, sem="relaxed")
+            place = begin[:, None] + tl.cumsum(kept, axis=1) - 1
+            cell = tl.where((kept != 0) & (place < room), q[:, None] * room + place, -1)
+            tl.store(uppers + cell, upper, mask=cell >= 0)
+            tl.store(lowers + cell, (products - slack) * scale, mask=cell >= 0)
+            tl.store(positions + cell, block.to(tl.int32) * _LANES + lane, mask=cell >= 0)
 
 
 @triton.jit
@@ -148,11 +146,11 @@ def score(rows: Any, queries: Any, filters: Any, found: Any, steps: range, jump:
     int32 positions [queries, room]). A count goes on past the room.
     """
     size, width = queries[0].shape
-    tile = min(max(triton.next_power_of_2(size), 16), 128)
+    tile = min(max(triton.next_power_of_2(size), 16), 64)
     grid = (triton.cdiv(len(steps), _STEPS) * triton.cdiv(size, tile),)
     sizes = size, steps.start, steps.stop, jump, filters[0].shape[1], found[1].shape[1]
     shape = {"WIDTH": width, "DEPTH": min(width & -width, 128), "QUERIES": tile, "STEPS": _STEPS}
-    warps = 8 if tile == 128 else 4
+    warps = 8 if tile == 64 else 4
     launch(score_kernel, grid, *rows, *queries, *filters, *found, *sizes, **shape, num_warps=warps)
 
 
