@@ -112,7 +112,7 @@ def compare_search(folder, device, size, k, batch, rounds):
 
 def compare_tiles(work, folder, device, size, rounds, factors=(0.25, 0.5, 2, 4)):
     """Each kind of tile at other sizes, in the call that it matters to. All rows are cached."""
-    budgets = {"ram": 4 * work.rows.nbytes, "gpu": 4 * work.rows.nbytes + (1 << 20)}
+    budgets = dict.fromkeys(("ram", "gpu"), 4 * work.rows.nbytes + (1 << 20))
     with et.open(folder / "tiled", device=device, **budgets) as store:
         bag = nn.EmbeddingBag(table := store.create_table("t", DIM)).to(device)
         optimizer, gradient = optim.Adagrad(bag), torch.randn(size // 16, DIM, device=device)

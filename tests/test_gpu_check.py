@@ -11,7 +11,8 @@ def test_the_check_goes_on_after_a_failure_and_a_hang_and_writes_one_report(tmp_
         "good": "print('noise'); print('| a | 1.5 |')",
     }
     parts = {name: [sys.executable, "-c", script] for name, script in scripts.items()}
-    assert not gpu_check.check(parts, report := tmp_path / "report.md", gpu_check.machine(), 1.5)
+    report = tmp_path / "report.md"
+    assert not gpu_check.check(parts, report, gpu_check.machine(), 1.5)
     text = report.read_text()
     assert all(part in text for part in ("bad | FAILED", "stuck | TIMED OUT", "good | passed"))
     assert all(part in text for part in ("```\nwhy\n```", "| a | 1.5 |", "triton 3."))

@@ -72,7 +72,7 @@ import sys, pytest
 from importlib.machinery import PathFinder
 find = PathFinder.find_spec
 PathFinder.find_spec = lambda name, *rest: None if name in sys.argv[1:] else find(name, *rest)
-import benchmarks.gpu
+import benchmarks.gpu, benchmarks.gpu_check
 sys.exit(pytest.main(["-q", "-m", "gpu", "--collect-only", "-p", "no:cacheprovider"]))
 """
 

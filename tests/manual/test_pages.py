@@ -17,6 +17,7 @@ from benchmarks.launching import on_ranks
 from embertier import plan
 from embertier.cli.main import app
 from tests.distributed.test_commands import result_of, serving
+from tests import fake_device
 from tests.manual import given
 from tests.processes import ROOT
 
@@ -28,7 +29,7 @@ STORES = {
     "compression": {"ctr": given.write_click_model, "model": given.write_tables},
     "deployment": {"model": given.write_click_model},
     "kafka": {"model": given.write_click_model},
-    **{name: {"model": given.write_tables} for name in ("gpu", "serving", "store")},
+    **{name: {"model": given.write_tables} for name in ("serving", "store")},
 }
 # These install, run the tests, or need other hosts. Triton's model.py has a test of its own.
 _NOT_RUN = "pip install", "make ", "GLOO_SOCKET_IFNAME=eth0", "# model.py"
@@ -43,8 +44,7 @@ class Reader:
     def __init__(self, held, request):
         self._held, self._fixture = held, request.getfixturevalue
         self._changes = {"host:": "", "sweep --": "sweep --seconds 0 --hash-size 1000 --"}
-        if not torch.cuda.is_available():
-            self._changes |= {'"8GiB", device="cuda:0"': '"8MiB"', ".cuda()": ""}
+        self._changes['"8GiB", device="cuda:0"'] = '"8MiB", device="cuda:0"'
 
     def _local(self, text):
         if "broker:9092" in text:
@@ -108,6 +108,9 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, request):
         write(name)
     with ExitStack() as held:
         reader = Reader(held, request)
+        if page.stem == "gpu" and fake_device.IS_NEEDED:
+            request.addfinalizer((device := ExitStack()).close)
+            device.enter_context(fake_device.installed())
         for language, text in _BLOCK.findall(page.read_text()):
             print(text, file=sys.stderr)
             getattr(reader, language)(text)

@@ -160,6 +160,7 @@ def test_a_step_over_26_cached_tables_is_lean_at_any_batch(store, fake, kind, ma
     assert (store["t25"].lookup(np.arange(ROWS)) != before).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_device", [True, False])
 def test_look_ahead_fetches_and_writes_back_on_its_own_thread_and_stream(path, fake, on_device):
     keys = torch.randperm(1600, generator=torch.manual_seed(0)).view(-1, 2 * 20, 2)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from embertier.api import reads
 from embertier.api.indexes import Answer, Columns, IndexStats
 from embertier.api.keys import Keys, MaybeDevice
 from embertier.distributed.calls import Calls
@@ -82,7 +83,7 @@ class ShardedIndexes:
         for named in self._calls.gather(list(map(keys.shown, missing))):  # so that all ranks raise
             if named:
                 raise NotFoundError(f"table {table!r} has no key {named[0]!r}")
-        return self.search(table, replace(request, vectors=np.asarray(fetched.rows)), device)
+        return self.search(table, replace(request, vectors=reads.like(None, fetched.rows)), device)
 
     def search(self, table: str, request: Request, device: MaybeDevice) -> Answer:
         shards, attributes = self._shards(table), self._shard.local.indexes.attributes(table)

@@ -60,11 +60,12 @@ class ShardedRows:
         for i, (name, (_, inverse)) in enumerate(routes.items()):
             places = np.argsort(np.concatenate(shares[name]))[inverse]
             found = np.concatenate([reply[i][1] for reply in replies.messages])[places]
+            rows: Values
             if replies.rows is None:
                 rows = np.concatenate([reply[i][0] for reply in replies.messages])[places]
             else:
-                rows = wire.decode(on_device[i], "float32", dims[i])
-                rows = rows[send(rows.device, places)[0]]
+                distinct = wire.decode(on_device[i], "float32", dims[i])
+                rows = distinct[send(distinct.device, places)[0]]
             results[name] = Fetched(rows, np.where(found, 0, ABSENT))
         return results
 

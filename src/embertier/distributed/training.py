@@ -61,6 +61,7 @@ class ShardedTraining:
         for batch in batches:
             by_table = defaultdict[str, list[Array]](lambda: [np.empty(0, np.int64)])
             for table, _, ids in batch:
+                assert not callable(ids)  # as no table has a device
                 by_table[table].append(ids)
             for group in groups:
                 parts = [np.concatenate(by_table[name]) for name, _ in group.tables]

@@ -128,7 +128,7 @@ def coming_features(keys: Tensor, offsets: Any, features: int) -> list[Callable[
     def pieces() -> Sequence[Tensor]:
         flat = flat_on_device(keys).contiguous()
         if offsets is None:
-            return flat.view(features, -1).unbind()
+            return list(flat.view(features, -1))
         cuts = torch.as_tensor(offsets[:: max((len(offsets) - 1) // features, 1)]).tolist()
         return [flat[start:stop] for start, stop in pairwise(cuts)]
 

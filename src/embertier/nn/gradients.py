@@ -66,7 +66,7 @@ class Gradient(torch.Tensor):
     ) -> Any:
         name, kwargs = func.__name__.removeprefix("_foreach_"), kwargs or {}
         subject = args[0] if args else None
-        subjects = subject if isinstance(subject, list | tuple) else [subject]
+        subjects: Any = subject if isinstance(subject, list | tuple) else [subject]
         with torch._C.DisableTorchFunctionSubclass():
             if name == "detach" or func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
                 return subject

@@ -84,7 +84,7 @@ class Layer(torch.nn.Module):
 
     def _staying(self, keys: Any, offsets: Any, weights: Any, features: int) -> DeviceBags | None:
         device = self._pools_on(keys)
-        return device and device_bags.staying(device, keys, offsets, weights, features)
+        return device_bags.staying(device, keys, offsets, weights, features) if device else None
 
     def _pool_on_device(
         self, bags: Bags | DeviceBags, features: int, chosen: list[int], padding: int | None = None

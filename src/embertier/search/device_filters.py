@@ -69,7 +69,8 @@ class _OnDevice(Evaluation):
         bits = self._all(False)
         if len(lows):
             values = copy.values if cells.lists else copy.values[: self._size]
-            kernels.sweep(values, copy.owners, *send(bits.device, lows, highs), bits)
+            least, most = send(bits.device, lows, highs)
+            kernels.sweep(values, copy.owners, least, most, bits)
         return bits
 
     def _compared(self, left: Cells, sign: str, right: Cells) -> Any:

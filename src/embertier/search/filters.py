@@ -145,7 +145,7 @@ class Evaluation:
         bits: Array | None = None
         for group in self._comparable(test, cells, groups):
             passing = self._passing(cells, sign, group)
-            bits = passing if bits is None else operator.ior(bits, passing)
+            bits = passing if bits is None else bits | passing
         has_null = any(group.kind == NOTHING for _, group in groups)
         if (negated and has_null) or bits is None:
             return self._known(cells) & -(negated and not has_null)

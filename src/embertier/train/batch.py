@@ -83,7 +83,7 @@ class Batch:
             self.found, self.claimed = np.not_equal(fetched.sources, ABSENT), fetched.claimed
             for places, addresses in self._grow():
                 new = columns[0].decode(addresses)
-                fetched.rows[cache.put(places)] = cache.put(new)  # type: ignore[assignment, index]
+                fetched.rows[cache.put(places)] = cache.put(new)  # type: ignore[assignment]
         return fetched.rows
 
     def in_place(self, work: Callable[[Array, Array, bool], T]) -> T:

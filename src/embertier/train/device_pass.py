@@ -44,11 +44,11 @@ class _Unsummed(RowGradients):
         return keys[span], sums[span, : self.dim].contiguous()
 
     @cached_property
-    def keys(self) -> Tensor:  # type: ignore[override]
+    def keys(self) -> Tensor:
         return self._ours[0]
 
     @cached_property
-    def _values(self) -> Tensor:  # type: ignore[override]
+    def _values(self) -> Tensor:
         return self._ours[1]
 
 

@@ -153,7 +153,7 @@ class _OnCpu(Work):
 class _OnGpu(Work):
     """For tables that are not all cached on the bags' device, or whose keys the host must see."""
 
-    def _bags(self) -> tuple[Any, ...]:
+    def _bags(self) -> tuple[Any, Any, Any, bool]:
         weights = None if self.weights is None else self.weights.detach()
         return self.put(self.inverse), self.put(self.offsets), weights, self.group.mean
 
