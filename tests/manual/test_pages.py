@@ -9,15 +9,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from benchmarks import services
 from benchmarks.launching import on_ranks
 from embertier import plan
 from embertier.cli.main import app
-from tests.distributed.test_commands import result_of, serving
 from tests import fake_device
+from tests.distributed.test_commands import result_of, serving
 from tests.manual import given
 from tests.processes import ROOT
 
