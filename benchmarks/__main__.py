@@ -11,6 +11,7 @@ from benchmarks import (
     dlrm,
     freezes,
     memory,
+    modules,
     planning,
     ram,
     ranks,
@@ -26,7 +27,7 @@ _CASES = [ram.float32, ram.int8, disk.page_cache, disk.partly_cached, disk.cold,
 _CASES += [ram.threads, ram.small_calls, ram.many_tables, memory.memory, memory.training_memory]
 _CASES += [training.bag_step, dlrm.dlrm_step, dlrm.multi_hot, dlrm.dlrm_tiered]
 _CASES += [dlrm.click_log, search.search, starting.first_use]
-_CASES += [serving.http_lookups, serving.updates, freezes.worst_waits]
+_CASES += [serving.http_lookups, serving.updates, modules.own_module, freezes.worst_waits]
 _CASES += [ranks.sharded_step, ranks.sharded_bytes, ranks.sharded_search, ranks.trainer_modes]
 _CASES += [planning.predicted_hits, planning.predicted_memory, planning.step_times]
 _CASES += [planning.profiling]

@@ -44,7 +44,7 @@ def _fixed_bytes(port):
     uvloop.run(server.serve([socket.create_server(("127.0.0.1", int(port)))]))
 
 
-def _client(address, dim=DIM):
+def client_at(address, dim=DIM):
     from tritonclient import http
 
     client = http.InferenceServerClient(address)
@@ -69,7 +69,7 @@ def _client(address, dim=DIM):
 
 
 def lookups_at(address, dim=DIM):
-    return _client(address, dim)[0]
+    return client_at(address, dim)[0]
 
 
 def _batches(count, seed=0):
@@ -176,7 +176,7 @@ def _phases(folder, name, indexed, watch):
             rates.append(rate)
             return result, times
 
-        result = watch(*_client(ours.http), update)
+        result = watch(*client_at(ours.http), update)
         assert np.mean(rates) > 0.95 * _RATE, rates
         return result
 

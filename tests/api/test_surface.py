@@ -12,6 +12,7 @@ from embertier.api import index
 from embertier.cli.main import app
 
 _MODULES = "", ".nn", ".optim", ".models", ".distributed", ".stream", ".compat.hps", ".plan"
+_MODULES += (".lightning",)
 
 
 def _signature(function):

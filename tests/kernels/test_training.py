@@ -11,7 +11,6 @@ from embertier.kernels.cpu import optimize
 from tests.expected import EDGE_KEYS, assert_same_bits, rows_for
 
 KEYS = np.array([*EDGE_KEYS, *range(5, 40)])
-NUMBERS = np.array([0.3, 1e-6, 0.1, 0.01], np.float32)
 
 
 def on_cpu(dtype, job, stored, gradients):
@@ -42,7 +41,7 @@ def on_gpu(dtype, job, stored, gradients):
 
 
 @pytest.mark.parametrize("run", [on_cpu, pytest.param(on_gpu, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("rule", range(4), ids=layout.RULES)
+@pytest.mark.parametrize("rule", range(5), ids=["sgd", "adagrad", "rowwise", "adam", "adamw"])
 @pytest.mark.parametrize(("dtype", "dim"), [(0, 1), (0, 70), (1, 35), (2, 16), (2, 3)])
 def test_a_step_equals_the_reference(run, rule, dtype, dim):
     scales = np.float32(10.0) ** -(np.arange(len(KEYS), dtype=np.float32)[:, None] % 9)
@@ -53,14 +52,15 @@ def test_a_step_equals_the_reference(run, rule, dtype, dim):
         np.zeros((len(KEYS), state_bytes // 4), "f4"),
     )
     stored = np.pad(stored, ((0, 0), (0, state_bytes + 8)))
-    for salt in (-(2**63), 5, 2**40):
+    for salt, decay in ((-(2**63), 0), (5, 0.9), (2**40, 0.9)):
+        numbers = np.float32([0.3, 1e-6, 0.1, 0.01, decay or rule == layout.ADAMW])
         job, gradients = np.zeros((), optimize.JOB), rows_for(KEYS, dim, salt % 7 + 1) * scales
         job["count"], job["dim"], job["width"], job["rule"] = len(KEYS), dim, stored.shape[1], rule
         job["state"], job["seen"] = row_bytes, row_bytes + state_bytes
         job["now"], job["salt"] = abs(salt + 1), salt
-        job["rate"], job["eps"], job["first"], job["second"] = NUMBERS
+        job["rate"], job["eps"], job["first"], job["second"], job["decay"] = numbers
         stored = run(dtype, job, stored, gradients)
-        rows = reference.step(rule, rows, state, gradients, NUMBERS)
+        rows = reference.step(rule, rows, state, gradients, numbers)
         rows = reference.round_randomly(dtype, rows, KEYS, salt)
         assert_same_bits(reference.decode(dtype, dim, stored), rows)
         assert_same_bits(stored[:, row_bytes:-8].copy().view(np.float32), state)

@@ -12,12 +12,16 @@ class Run:
     def __init__(self, store, seed=0, **options):
         torch.manual_seed(seed)
         table = store.create_table("t", 8, "bfloat16", exist_ok=True)
-        self.store, layer = store, nn.Embedding(table, **options)
-        self.model = torch.nn.Sequential(layer, torch.nn.Dropout(), torch.nn.Linear(8, 1))
+        self.store, self.model = store, self.model_on(table, **options)
         dense = torch.optim.Adam(self.model.parameters(), 0.1)
         self.both = optim.Combined(optim.Adam(self.model, 0.1), dense)
         self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.both, [2, 5])
         self.parts = store, self.model, self.both, self.scheduler, torch.default_generator
+
+    @staticmethod
+    def model_on(table, **options):
+        layer = nn.Embedding(table, **options)
+        return torch.nn.Sequential(layer, torch.nn.Dropout(), torch.nn.Linear(8, 1))
 
     def train(self, steps):
         for _ in range(steps):
@@ -134,3 +138,59 @@ def test_state_can_arrive_later_and_stay_out_of_readers_and_snapshots(path, tmp_
         assert bits(store) == trained
         store.restore("imported")
         assert bits(store) == imported
+
+
+@pytest.mark.filterwarnings("error")
+def test_rows_that_change_outside_training_do_not_stop_a_load(empty):
+    (run := Run(empty)).train(1)
+    nn.save(*run.parts)
+    fill(empty, "t", [1000], dtype="bfloat16").delete(empty["t"].sample(1))
+    empty.commit()
+    before = bits(empty)
+    nn.load(*(again := Run(empty, seed=1)).parts)
+    assert again.train(0) == (before, run.train(0)[1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_models_have_names_and_none_replaces_another_in_silence(empty):
+    models = {name: torch.nn.Linear(2, 2) for name in ("tower", "ranker", None)}
+    for name, model in [*models.items()] * 2:
+        nn.save(empty, model, name=name)
+    for name, model in models.items():
+        nn.load(empty, other := torch.nn.Linear(2, 2), name=name)
+        assert torch.equal(other.weight, model.weight)
+        nn.save(empty, other, name=name)
+    with pytest.warns(UserWarning, match="give each a name="):
+        nn.save(empty, models["tower"])
+    with pytest.raises(KeyError, match="it has name='tower', name='ranker', name=None"):
+        nn.load(empty, models["tower"], name="other")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_refresh_moves_rows_and_weights_together_or_not_at_all(empty):
+    def answer(model):
+        return model.eval()(torch.arange(60)).tolist()
+
+    def step(**options):
+        run.model.train()
+        run.train(1)
+        return nn.save(empty, run.model, **options)
+
+    run = Run(empty)
+    step(name="m")
+    reader = et.open(empty.path, readonly=True)
+    nn.load(reader, served := Run.model_on(reader["t"]), name="m")
+    assert (step(name="m"), answer(run.model)) == (nn.refresh(reader, served), answer(served))
+    fill(empty, "t", [55], dtype="bfloat16")
+    assert (empty.commit(), answer(run.model)) == (nn.refresh(reader, served), answer(served))
+    kept = reader.version, answer(served)
+    step(name="other")  # the rows are trained on, but this model is not saved
+    assert (nn.refresh(reader, served), answer(served)) == kept
+    with pytest.warns(UserWarning, match="not this model's"):
+        nn.save(empty, run.model[:1], name="m")
+    with pytest.raises(et.Error, match="another model"):
+        nn.refresh(reader, served)
+    assert (reader.version, answer(served)) == kept
+    reader.refresh()
+    with pytest.warns(UserWarning, match=r"without this model.*nn\.refresh"):
+        answer(served)

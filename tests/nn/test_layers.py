@@ -179,7 +179,7 @@ def test_a_collection_gives_the_same_in_every_form(empty):
             lambda t: nn.Embedding(et.open(et.Store(t._backend).path, readonly=True)["t"])([1]),
             "call eval",
         ),
-        (lambda t: copy.deepcopy(nn.Embedding(t)), "cannot be"),
+        (lambda t: copy.deepcopy(nn.Embedding(t)), "would share table"),
     ],
 )
 def test_a_mistake_is_explained_and_changes_nothing(empty, call, message):

@@ -202,3 +202,19 @@ def test_a_key_that_was_deleted_or_replaced_has_fresh_state(empty):
 def test_a_mistake_is_explained(empty, make, message):
     with pytest.raises(et.Error, match=message):
         make(nn.Embedding(empty.create_table("t", 2)))
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RowwiseAdagrad", "Adam", "AdamW"])
+@pytest.mark.parametrize("length", [1, 6])
+def test_only_rows_with_a_gradient_decay_and_as_in_torch(empty, name, length):
+    """A row of one value has the same rule in both Adagrads."""
+    dim, keys = 1 if name == "RowwiseAdagrad" else 19, torch.arange(12).view(-1, length) % 7
+    layer, bag = nn.EmbeddingBag(fill(empty, "t", range(9), dim)), torch_bag(7, dim, mode="sum")
+    options = {"lr": 0.1, "weight_decay": 0.3}
+    theirs = getattr(torch.optim, name.removeprefix("Rowwise"))(bag.parameters(), **options)
+    ours = getattr(optim, name)(layer, **options)
+    for _ in range(4):
+        train(layer, ours, keys)
+        train(bag, theirs, keys)
+    assert np.allclose(layer.table.lookup(range(7)), bag.weight.detach(), rtol=0, atol=2e-5)
+    assert np.array_equal(layer.table.lookup([7, 8]), rows_for([7, 8], dim))

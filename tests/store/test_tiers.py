@@ -75,7 +75,7 @@ def test_all_lookups_of_a_cache_agree(opened):
 @pytest.mark.parametrize("opened", CACHES, indirect=True)
 def test_a_prepared_step_changes_nothing_until_it_runs(opened):
     store, cache, column = opened
-    descent = DIM, column.width, layout.SGD, 0, 0, 0, 0, 0.5, 0, 0, 0
+    descent = DIM, column.width, layout.SGD, 0, 0, 0, 0, 0.5, 0, 0, 0, 0
     gradients = RowGradients(ASKED, np.ones_like(ROWS))
     step = cache.prepare_step([RowUpdate(column, gradients, descent)])
     assert_reads(*opened, ROWS)

@@ -17,6 +17,7 @@ from embertier.api.records import Records
 from embertier.api.status import Status
 from embertier.api.values import Files, Meta
 from embertier.kernels.layout import Array
+from embertier.store.files.manifest import Version
 from embertier.store.tiers.column import FeedBatch, TableInfo, TableStats
 from embertier.store.tiers.tier import Fetched, Values
 from embertier.train.stepping import Update
@@ -26,6 +27,7 @@ from embertier.train.vocabulary import Hashing, Vocabulary
 if TYPE_CHECKING:
     import torch
 
+    from embertier.search.attributes import Attributes
     from embertier.search.searching import Request
     from embertier.train.device_pass import DeviceGroup, DevicePass
     from embertier.train.passes import Call, Pass
@@ -54,6 +56,9 @@ class Rows(Protocol):
     def delete(self, table: str, keys: Array) -> None: ...
 
     def count(self, table: str) -> int: ...
+    def keys(self, table: str, shares: Array | None) -> Array:
+        """All, in the order of their hashes; or those that lie so far along, from 0 to below 1."""
+
     def prefetch(self, table: str, keys: Array) -> Future[None]: ...
 
     # These give this rank's share, and need no other.
@@ -66,6 +71,9 @@ class Indexes(Protocol):
 
     def metric(self, table: str) -> str:
         """Empty if the table has no index. This loads nothing, and needs no other rank."""
+
+    def attributes(self, table: str) -> "Attributes":
+        """Those of all keys. This too loads nothing, and needs no other rank."""
 
     def land_within(self, frame: Frame) -> None:
         """Have each rebuild take effect inside this frame. This needs no other rank."""
@@ -143,6 +151,9 @@ class Backend(Protocol):
     def verify(self) -> None: ...
     def warm(self) -> None: ...
     def stats(self) -> dict[str, TableStats]: ...
+
+    def refresh_if(self, accept: Callable[[Version], bool]) -> bool:
+        """Of a reader: show the newest version if `accept` says so. It may be asked again."""
 
     def has_pending(self) -> bool:
         """Whether a commit would save anything, on any rank."""

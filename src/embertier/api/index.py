@@ -94,6 +94,23 @@ class Index:
             given = requests.as_attributes(attributes, self.table.key_type)
         self._indexes.set_attributes(self.table.name, given)
 
+    def attributes(self, keys: Any = None) -> Any:
+        """An Arrow table of `key` and all attributes, with nulls where none was set.
+
+        It has a row for each of some keys, or else for each of the table's.
+        """
+        table, _ = self.table, self.metric  # which raises if the index is gone
+        with self._backend.checking():
+            given = as_keys(table.keys() if keys is None else keys, table.key_type)
+        ids, known = given.flat, self._indexes.attributes(table.name)
+        if table.key_type == "str":
+            texts = table.ids(given.flat)  # on ranks, all must ask
+            ids = pa.array(
+                map(given.shown, range(len(ids))) if given.strings else texts, pa.string()
+            )
+        columns = zip(known.types, known.take(given.flat, list(known.types)), strict=True)
+        return pa.table({KEY: ids, **dict(columns)})
+
     def calibrate(self, queries: Any, k: int = 1000) -> None:
         """Make `recall` hold for queries like these. A few hundred are enough.
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from embertier.kernels.cpu.jit import is_compiling
 from embertier.store import ids, tables
 from embertier.store.engine import Engine
 from embertier.store.files.folder import Action
-from embertier.store.files.manifest import IDS, ROWS
+from embertier.store.files.manifest import IDS, ROWS, Version
 from embertier.store.options import Opening, Options
 from embertier.store.tiers.column import TableInfo, TableStats
 from embertier.store.upkeep import history
@@ -83,6 +83,11 @@ class LocalBackend:
         version = self._engine.refresh()
         self.indexes.tidy()
         return version
+
+    def refresh_if(self, accept: Callable[[Version], bool]) -> bool:
+        moved = self._engine.refresh_if(accept)
+        self.indexes.tidy()
+        return moved
 
     def set_tag(self, name: str, keep: bool, agree: Action | None = None) -> None:
         self._engine.set_tag(name, keep, agree)

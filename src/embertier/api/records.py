@@ -9,6 +9,7 @@ from embertier.api.indexes import LocalIndexes
 from embertier.errors import BadValueError
 from embertier.kernels.cpu.hashing import Distinct
 from embertier.kernels.layout import RECORD_HEAD, Array
+from embertier.store import ids
 from embertier.store.engine import Engine
 from embertier.store.files.manifest import IDS, ROWS
 from embertier.store.files.segment import keys_in, row_addresses, stamps_in
@@ -63,6 +64,11 @@ class Records:
         """Change the files of an index's attributes."""
         with self._engine.writing():
             self._indexes.live(table).attach(files)
+
+    def ids(self, table: str, keys: Array) -> list[str | None]:
+        """Those that this process's own folder has."""
+        with (catalog := self._engine.catalog).reading.shared():
+            return ids.recall(catalog.ram, self._column(table, IDS), keys)
 
     def rounded(self, table: str, rows: Array) -> Array:
         """Float32 rows as a table would give them back."""

@@ -69,6 +69,9 @@ class LocalRows:
     def count(self, table: str) -> int:
         return self._catalog.table(table).rows.count
 
+    def keys(self, table: str, shares: Array | None) -> Array:
+        return tables.keys_of(self._engine, table, shares)
+
     def prefetch(self, table: str, keys: Array) -> Future[None]:
         return self._engine.warmer.prefetch([(self._catalog.table(table).rows, keys)])
 

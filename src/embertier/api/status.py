@@ -22,7 +22,7 @@ class Status:
         self.redis = engine.redis.link if engine.redis else None
         self.check_open = engine.catalog.check_usable
         self.check_writable = engine.folder.check_writable
-        self.is_behind = engine.is_behind
+        self.is_behind, self.newest = engine.is_behind, engine.newest
         self.tagged, self.read = engine.folder.tagged, engine.folder.read
         # While this is held, the version stays, and no file of it or of a tag is removed.
         self.unchanging = engine.catalog.writing

@@ -7,7 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from embertier.api import reads, values
+from embertier.api import opened, reads, values
 from embertier.api.backend import Backend
 from embertier.api.local import NO_PICKLE, LocalBackend
 from embertier.api.table import Table
@@ -17,6 +17,8 @@ from embertier.store.tiers.column import TableInfo
 
 if TYPE_CHECKING:
     from embertier.api.index import Index
+
+_BUDGETS = "ram_bytes", "gpu_bytes"
 
 _log = logging.getLogger("embertier")
 
@@ -32,6 +34,7 @@ def open(  # noqa: A001
     threads: int | None = None,
     readonly: bool = False,
     at: str | None = None,
+    reuse: bool = False,
 ) -> "Store":
     """Open the store in a folder, and create it if need be.
 
@@ -40,7 +43,8 @@ def open(  # noqa: A001
     table names to tiers, and `remote` is the URL of a Redis to cache rows in.
 
     One process may write, beside any number with `readonly=True`; a reader
-    with `at` shows that tag's version.
+    with `at` shows that tag's version. With `reuse`, a writer that this process has open already
+    is returned as it is, with its budgets and pending writes, as a notebook's cell may want.
 
         with embertier.open("model", ram="2GiB") as store:
             rows = store["item"].lookup(keys)
@@ -50,7 +54,18 @@ def open(  # noqa: A001
         if not readonly:
             raise BadValueError("at= needs readonly=True; to write on from a tag, use restore()")
     options = Options(ram, gpu, device, remote, placement, threads)
-    return Store(LocalBackend(Opening(values.as_path(path), readonly, at), options))
+    folder = values.as_path(path)
+    if reuse and not readonly and (writer := _writer_of(folder)):
+        if any(getattr(options, n) != getattr(writer.status.options, n) for n in _BUDGETS):
+            _log.warning("%s keeps the budgets that it was opened with, until close()", folder)
+        return Store(writer)
+    opened.note(backend := LocalBackend(Opening(folder, readonly, at), options))
+    return Store(backend)
+
+
+def _writer_of(folder: Path) -> Backend | None:
+    writers = (b for b in opened.newest_first() if b.status.is_writable and not b.is_sharded)
+    return next((b for b in writers if b.status.path.resolve() == folder.resolve()), None)
 
 
 class Store:

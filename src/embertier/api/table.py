@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
+
 from embertier.api import reads
 from embertier.api.backend import Backend
-from embertier.api.keys import as_keys
+from embertier.api.keys import MAX_KEYS, as_keys
 from embertier.api.values import as_floats, check_out, is_mean
 from embertier.errors import BadValueError
 from embertier.kernels.layout import ABSENT, Array
@@ -150,6 +152,39 @@ class Table:
         It shows the table as it was at this call, pending writes included, and evicts nothing.
         """
         return self._rows.scan(self._name)
+
+    def keys(self) -> Array:
+        """Every key once, as int64, in no useful order. Like `scan`, it evicts nothing."""
+        with self._backend.checking():
+            return self._rows.keys(self._info.name, None)
+
+    def sample(self, n: int, seed: int = 0) -> Array:
+        """So many of its keys, each drawn evenly from all. It reads the whole table once.
+
+        The result depends only on the seed and on which keys there are.
+
+            negatives = table.sample(4096, seed=step)
+        """
+        with self._backend.checking():
+            random = np.random.default_rng(whole_number(seed, "seed", 0, 2**64 - 1))
+            shares = random.random(whole_number(n, "n", 0, MAX_KEYS))
+            return self._rows.keys(self._info.name, shares)
+
+    def to_arrow(self) -> Any:
+        """`scan` as a `RecordBatchReader` of `key` and `row`. A string table gives its strings."""
+        import pyarrow as pa
+
+        dim, has_strings = self.dim, self.key_type == "str"
+        kind = pa.string() if has_strings else pa.int64()
+        schema = pa.schema({"key": kind, "row": pa.list_(pa.float32(), dim)})
+
+        def converted(batch: tuple[Array, Array]) -> Any:
+            keys, rows = batch
+            ids = self._backend.records.ids(self._name, keys) if has_strings else keys.copy()
+            lists = pa.FixedSizeListArray.from_arrays(rows.ravel(), dim)
+            return pa.record_batch([pa.array(ids, kind), lists], schema=schema)
+
+        return pa.RecordBatchReader.from_batches(schema, map(converted, self.scan()))
 
     def changes(self, since: int) -> Iterator[tuple[Array, Array, Array]]:
         """Batches of (keys, rows, deleted): each key that a commit after version `since` wrote.

@@ -1,6 +1,7 @@
 """`serve`."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from embertier.serve.settings import Model, Settings
 
 _NETWORK, _LIMITS, _KAFKA, _HPS, _MISSES = "Network", "Limits", "Kafka", "HPS", "Misses"
-_USUAL_THRESHOLD = 0.9
+_MODULE, _USUAL_THRESHOLD = "Your own module", 0.9
 
 
 def _hps_models(
@@ -122,16 +123,30 @@ def serve(
     gpu: options.Gpu = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
+    module: Annotated[
+        str | None,
+        option(_MODULE, "A function from the store to a torch module.", metavar="PACKAGE:BUILD"),
+    ] = None,
+    no_batching: Annotated[
+        bool, named("--no-batching", _MODULE, "Give the module one request at a time.")
+    ] = False,
 ) -> None:
     """Serve lookups, search and trained models over HTTP and gRPC, as Triton's clients expect."""
     from embertier.serve import processes
     from embertier.serve.settings import Limits, Model, Settings
 
-    has_stray_flags = (model or at or plan) if hps_config else store_dir
+    has_stray_flags = (model or at or plan or module) if hps_config else store_dir
     if bool(path) == bool(hps_config) or has_stray_flags:
         raise BadValueError(
-            "give a STORE, with any --model, --at and --plan; or --hps-config, with any --store-dir"
+            "give a STORE, with any --model, --at, --plan and --module; or --hps-config, with any "
+            "--store-dir"
         )
+    if module is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+", module):
+        raise BadValueError(
+            f"--module takes a module and its function, as a.b:build, not {module!r}"
+        )
+    if no_batching and not module:
+        raise BadValueError("--no-batching goes with --module")
     if at and brokers:
         raise BadValueError("--at serves a tag, which updates from --kafka would never move")
     processes.log_to_stderr()
@@ -145,8 +160,10 @@ def serve(
     gpu_bytes = parse_budget(gpu, "gpu") if gpu else None
     skips, token = skip_misses or hit_rate_threshold is not None, _token(token_file)
     sharing = ranks.given({"shard_by": _attributes(shard_by or []), "timeout": timeout})
-    if ranks.is_launched() and (hps_config or skips or workers > 1):
-        raise BadValueError("--hps-config, --workers and skipped misses are not for several ranks")
+    if ranks.is_launched() and (hps_config or module or skips or workers > 1):
+        raise BadValueError(
+            "--hps-config, --module, --workers and skipped misses are not for several ranks"
+        )
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if ranks.is_launched() else 1
     if hps_config:
         models = _hps_models(hps_config, store_dir, ram_bytes, gpu_bytes, skips)
@@ -161,6 +178,7 @@ def serve(
         }
         source = {"hps_keys": hps_keys}
         models = [Model(name, str(path), opening, None, _USUAL_THRESHOLD, None, source)]
+        models[0].module, models[0].joins_requests = module, not no_batching
     for served in models:
         served.options["threads"] = threads or max(default_threads() // neighbours, 1)
         served.options["remote"] = remote or served.options.get("remote")

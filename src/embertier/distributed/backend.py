@@ -1,7 +1,7 @@
 """The backend of a sharded store: a local one on each rank, and the calls that join them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -18,6 +18,7 @@ from embertier.distributed.shard import LocalShard
 from embertier.distributed.shard_training import ShardTraining
 from embertier.distributed.training import ShardedTraining
 from embertier.errors import StateError
+from embertier.store.files.manifest import Version
 from embertier.store.system.signals import uninterrupted
 from embertier.store.tiers.column import TableInfo, TableStats
 
@@ -83,6 +84,13 @@ class ShardedBackend:
 
     def refresh(self) -> int:
         return int(self.all("refresh", self.copies_may_differ)[self.ranks.rank])
+
+    def refresh_if(self, accept: Callable[[Version], bool]) -> bool:
+        """Ranks agree on a version only by moving to it, so a refusal comes too late."""
+        self.refresh()
+        if not accept(self.status.version):
+            raise StateError("the newest commit has rows that were trained on after its checkpoint")
+        return True
 
     def set_tag(self, name: str, keep: bool) -> None:
         self.all("joint", "set_tag", name, keep)

@@ -8,7 +8,7 @@ from embertier.api.values import real_number
 from embertier.distributed.messages import Mail
 from embertier.distributed.store import ShardedStore
 from embertier.errors import BadValueError
-from embertier.nn.gradients import is_handle
+from embertier.nn.handles import is_handle
 from embertier.store.options import whole_number
 
 

@@ -35,6 +35,7 @@ class ShardedIndexes:
     ) -> None:
         self._shard, self._calls, self._rows, self._ranges = shard, calls, rows, ranges
         self.metric, self.land_within = shard.local.indexes.metric, shard.local.indexes.land_within
+        self.attributes = shard.local.indexes.attributes
 
     def _act(self, table: str, act: str, given: Columns | None, *options: Any) -> None:
         sink = pa.BufferOutputStream()

@@ -14,6 +14,7 @@ from embertier.distributed.calls import Calls
 from embertier.distributed.messages import Mail
 from embertier.distributed.shard import LocalShard
 from embertier.distributed.training import ShardedTraining
+from embertier.errors import BadValueError
 from embertier.kernels.gpu.transfer import send
 from embertier.kernels.layout import ABSENT, Array
 from embertier.store.tiers.column import FeedBatch
@@ -110,6 +111,25 @@ class ShardedRows:
     def count(self, table: str) -> int:
         counts = self._calls.tell("count", [table])
         return sum(counts[rank] for rank in self._shard.counted(table))
+
+    def keys(self, table: str, shares: Array | None) -> Array:
+        """Shards have ranges of hashes, in the order of their ranks."""
+        holders, counts = self._shard.counted(table), np.array(self._calls.tell("count", [table]))
+        counts[: holders.start], asked = 0, list[Any]([None] * self._layout.size)
+        if shares is None:
+            asked[holders.start :] = [[table, None]] * len(holders)
+            return np.concatenate(self._calls.ask("keys", Mail(asked)).given())
+        if (total := counts.sum()) == 0 and len(shares):
+            raise BadValueError(f"table {table!r} has no key to draw")
+        places, ends = np.minimum((shares * total).astype(np.int64), total - 1), counts.cumsum()
+        owners, keys = np.searchsorted(ends, places, "right"), np.empty(len(shares), np.int64)
+        for rank in holders:
+            inside = places[owners == rank] - (ends[rank] - counts[rank])
+            asked[rank] = [table, (inside + 0.5) / max(counts[rank], 1)]
+        for rank, reply in enumerate(self._calls.ask("keys", Mail(asked)).messages):
+            if reply is not None:
+                keys[owners == rank] = reply
+        return keys
 
     def prefetch(self, table: str, keys: Array) -> Future[None]:
         """It returns once the rows are loaded."""

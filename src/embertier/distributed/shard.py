@@ -65,6 +65,7 @@ class LocalShard:
             if self.ranks.device.type == "cuda"
             else for_each(self._find),
             "ids": for_each(lambda name, keys: store[name].ids(keys)),
+            "keys": for_each(local.rows.keys),
             "write": for_each(self._write),
             "prefetch": for_each(lambda name, keys: store[name].prefetch(keys).result()),
             "search": for_each(self._search),

@@ -21,8 +21,8 @@ def row_bytes(dtype: int, dim: int) -> int:
 
 
 # Optimizers, by the name of their field of state.
-RULES = ("sgd", "adagrad", "rowwise_adagrad", "adam")
-SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
+RULES = ("sgd", "adagrad", "rowwise_adagrad", "adam", "adam")
+SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM, ADAMW = range(5)
 LARGEST = (3.4028234663852886e38, 65504.0, 3.3895313892515355e38)  # of each float dtype
 MAX_GRADIENT = 2.0**56  # the squares of a row of larger ones could overflow
 # Stochastic rounding draws `noise(row's seed + j * NOISE_STEP)` for value j, in 32 bits.
@@ -30,7 +30,7 @@ NOISE_STEP, NOISE_MIX_A, NOISE_MIX_B = 0x61C88647, 0x21F0AAAD, 0x735A2D97
 
 
 def state_bytes(rule: int, dim: int) -> int:
-    return (0, 4 * dim, 4, 8 * dim)[rule]
+    return (0, 4 * dim, 4, 8 * dim, 8 * dim)[rule]
 
 
 # The RAM tier's index is an array of 64-byte buckets: four keys, then one word for each.

@@ -114,13 +114,17 @@ def round_randomly(dtype: int, rows: Array, keys: Array, salt: int) -> Array:
 
 
 def step(rule: int, rows: Array, state: Array, gradients: Array, numbers: Array) -> Array:
-    """New float32 rows. This changes float32 `state`; `numbers` are a job's last four."""
-    rate, eps, first, second = numbers
+    """New float32 rows. This changes float32 `state`; `numbers` are a job's last five."""
+    rate, eps, first, second, decay = numbers
+    if rule == layout.ADAMW:
+        rows = rows * decay
+    elif decay:
+        gradients = (gradients + decay * rows).clip(-layout.MAX_GRADIENT, layout.MAX_GRADIENT)
     dim, direction, squares = rows.shape[1], gradients, gradients * gradients
     if rule == layout.ADAGRAD:
         state += squares
         direction = gradients / (np.sqrt(state + first) + eps)
-    elif rule == layout.ADAM:
+    elif rule >= layout.ADAM:
         state[:, :dim] += (gradients - state[:, :dim]) * first
         state[:, dim:] += (squares - state[:, dim:]) * second
         direction = state[:, :dim] / (np.sqrt(state[:, dim:]) + eps)

@@ -12,7 +12,7 @@ from embertier import nn
 from embertier.distributed import ElasticAverage
 from embertier.distributed.messages import Mail
 from embertier.models.trainer import Batches, Report, Trainer
-from embertier.nn.gradients import is_handle
+from embertier.nn.handles import is_handle
 
 _ROUND_STEPS = 128  # after so many, asynchronous trainers meet to see whether to save
 

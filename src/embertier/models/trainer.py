@@ -17,7 +17,7 @@ from embertier.formats.names import CLICK_MODEL
 from embertier.models.click_model import ClickModel
 from embertier.models.saving import next_save
 from embertier.models.team import Team
-from embertier.nn.gradients import is_handle
+from embertier.nn.handles import is_handle
 
 BEST_TAG = "best"
 Batches = Iterator[Clicks]

@@ -11,6 +11,10 @@ from embertier.errors import BadValueError
 from embertier.train.bags import Bags
 
 
+def is_jagged(value: object) -> bool:
+    return hasattr(value, "variable_stride_per_key")
+
+
 def _parsed(keys: Any, key_type: str) -> tuple[Bags, tuple[int, ...]]:
     """Bags that still lack their offsets, and the keys' shape."""
     ids, shape, strings = as_keys(keys, key_type)

@@ -1,55 +1,24 @@
-"""Dense weights and optimizers in the same commit as the rows. Nothing is pickled."""
+"""Dense weights and optimizers in the same commit as the rows."""
 
-import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import warnings
+import weakref
+from collections.abc import Container, Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
-import numpy as np
-import safetensors.torch
 import torch
 from torch.nn import Module, parameter
 
 from embertier.api.store import Store
-from embertier.errors import BadTypeError, BadValueError, NotFoundError, StateError, check_format
-from embertier.formats.names import CHECKPOINT, WEIGHTS
+from embertier.errors import BadTypeError, BadValueError, StateError
+from embertier.nn import packing
 from embertier.nn.layers import STATE_KEY, Layer
-from embertier.store.files.manifest import Version
+from embertier.nn.pairing import Pairing, TrainedSince, check_state, steps_of
+from embertier.store.files.manifest import Blob, Version
 
-FORMAT = 1
-_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict, "counter": Counter}
-
-
-def _pack(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
-    """JSON in which every container names its type. Tensors go into `tensors`."""
-    if isinstance(value, torch.Tensor):
-        while name in tensors:
-            name += "'"
-        tensors[name] = value.detach().to("cpu", copy=True).contiguous()
-        return {"tensor": name}
-    if isinstance(value, Mapping):
-        items = [
-            [_pack(k, name, tensors), _pack(v, f"{name}.{k}", tensors)] for k, v in value.items()
-        ]
-        return {"counter" if isinstance(value, Counter) else "dict": items}
-    if isinstance(value, list | tuple):
-        parts = [_pack(part, f"{name}.{i}", tensors) for i, part in enumerate(value)]
-        return {"list" if isinstance(value, list) else "tuple": parts}
-    value = value.item() if isinstance(value, np.generic) else value
-    if not isinstance(value, int | float | str | None):
-        raise BadTypeError(f"{name} is a {type(value).__name__}, which only a pickle could hold")
-    return value
-
-
-def _unpack(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind == "tensor":
-        return tensors[content]
-    if kind in ("list", "tuple"):
-        return _CONTAINERS[kind](_unpack(part, tensors) for part in content)
-    return _CONTAINERS[kind]({_unpack(k, tensors): _unpack(v, tensors) for k, v in content})
+LIGHTNING = "lightning"  # the field that has the rest of a Lightning checkpoint
+# For each model, the checkpoints that it has saved or loaded, with their names; the last one last.
+_known = weakref.WeakKeyDictionary[Any, dict[Blob, str | None]]()
 
 
 def _plain(model: Module) -> Module:
@@ -75,15 +44,28 @@ def _state_of(other: Any) -> Any:
     return other.state_dict()
 
 
-def _files(weights: Mapping[str, Any], optimizers: Sequence[Any]) -> dict[str, bytes]:
-    tensors: dict[str, torch.Tensor] = {}
-    tree = {
-        "format": FORMAT,
-        "model": _pack(weights, "model", tensors),
-        "kinds": list(map(_kind, optimizers)),
-        "others": _pack(list(map(_state_of, optimizers)), "others", tensors),
-    }
-    return {CHECKPOINT: json.dumps(tree).encode(), WEIGHTS: safetensors.torch.save(tensors)}
+def _layers(model: Module) -> Iterator[tuple[str, Layer]]:
+    """Each with the name of its state."""
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, Layer):
+            yield f"{name}.{STATE_KEY}".lstrip("."), layer
+
+
+def _history(model: Module) -> dict[Blob, str | None]:
+    """A model is the same inside DDP."""
+    is_wrapped = isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    return _known.setdefault(model.module if is_wrapped else model, {})
+
+
+def _remember(model: Module, version: Version, name: str | None) -> None:
+    history, blob = _history(model), version.files[packing.file_names(name)[0]]
+    history.pop(blob, None)
+    history[blob] = name
+
+
+def last_names(model: Module) -> list[str | None]:
+    """The name under which a model was last saved or loaded, if it was."""
+    return list(_history(_plain(model)).values())[-1:]
 
 
 def save(
@@ -92,67 +74,160 @@ def save(
     *optimizers: Any,
     tag: str | None = None,
     meta: Mapping[str, Any] | None = None,
+    name: str | None = None,
 ) -> int:
     """Commit the rows, the dense weights and the optimizers together, and return the version.
 
     `optimizers` may also be schedulers, `torch.Generator`s, or anything else with a `state_dict`.
-    `meta`, such as the position in the data, becomes `store.meta`.
+    `meta`, such as the position in the data, becomes `store.meta`. Give each of several models a
+    `name`. It warns before it replaces a checkpoint that this model has not saved or loaded.
 
         nn.save(store, model, sparse, dense, meta={"step": step}, tag="best")
     """
+    model = _plain(model)
     with store._backend.writing():
-        return store.commit(meta, files=_files(_plain(model).state_dict(), optimizers), tag=tag)
+        fields = {
+            "model": model.state_dict(),
+            "kinds": list(map(_kind, optimizers)),
+            "others": list(map(_state_of, optimizers)),
+        }
+        version = store.commit(meta, files=files_of(store, name, fields, _history(model)), tag=tag)
+        _remember(model, store._backend.status.version, name)
+        return version
+
+
+def files_of(
+    store: Store, name: str | None, fields: dict[str, Any], known: Container[Blob]
+) -> dict[str, bytes]:
+    """Inside `writing`, for the next commit. `known` has the checkpoints of this very model."""
+    status = store._backend.status
+    if (
+        replaced := status.version.files.get(packing.file_names(name)[0])
+    ) and replaced not in known:
+        old = packing.unpacked(status, status.version, name)
+        # Lightning does not say whose weights it saves, but a tag keeps each of its checkpoints.
+        if LIGHTNING not in old | fields or set(old["model"]) != set(fields["model"]):
+            warnings.warn(
+                f"this replaces a checkpoint in {store.path} that is not this model's; to keep "
+                "both, give each a name=, or to go on from that one, call nn.load() first",
+                stacklevel=3,
+            )
+    steps = {table: steps_of(status.state(table)) for table in status.names}
+    return packing.packed(name, {**fields, "steps": steps})
+
+
+def _dense_weights(
+    store: Store, version: Version, saved: dict[str, Any], model: Module, strict: bool
+) -> dict[str, Any]:
+    """Those of a checkpoint, if it fits the model and the rows of that version."""
+    weights: dict[str, Any] = saved["model"]
+    _check_shapes(weights, model.state_dict())
+    for key, layer in _layers(model):
+        state = weights.pop(key)
+        if strict:
+            check_state(layer._links, state, {store._backend: version}, saved.get("steps", {}))
+    return weights
+
+
+def _loaded(store: Store, model: Module, name: str | None, strict: bool) -> None:
+    backend, file = store._backend, packing.file_names(name)[0]
+    _remember(model, backend.status.version, name)
+    for _, layer in _layers(model):
+        may_part = strict and not backend.status.is_writable
+        layer._pairing = Pairing(layer._links, backend, file) if may_part else None
 
 
 def load(
-    store: Store, model: Module, *optimizers: Any, tag: str | None = None, strict: bool = True
+    store: Store,
+    model: Module,
+    *optimizers: Any,
+    tag: str | None = None,
+    strict: bool = True,
+    name: str | None = None,
 ) -> dict[str, Any]:
     """Bring back what `save` committed last, or under a tag, and return its `meta`.
 
     Writes that are not committed are dropped. Give the optimizers in the order that they were
-    saved in; those at the end may be left out. Without `strict`, the dense weights are loaded even
-    if the rows were changed and committed after them.
+    saved in; those at the end may be left out. Rows that were written or deleted after the
+    checkpoint stay so. Without `strict`, it is loaded even if the rows were trained on after it.
     """
     status, model = store._backend.status, _plain(model)
     with status.unchanging:
         status.check_open()
         version = status.version if tag is None else status.tagged(tag)
-        weights, kinds, states = _read(store, version)
-    if kinds[: len(optimizers)] != (given := list(map(_kind, optimizers))):
-        saved = kinds or "no optimizer, as after `compress`"
-        raise BadValueError(f"the checkpoint has the state of {saved}, and not of {given}")
-    _check_shapes(weights, model.state_dict())
-    for name, layer in model.named_modules(remove_duplicate=False):
-        if isinstance(layer, Layer):
-            key = f"{name}.{STATE_KEY}".lstrip(".")
-            if strict:
-                layer._check_state(weights[key], {store._backend: version})
-            del weights[key]
+        saved = packing.unpacked(status, version, name)
+    if saved["kinds"][: len(optimizers)] != (given := list(map(_kind, optimizers))):
+        kinds = saved["kinds"] or "no optimizer, as after `compress`"
+        raise BadValueError(f"the checkpoint has the state of {kinds}, and not of {given}")
+    weights = _dense_weights(store, version, saved, model, strict)
+    go_back(store, version, tag)
+    model.load_state_dict(weights, strict=False)
+    for other, state in zip(optimizers, saved["others"], strict=False):
+        (other.set_state if isinstance(other, torch.Generator) else other.load_state_dict)(state)
+    _loaded(store, model, name, strict)
+    return store.meta
+
+
+def go_back(store: Store, version: Version, tag: str | None) -> None:
+    """To the last commit, or to the version of a tag."""
     moves = version.number != store.version
-    if moves and not status.is_writable:
+    if moves and not store._backend.status.is_writable:
         raise StateError(f"a reader cannot move to the tag {tag!r}; open the store with at={tag!r}")
     store.rollback()
     if tag is not None and moves:
         store.restore(tag)
-    model.load_state_dict(weights, strict=False)
-    for other, state in zip(optimizers, states, strict=False):
-        (other.set_state if isinstance(other, torch.Generator) else other.load_state_dict)(state)
-    return store.meta
+
+
+def refresh(reader: Store, model: Module, *, name: str | None = None, strict: bool = True) -> int:
+    """Move a reader and a model's dense weights to the newest checkpoint, and return the version.
+
+    Both stay as they are if this raises, or if the newest commit has rows that were trained on
+    after its checkpoint. No thread may run the model meanwhile. `name` is by default the one that
+    the model was loaded with, and `strict` is as in `load`.
+    """
+    backend, model, before = reader._backend, _plain(model), dict[str, Any]()
+    if backend.status.is_writable:
+        raise StateError("nn.refresh is for a store opened with readonly=True; use nn.load()")
+    name = next(iter(last_names(model)), None) if name is None else name
+    file, loaded = packing.file_names(name)[0], next(reversed(_history(model)), None)
+    pairings = [layer._pairing for _, layer in _layers(model)]
+
+    def accept(version: Version) -> bool:
+        is_new = version.files.get(file) != loaded or not loaded
+        try:
+            if is_new:
+                saved = packing.unpacked(backend.status, version, name)
+                weights = _dense_weights(reader, version, saved, model, strict)
+            elif strict and any(isinstance(p, Pairing) and p.parted(version) for p in pairings):
+                return False
+        except TrainedSince:
+            return False
+        if is_new:
+            if not before:
+                state = model.state_dict()
+                before.update(deepcopy({key: state[key] for key in weights}))
+            model.load_state_dict(weights, strict=False)
+        return True
+
+    try:
+        if moved := backend.refresh_if(accept):
+            before.clear()
+    finally:
+        if before:
+            model.load_state_dict(before, strict=False)
+    if moved:
+        _loaded(reader, model, name, strict)
+    return reader.version
 
 
 def without_optimizers(store: Store) -> dict[str, bytes]:
-    """The files of the last checkpoint, had it been saved with the model alone."""
-    return _files(_read(store, store._backend.status.version)[0], ())
-
-
-def _read(store: Store, version: Version) -> tuple[dict[str, Any], list[str], list[Any]]:
-    if CHECKPOINT not in version.files or WEIGHTS not in version.files:
-        raise NotFoundError(f"version {version.number} of {store.path} has no model from nn.save")
-    read = store._backend.status.read
-    text, data = (bytes(read(version.files[name])) for name in (CHECKPOINT, WEIGHTS))
-    tree, tensors = json.loads(text), safetensors.torch.load(data)
-    check_format("the checkpoint", tree["format"], FORMAT)
-    return _unpack(tree["model"], tensors), tree["kinds"], _unpack(tree["others"], tensors)
+    """The files of the checkpoints, had each been saved with its model alone."""
+    status, files = store._backend.status, dict[str, bytes]()
+    for name in packing.names_in(status.version):
+        saved = packing.unpacked(status, status.version, name)
+        kept: dict[str, Any] = {key: saved[key] for key in ("model", "steps") if key in saved}
+        files |= packing.packed(name, {**kept, "kinds": [], "others": []})
+    return files
 
 
 def _check_shapes(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """EmbeddingBagCollection: many tables and features in one call, with or without TorchRec."""
 
 import importlib
-from collections import Counter, defaultdict
+import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -13,30 +14,42 @@ from embertier.api.store import Store
 from embertier.api.table import Table
 from embertier.api.values import is_mean
 from embertier.errors import BadTypeError, BadValueError
-from embertier.nn import device_bags
-from embertier.nn.bags import as_bags, singles
+from embertier.nn import device_bags, operators
+from embertier.nn.bags import as_bags, is_jagged, singles
 from embertier.nn.device_bags import DeviceBags
-from embertier.nn.gradients import link_of
-from embertier.nn.layers import Layer, as_vocabulary, check_table
+from embertier.nn.features import Features
+from embertier.nn.layers import Layer
 from embertier.nn.pooling import Pooler
 from embertier.store.upkeep.warming import Coming
 from embertier.train.bags import Bags, join
 
 _COPY_BYTES = 16 << 20
 _DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
+_BY_FEATURE = "by feature"  # the operator's form for a dict. Any other is names, each after a NUL
 
 
-def is_jagged(value: object) -> bool:
-    return hasattr(value, "variable_stride_per_key")
+def copy_rows(weight: torch.Tensor, table: Table) -> None:
+    """Each row's number is its key. The meta device has none to copy."""
+    step = _COPY_BYTES // (4 * table.dim)
+    for start in range(0, 0 if weight.is_meta else len(weight), step):
+        rows = weight.detach()[start : start + step]
+        table.upsert(np.arange(start, start + len(rows)), rows)
 
 
-def _by_table(names: list[str], what: str, value: Any, default: Any) -> list[Any]:
-    """An option is one value for all tables, or a mapping by their names."""
-    if not isinstance(value, Mapping):
-        return [value] * len(names)
-    if unknown := set(value) - set(names):
-        raise BadValueError(f"{what} names {sorted(unknown)}, but the tables are {names}")
-    return [value.get(name, default) for name in names]
+def options_of(ebc: Any, tables: Sequence[Table]) -> dict[str, Any]:
+    """Those that make a collection of these tables like TorchRec's."""
+    configs = dict(zip((table.name for table in tables), ebc.embedding_bag_configs(), strict=True))
+    return {
+        "features": {name: c.feature_names for name, c in configs.items()},
+        "mode": {name: c.pooling.name.lower() for name, c in configs.items()},
+        "is_weighted": ebc.is_weighted(),
+        "init_range": {name: c.get_weight_init_max() for name, c in configs.items()},
+    }
+
+
+def _arguments(entry: Any) -> tuple[Any, ...]:
+    """A feature's keys, offsets and weights."""
+    return (*(entry if isinstance(entry, tuple) else (entry,)), None, None)[:3]
 
 
 class EmbeddingBagCollection(Layer):
@@ -64,42 +77,30 @@ class EmbeddingBagCollection(Layer):
         hash_rows: int | Mapping[str, int] | None = None,
         local: bool = False,
     ) -> None:
-        tables = list(tables)
-        for table in tables:
-            check_table(table)
-        names = [table.name for table in tables]
-        if not names or len(set(names)) < len(names):
-            raise BadValueError(f"a collection needs tables of different names, not {names}")
-        each = partial(_by_table, names)
-        vocabularies = map(
-            as_vocabulary,
-            each("seed", seed, 0),
-            each("init_range", init_range, 0.05),
-            each("min_count", min_count, 1),
-            each("expire_after", expire_after, None),
-            each("hash_rows", hash_rows, None),
-        )
-        super().__init__(list(zip(tables, vocabularies, strict=True)), local)
-        self._tables, self._is_weighted = tables, is_weighted
-        self._means = list(map(is_mean, each("mode", mode, "sum")))
-        served = zip(names, each("features", features or {}, None), strict=True)
-        self._served = [[f] if isinstance(f, str) else list(f or [name]) for name, f in served]
-        # An output is a feature pooled by a table. They go by table, then by feature.
-        self._outputs = [(i, name) for i, served in enumerate(self._served) for name in served]
-        if len(set(self._outputs)) < len(self._outputs):
-            raise BadValueError("a table lists one feature twice")
-        uses = Counter(name for _, name in self._outputs)
-        self.features = list(uses)
-        self._names = [f if uses[f] == 1 else f"{f}@{names[i]}" for i, f in self._outputs]
+        tables = (plan := Features(tables, features)).tables
+        words = plan.vocabularies(seed, init_range, min_count, expire_after, hash_rows)
+        super().__init__(list(zip(tables, words, strict=True)), local)
+        self._plan, self._tables, self._is_weighted = plan, tables, is_weighted
+        self._means = list(map(is_mean, plan.each("mode", mode, "sum")))
+        self._outputs, self.features = plan.outputs, plan.inputs
+        self._last_form: Any = None  # of a batch; for a dict, which of its entries are tuples
         self._dims = [tables[i].dim for i, _ in self._outputs]
         self._key_types = {name: tables[i].key_type for i, name in self._outputs}
         self._given_by: list[list[int]] = []  # for each pooler, its outputs
         for places in self._alike():
             handles = [self._handles[i] for i in places]
-            sizes = [len(self._served[i]) for i in places]
+            sizes = [len(plan.served[i]) for i in places]
             self._poolers.append(Pooler(handles, sizes, self._means[places[0]]))
             self._given_by.append([n for n, (i, _) in enumerate(self._outputs) if i in places])
-        self._serve(list(map(len, self._served)), self._means)
+        self._serve(list(map(len, plan.served)), self._means)
+        names = [table.name for table in tables]
+        self._describe(
+            "EmbeddingBagCollection",
+            features=dict(zip(names, plan.served, strict=True)),
+            mode={n: "mean" for n, mean in zip(names, self._means, strict=True) if mean},
+            is_weighted=bool(is_weighted),
+            hash_rows={n: w.hash_rows for n, w in zip(names, words, strict=True)},
+        )
 
     def _alike(self) -> list[list[int]]:
         """The places of the tables that can share a fused pass."""
@@ -126,17 +127,9 @@ class EmbeddingBagCollection(Layer):
             )
             for c in configs
         ]
-        copied = {
-            "mode": {c.name: c.pooling.name.lower() for c in configs},
-            "is_weighted": ebc.is_weighted(),
-            "init_range": {c.name: c.get_weight_init_max() for c in configs},
-        }
-        collection = cls(tables, {c.name: c.feature_names for c in configs}, **copied | options)
+        collection = cls(tables, **options_of(ebc, tables) | options)
         for table in tables:
-            weight, step = ebc.embedding_bags[table.name].weight, _COPY_BYTES // (4 * table.dim)
-            for start in range(0, 0 if weight.is_meta else len(weight), step):
-                rows = weight[start : start + step]
-                table.upsert(np.arange(start, start + len(rows)), rows)
+            copy_rows(ebc.embedding_bags[table.name].weight, table)
         return collection
 
     def embedding_bag_configs(self) -> list[Any]:
@@ -150,7 +143,9 @@ class EmbeddingBagCollection(Layer):
                 feature_names=list(features),
                 pooling=torchrec.PoolingType.MEAN if mean else torchrec.PoolingType.SUM,
             )
-            for table, features, mean in zip(self._tables, self._served, self._means, strict=True)
+            for table, features, mean in zip(
+                self._tables, self._plan.served, self._means, strict=True
+            )
         ]
 
     def is_weighted(self) -> bool:
@@ -158,13 +153,12 @@ class EmbeddingBagCollection(Layer):
 
     def collision_rate(self) -> dict[str, float]:
         """`Embedding.collision_rate` for each table that has `hash_rows`."""
-        hashed = [link.table for link in map(link_of, self._handles) if link.vocabulary.hash_rows]
+        hashed = [link.table for link in self._links if link.vocabulary.hash_rows]
         return {t.name: t._backend.training.hashing(t.name).collision_rate for t in hashed}
 
     def extra_repr(self) -> str:
         return "\n".join(map(repr, self._tables))
 
-    @torch.compiler.disable
     def forward(self, features: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
         """Pool a batch, which comes in one of three forms.
 
@@ -174,26 +168,54 @@ class EmbeddingBagCollection(Layer):
         - `EmbeddingBag`'s arguments, with the bags of one feature after those of another in the
           order of `self.features`, give [batch, the sum of the dims].
         """
+        if torch.compiler.is_compiling() and not self.training:
+            return self._traced(features, offsets, per_sample_weights)
+        return self._eager(features, offsets, per_sample_weights)
+
+    @torch.compiler.disable
+    def _eager(self, features: Any, offsets: Any, weights: Any) -> Any:
         if is_jagged(features):
             self._report(self._jagged_ids, features)
-            *given, names = self._from_jagged(features)
-            pooled = self._pooled(self._from_flat(*given, names), names)
-            return importlib.import_module("torchrec").KeyedTensor(self._names, self._dims, pooled)
+            vars(self)["_last_form"], (*given, names) = "jagged", self._from_jagged(features)
+            return self._keyed(self._pooled(self._from_flat(*given, names), names))
         if isinstance(features, Mapping):
-            self._find(list(features))
-            pooled = self._pooled(self._from_entries(features), self.features)
-            return dict(zip(self._names, pooled.split(self._dims, 1), strict=True))
+            self._plan.places(list(features))
+            vars(self)["_last_form"] = {f: isinstance(features[f], tuple) for f in self.features}
+            return self._named(self._pooled(self._from_entries(features), self.features))
         self._report(self._flat_ids, features, offsets)
-        given = [features, offsets, self._allowed(per_sample_weights)]
+        vars(self)["_last_form"] = "rectangle" if offsets is None else "flat"
+        given = [features, offsets, self._allowed(weights)]
         return self._pooled(self._from_flat(*given, self.features), self.features)
 
-    def _find(self, given: list[str]) -> list[int]:
-        """For each output, the place of its feature among the given ones."""
-        places = {name: i for i, name in enumerate(given)}
-        try:
-            return [places[name] for _, name in self._outputs]
-        except KeyError as error:
-            raise BadValueError(f"the batch lacks the feature {error}; it has {given}") from None
+    def _traced(self, features: Any, offsets: Any, weights: Any) -> Any:
+        if is_dict := isinstance(features, Mapping):
+            given = [part for name in self.features for part in _arguments(features[name])]
+            form, count = _BY_FEATURE, 1
+        else:
+            flat = features, offsets, weights, self.features
+            *given, names = self._from_jagged(features) if is_jagged(features) else flat
+            form, count = "".join(["\0" + name for name in names]), len(names)
+        if not self._is_operator(*given):
+            return self._eager(features, offsets, weights)
+        bags = given[0].shape[0] if given[1] is None else given[1].shape[0] - 1
+        pooled = self._as_operator(form, given, [bags // count, sum(self._dims)])
+        if is_dict:
+            return self._named(pooled)
+        return self._keyed(pooled) if is_jagged(features) else pooled
+
+    def _run(self, form: str, inputs: Sequence[Any]) -> torch.Tensor:
+        if form == _BY_FEATURE:
+            entries = {f: tuple(inputs[3 * i : 3 * i + 3]) for i, f in enumerate(self.features)}
+            return self._pooled(self._from_entries(entries), self.features)
+        (keys, offsets, weights), names = inputs, form.split("\0")[1:]
+        self._report(partial(self._ids, given=names), keys, offsets)
+        return self._pooled(self._from_flat(keys, offsets, self._allowed(weights), names), names)
+
+    def _named(self, pooled: torch.Tensor) -> dict[str, torch.Tensor]:
+        return dict(zip(self._plan.names, pooled.split(self._dims, 1), strict=True))
+
+    def _keyed(self, pooled: torch.Tensor) -> Any:
+        return sys.modules["torchrec"].KeyedTensor(self._plan.names, self._dims, pooled)
 
     def _from_jagged(self, jagged: Any) -> tuple[Any, Any, Any, list[str]]:
         """Keys, offsets, weights, and the names of the features."""
@@ -212,8 +234,7 @@ class EmbeddingBagCollection(Layer):
     def _from_entries(self, entries: Mapping[str, Any]) -> Bags | DeviceBags:
         features, staying = {}, []
         for name in self.features:
-            given = entry if isinstance(entry := entries[name], tuple) else (entry,)
-            features[name] = keys, offsets, weights = (*given, None, None)[:3]
+            features[name] = keys, offsets, weights = _arguments(entries[name])
             self._report(partial(self._entry_ids, name), keys)
             if self._on_device and torch.is_tensor(keys):
                 is_single = keys.ndim == 1 and offsets is None and weights is None
@@ -238,7 +259,7 @@ class EmbeddingBagCollection(Layer):
         return weights
 
     def _pooled(self, bags: Any, given: list[str]) -> torch.Tensor:
-        places, parts = self._find(given), dict[int, torch.Tensor]()
+        places, parts = self._plan.places(given), dict[int, torch.Tensor]()
         if (
             self._on_device
             and (whole := self._pool_on_device(bags, len(given), places)) is not None
@@ -254,12 +275,12 @@ class EmbeddingBagCollection(Layer):
 
     def _ids(self, keys: Any, offsets: Any, given: list[str]) -> list[tuple[int, Coming]]:
         parts: Sequence[Coming]
-        if all(device_bags.can_stay(link_of(handle), keys) for handle in self._handles):
+        if all(device_bags.can_stay(link, keys) for link in self._links):
             parts = device_bags.coming_features(keys, offsets, len(given))
         else:
             bags = as_bags(keys, offsets, None, "int", max(len(given), 1))
             parts = np.split(bags.ids, bags.offsets[np.arange(1, len(given)) * bags.size])
-        places = zip(self._outputs, self._find(given), strict=True)
+        places = zip(self._outputs, self._plan.places(given), strict=True)
         return [(i, parts[place]) for (i, _), place in places]
 
     def _jagged_ids(self, jagged: Any) -> list[tuple[int, Coming]]:
@@ -271,4 +292,7 @@ class EmbeddingBagCollection(Layer):
 
     def _entry_ids(self, name: str, keys: Any) -> list[tuple[int, Coming]]:
         tables = (i for i, feature in self._outputs if feature == name)
-        return [(i, device_bags.coming(link_of(self._handles[i]), keys)) for i in tables]
+        return [(i, device_bags.coming(self._links[i], keys)) for i in tables]
+
+
+operators.MAKERS["EmbeddingBagCollection"] = EmbeddingBagCollection

@@ -15,7 +15,7 @@ from embertier.errors import BadValueError
 from embertier.kernels.gpu.layout import FEATURE
 from embertier.kernels.gpu.transfer import send
 from embertier.kernels.layout import Array
-from embertier.nn.gradients import Link
+from embertier.nn.handles import Link
 from embertier.store.upkeep.warming import Coming
 from embertier.train.bags import Bags
 

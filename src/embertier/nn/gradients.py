@@ -1,57 +1,26 @@
-"""How a table takes part in `model.parameters()`, with no copy of its rows.
+"""How the gradients of a table's rows take part in clipping and loss scaling.
 
-Each table of a layer has an empty parameter, its *handle*. After a backward pass the handle's
-`grad` is a `Gradient`: an empty tensor that carries the summed gradients of the rows that were
-used. Norms, scaling and clamping reach those, so clipping and loss scaling work unchanged. To
+After a backward pass, the `grad` of a table's handle is a `Gradient`: an empty tensor that carries
+the summed gradients of the rows that were used. Norms, scaling and clamping reach those. To
 anything else, such as a dense optimizer, it is just empty.
 """
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from embertier.api.table import Table
 from embertier.errors import BadValueError
+from embertier.nn.handles import link_of
 from embertier.train.gradients import RowGradients
-from embertier.train.vocabulary import Vocabulary
 
 _READS = {"norm", "linalg_norm", "linalg_vector_norm", "isfinite", "isinf", "isnan"}
 _WRITES = {"mul_", "div_", "clamp_", "clamp_min_", "clamp_max_", "clip_", "nan_to_num_"}
 _WRITES |= {"__imul__", "__idiv__", "__itruediv__"}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _USES = _READS | _WRITES | {_UNSCALE}
-
-
-@dataclass
-class Link:
-    """What a handle stands for."""
-
-    table: Table
-    vocabulary: Vocabulary
-    owner: object = None  # stands for the last optimizer that took it
-    # That one gathers the gradients of a table's layers in one handle, for the norm of their sum.
-    gathered_in: torch.nn.Parameter | None = None
-    awaits_step: bool = False
-    kept: torch.Tensor | None = None  # the handle's gradient, where DDP might replace it
-
-
-def make_handle(table: Table, vocabulary: Vocabulary) -> torch.nn.Parameter:
-    handle = torch.nn.Parameter(torch.empty(0))
-    vars(handle)["embertier"] = Link(table, vocabulary)
-    return handle
-
-
-def is_handle(parameter: object) -> bool:
-    return isinstance(getattr(parameter, "embertier", None), Link)
-
-
-def link_of(handle: torch.Tensor) -> Link:
-    link: Link = vars(handle)["embertier"]
-    return link
 
 
 class Gradient(torch.Tensor):
@@ -157,7 +126,7 @@ def accumulate(handle: torch.nn.Parameter, rows: RowGradients) -> None:
             stacklevel=1,
         )
     handle = target_of(handle)
-    gradient, before = torch.Tensor._make_subclass(Gradient, handle.data), rows_of(handle)
+    gradient, before = torch.Tensor._make_subclass(Gradient, handle.detach()), rows_of(handle)
     gradient.rows = before + rows if before else rows
     if (training := link.table._backend.training).across:
         gradient.across = partial(training.across, link.table.name)

@@ -1,9 +1,10 @@
 """Embedding and EmbeddingBag, and what all layers share."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -11,13 +12,13 @@ from embertier.api.backend import Backend
 from embertier.api.keys import as_keys
 from embertier.api.table import Table
 from embertier.api.values import is_mean, real_number
-from embertier.errors import BadTypeError, BadValueError, StateError
-from embertier.nn import device_bags
+from embertier.errors import BadTypeError, BadValueError
+from embertier.nn import device_bags, operators
 from embertier.nn.bags import as_bags, singles
 from embertier.nn.device_bags import DeviceBags
-from embertier.nn.gradients import link_of, make_handle
+from embertier.nn.handles import TO_COPY, TO_SET, link_of, make_handle
+from embertier.nn.pairing import Pairing, Unloaded, check_state, state_of
 from embertier.nn.pooling import DevicePooler, Pooler, pool
-from embertier.store.files.manifest import ROWS, Version
 from embertier.store.options import whole_number
 from embertier.store.upkeep.warming import Coming
 from embertier.train.bags import Bags
@@ -60,12 +61,56 @@ class Layer(torch.nn.Module):
         self._handles = [make_handle(*table) for table in tables]
         for i, handle in enumerate(self._handles):
             self.register_parameter(f"table_{i}", handle)
-        self._local = local
+        self._links, self._local = list(map(link_of, self._handles)), local
+        self._pairing: Pairing | Unloaded | None = None
+        self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._poolers: list[Pooler] = []
         self._on_device: DevicePooler | None = None
         self._calls: list[tuple[IdFinder, tuple[Any, ...]]] | None = None  # while it is watched
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(
+                f"the rows of table {self._links[0].table.name!r} are in the store, so its layer "
+                "has no `weight`. To read some, call the layer or table.lookup(); to score all, "
+                f"use an index; to set them, {TO_SET}"
+            )
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            message = "setting `weight` does not reach a layer's rows; to share them, build both "
+            warnings.warn(f"{message}layers on one table, and to set them, {TO_SET}", stacklevel=2)
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise BadTypeError(
+            f"a copy of this layer would share table {self._links[0].table.name!r}; build a "
+            f"second model on the same table, use nn.to_torch(model), or {TO_COPY}"
+        )
+
+    def _describe(self, kind: str, **options: Any) -> None:
+        """With the options that bear on reading."""
+        self._text = operators.describe(self, kind, [link.table for link in self._links], options)
+
+    def _is_operator(self, *inputs: Any) -> bool:
+        if self.training or not torch.compiler.is_compiling():
+            return False
+        return all(value is None or torch.is_tensor(value) for value in inputs)
+
+    def _as_operator(self, form: str, inputs: list[Any], shape: list[int]) -> torch.Tensor:
+        """It calls `_run` with the form and the inputs."""
+        learns = torch.is_grad_enabled() and any(handle.requires_grad for handle in self._handles)
+        anchor = self._anchor if learns and not torch.compiler.is_exporting() else None
+        given = [x for x in inputs if x is not None], [x is not None for x in inputs]
+        like, rows = self._handles[0], operators.pool(self._text, form, *given, shape, anchor)
+        placed: torch.Tensor = rows.to(rows.device if like.is_cpu else like.device, like.dtype)
+        return placed
+
     def _report(self, find_ids: IdFinder, *inputs: Any) -> None:
+        """As a call begins."""
+        if self._pairing:
+            self._pairing.check()
         if self._calls is not None:
             self._calls.append((find_ids, inputs))
 
@@ -111,38 +156,8 @@ class Layer(torch.nn.Module):
             results.update(zip(calls, pool(list(calls), list(calls.values())), strict=True))
         return [results[pooler].to(like.dtype) for pooler, _ in inputs]
 
-    def _state(self, versions: Mapping[Backend, Version] = {}) -> torch.Tensor:
-        """Each table's identity, stamp and hashing: now, or in a version of its store."""
-        numbers = []
-        for link in map(link_of, self._handles):
-            name, backend, uid, stamp = link.table.name, link.table._backend, "0", 0
-            if backend not in versions:
-                uid, stamp = (state := backend.status.state(name)).uid, state.stamp
-            elif table := versions[backend].tables.get(name):
-                uid, stamp = table.columns[ROWS].uid, table.columns[ROWS].stamp
-            numbers.append([int(uid[:15], 16), stamp, link.vocabulary.hash_rows or 0])
-        return torch.tensor(numbers, device="cpu")
-
-    def _check_state(self, saved: Any, versions: Mapping[Backend, Version] = {}) -> None:
-        now = self._state(versions)
-        if not torch.is_tensor(saved) or (saved.shape, saved.dtype) != (now.shape, now.dtype):
-            raise StateError("these weights were saved from a layer with other tables")
-        for i, field in (saved.cpu() != now).nonzero().tolist():
-            table = link_of(self._handles[i]).table
-            problems = (
-                "belong to another table of that name; open their store, or a snapshot of it",
-                "were saved when it had other rows. Keep the two together with "
-                "nn.save(store, model, tag=...) and nn.load(store, model, tag=...), or first go "
-                "back with store.rollback() or store.restore(tag)",
-                f"were trained with hash_rows={int(saved[i, 2]) or None}; give the layer the same",
-            )
-            raise StateError(
-                f"table {table.name!r} of {table._backend.status.path} does not go with these "
-                f"weights, which {problems[field]}"
-            )
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + STATE_KEY] = self._state()
+        destination[prefix + STATE_KEY] = state_of(self._links)
 
     def _load_from_state_dict(
         self, state: Any, prefix: str, _metadata: Any, _strict: bool, *reports: list[str]
@@ -150,7 +165,10 @@ class Layer(torch.nn.Module):
         missing, unexpected, key = *reports[:2], prefix + STATE_KEY
         unexpected += [name for name in state if name.startswith(prefix) and name != key]
         if key in state:
-            self._check_state(state[key])
+            check_state(self._links, state[key])
+            backend, self._pairing = self._links[0].table._backend, None
+            if not backend.status.is_writable:
+                self._pairing = Pairing(self._links, backend, None)
         else:
             missing.append(key)
 
@@ -169,6 +187,16 @@ class _OneTable(Layer):
             if shape:
                 raise BadTypeError(f"padding_idx must be one key, not {padding_idx!r:.60}")
             self._padding = int(keys[0])
+        self._options = {"padding_idx": self._padding, "hash_rows": words.hash_rows}
+        self._is_direct = not (self._on_device or words.hash_rows or table._backend.is_sharded)
+
+    def _only_reads(self, keys: Any) -> bool:
+        """Whether the table itself gives the answer, which is quicker for a small batch."""
+        if not self._is_direct or type(keys) is not torch.Tensor or not keys.is_cpu:
+            return False
+        handle = self._handles[0]
+        learns = torch.is_grad_enabled() and handle.requires_grad
+        return not learns and handle.is_cpu and handle.dtype == torch.float32
 
     def _pooled(self, bags: Any) -> torch.Tensor:
         """[batch, dim]"""
@@ -178,7 +206,7 @@ class _OneTable(Layer):
         return self._pool([(self._poolers[0], bags.without(self._padding))])[0].squeeze(1)
 
     def _ids(self, keys: Any) -> list[tuple[int, Coming]]:
-        return [(0, device_bags.coming(link_of(self._handles[0]), keys))]
+        return [(0, device_bags.coming(self._links[0], keys))]
 
     def collision_rate(self) -> float:
         """With `hash_rows`: the share of all ids seen in training that came to a row in use."""
@@ -216,11 +244,23 @@ class Embedding(_OneTable):
     ) -> None:
         words = as_vocabulary(seed, init_range, min_count, expire_after, hash_rows)
         super().__init__(table, False, padding_idx, words, local)
+        self._describe("Embedding", **self._options)
 
-    @torch.compiler.disable
     def forward(self, keys: Any) -> torch.Tensor:
         """Rows of shape `keys.shape + (dim,)`."""
-        self._report(self._ids, keys)
+        if self._is_operator(keys):
+            return self._as_operator("", [keys], [*keys.shape, self.embedding_dim])
+        rows: torch.Tensor = self._run("", [keys])
+        return rows
+
+    @torch.compiler.disable
+    def _run(self, _form: str, inputs: Sequence[Any]) -> torch.Tensor:
+        self._report(self._ids, keys := inputs[0])
+        if self._only_reads(keys):
+            rows = self.table.lookup(flat := as_keys(keys, "int").flat)
+            if self._padding is not None:
+                rows[flat == self._padding] = 0
+            return torch.from_numpy(rows.reshape(*keys.shape, self.embedding_dim))
         if (
             self._on_device
             and torch.is_tensor(keys)
@@ -254,12 +294,31 @@ class EmbeddingBag(_OneTable):
     ) -> None:
         words = as_vocabulary(seed, init_range, min_count, expire_after, hash_rows)
         super().__init__(table, is_mean(mode), padding_idx, words, local)
+        self._mode = "mean" if is_mean(mode) else "sum"
+        self._describe("EmbeddingBag", mode=self._mode, **self._options)
 
-    @torch.compiler.disable
     def forward(
         self, keys: Any, offsets: Any = None, per_sample_weights: Any = None
     ) -> torch.Tensor:
         """A row for each bag. `offsets` is as in `Table.pool`; keys [bags, length] need none."""
+        if self._is_operator(*(inputs := [keys, offsets, per_sample_weights])):
+            size = keys.shape[0] if offsets is None else offsets.shape[0] - 1
+            return self._as_operator("", inputs, [size, self.embedding_dim])
+        rows: torch.Tensor = self._run("", inputs)
+        return rows
+
+    @torch.compiler.disable
+    def _run(self, _form: str, inputs: Sequence[Any]) -> torch.Tensor:
+        keys, offsets, weights = inputs
         self._report(self._ids, keys)
-        given = keys, offsets, per_sample_weights
-        return self._pooled(self._staying(*given, 1) or as_bags(*given, self.table.key_type))
+        if staying := self._staying(keys, offsets, weights, 1):
+            return self._pooled(staying)
+        bags = as_bags(keys, offsets, weights, self.table.key_type)
+        if weights is None and self._only_reads(keys):
+            bags = bags.without(self._padding)
+            return torch.from_numpy(self.table.pool(bags.ids, bags.offsets, self._mode))
+        return self._pooled(bags)
+
+
+operators.MAKERS["Embedding"] = lambda tables, **options: Embedding(*tables, **options)
+operators.MAKERS["EmbeddingBag"] = lambda tables, **options: EmbeddingBag(*tables, **options)

@@ -9,7 +9,8 @@ import torch
 
 from embertier.errors import BadValueError, StateError
 from embertier.nn.device_bags import DeviceBags
-from embertier.nn.gradients import accumulate, link_of, reclaim, rows_of, target_of
+from embertier.nn.gradients import accumulate, reclaim, rows_of, target_of
+from embertier.nn.handles import link_of
 from embertier.train.bags import Bags
 from embertier.train.passes import Call, Pass
 from embertier.train.pooling import Group

@@ -1,5 +1,6 @@
 """Retrieval as one module: a user tower, a filtered search, and a re-ranker."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,12 +13,21 @@ from embertier.errors import BadTypeError, BadValueError
 from embertier.store.options import whole_number
 
 
+def _takes_keys(reranker: Any) -> bool:
+    reranker = getattr(reranker, "_orig_mod", reranker)
+    try:
+        return "keys" in inspect.signature(getattr(reranker, "forward", reranker)).parameters
+    except (TypeError, ValueError):  # it is built in
+        return False
+
+
 class Retriever(torch.nn.Module):
     """The best k items of an index for whatever `tower` takes. With no tower it takes queries.
 
     A `reranker` is called with the queries [batch, dim] and the stored rows of their `candidates`
     [batch, candidates, dim]. It gives a score for each: [batch, candidates], or for several tasks
     [batch, candidates, tasks] or a dict. `weights`, a list or a dict to match, blend the tasks.
+    If it has an argument `keys`, that gets the candidates' keys [batch, candidates].
 
         retriever = nn.Retriever(store.index("item"), tower, reranker=ranker, weights=[1, 0.3])
         hits = retriever(histories, where="in_stock", exclude=histories)
@@ -32,7 +42,7 @@ class Retriever(torch.nn.Module):
         *,
         k: int = 10,
         recall: float = 0.95,
-        reranker: Callable[[torch.Tensor, torch.Tensor], Any] | None = None,
+        reranker: Callable[..., Any] | None = None,
         candidates: int = 1000,
         weights: Sequence[float] | Mapping[str, float] | None = None,
     ) -> None:
@@ -69,7 +79,8 @@ class Retriever(torch.nn.Module):
         if self.reranker is None:
             return hits
         valid = torch.arange(rows.shape[1], device=rows.device) < hits.counts[:, None]
-        scores = self._blended(self.reranker(queries, rows.to(queries.dtype)), valid.shape)
+        named = {"keys": hits.keys} if _takes_keys(self.reranker) else {}
+        scores = self._blended(self.reranker(queries, rows.to(queries.dtype), **named), valid.shape)
         scores = scores.masked_fill(~valid, -torch.inf)
         if scores.isnan().any():
             raise BadValueError("the reranker gave a score that is NaN")

@@ -10,7 +10,7 @@ import torch
 
 from embertier.api.keys import is_tensor
 from embertier.kernels.layout import Array
-from embertier.nn.collection import is_jagged
+from embertier.nn.bags import is_jagged
 
 Source = Callable[[Any], Any]  # takes a batch
 _DEPTH = 4
@@ -63,6 +63,10 @@ def _follow(path: tuple[Any, ...], batch: Any) -> Any:
     return batch
 
 
+def _feature(path: tuple[Any, ...], name: str, batch: Any) -> Any:
+    return _follow(path, batch)[name].values()
+
+
 def source_of(value: Any, batch: Any) -> Source | None:
     """How to get the like of `value` from other batches, if it is a part of this one."""
     if value is None:
@@ -73,6 +77,9 @@ def source_of(value: Any, batch: Any) -> Source | None:
             are_both = is_jagged(leaf) and is_jagged(value)
             if are_both and np.array_equal(_array(leaf.values()), wanted):
                 return partial(_follow, path)
+            for name in leaf.keys() if is_jagged(leaf) and not are_both else ():
+                if np.array_equal(_array(leaf[name].values()), wanted):
+                    return partial(_feature, path, name)
             continue
         array = _array(leaf)
         for cut in _cuts(array, wanted.size):

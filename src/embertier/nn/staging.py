@@ -3,18 +3,19 @@
 import math
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
+from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from embertier.api.backend import Backend
 from embertier.errors import BadValueError
 from embertier.nn.device_bags import coming
-from embertier.nn.gradients import Link, link_of
+from embertier.nn.handles import Link
 from embertier.nn.layers import IdFinder, Layer
 from embertier.nn.sources import Source, source_of
 from embertier.store.options import whole_number
@@ -35,8 +36,10 @@ def lookahead(
     depth: int = 8,
     *,
     keys: Callable[[T], Mapping[str, Any]] | None = None,
-) -> Iterator[T]:
+) -> "Ahead[T]":
     """The loader's batches, with the rows of the next `depth` loaded in the background.
+
+    Like the loader, it can be iterated again for each epoch, and has its length.
 
     It watches the first batch to learn which of its parts the model's layers get. If they get
     something else, give `keys`: a function from a batch to {table name: keys}. Rows are only
@@ -49,12 +52,52 @@ def lookahead(
     layers = [module for module in model.modules() if isinstance(module, Layer)]
     if not layers:
         raise BadValueError("the model has no Embertier layer to look ahead for")
-    return _ahead(iter(loader), layers, depth, _told(layers, keys) if keys else None)
+    start = partial(_ahead, layers=layers, depth=depth, find=_told(layers, keys) if keys else None)
+    return (_SizedAhead if isinstance(loader, Sized) else Ahead)(loader, start)
+
+
+class Ahead(Generic[T]):
+    """Each loop over it is a pass over the loader.
+
+    A pass that `next()` has begun, or one over an iterator, goes on in the next loop instead.
+    """
+
+    def __init__(self, loader: Iterable[T], start: Callable[[Iterable[T]], Iterator[T]]) -> None:
+        self._loader, self._start = loader, start
+        self._begun: Any = start(loader) if isinstance(loader, Iterator) else None
+
+    def __iter__(self) -> Iterator[T]:
+        is_under_way = self._begun is not None and self._begun.gi_frame is not None
+        return self._begun if is_under_way else self._start(self._loader)
+
+    def __next__(self) -> T:
+        self._begun = self._begun or self._start(self._loader)
+        batch: T = next(self._begun)
+        return batch
+
+    def __getattr__(self, name: str) -> Any:
+        """Training loops look for these, as to tell a sampler its epoch."""
+        if name not in ("dataset", "sampler", "batch_sampler", "batch_size"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def close(self) -> None:
+        if self._begun:
+            self._begun.close()
+
+
+class _SizedAhead(Ahead[T]):
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def _ahead(
-    batches: Iterator[T], layers: list[Layer], depth: int, find: Finder | None
+    loader: Iterable[T], layers: list[Layer], depth: int, find: Finder | None
 ) -> Iterator[T]:
+    batches = iter(loader)  # only now, since it may start workers and draw random numbers
     while depth and find is None:
         if not (first := list(islice(batches, 1))):
             return
@@ -115,7 +158,7 @@ def _ids_in(backend: Backend, found: Found) -> list[Ids]:
 
 
 def _told(layers: list[Layer], keys: Callable[[Any], Mapping[str, Any]]) -> Finder:
-    links = {link.table.name: link for layer in layers for link in map(link_of, layer._handles)}
+    links = {link.table.name: link for layer in layers for link in layer._links}
 
     def find(batch: Any) -> Found:
         given = keys(batch)
@@ -146,7 +189,7 @@ def _learned(layers: list[Layer], batch: Any) -> Finder | None:
         for layer, find_ids, sources in rules:
             with suppress(LookupError, ValueError):  # the layer will say what is wrong, if anything
                 ids = find_ids(*(source(batch) for source in sources))
-                found += [(link_of(layer._handles[i]), part) for i, part in ids]
+                found += [(layer._links[i], part) for i, part in ids]
         return found
 
     return find if any(layer._calls for layer in layers) else None

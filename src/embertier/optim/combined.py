@@ -1,7 +1,7 @@
 """Several optimizers as one."""
 
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import embertier.nn  # noqa: F401  (says what to install if torch is missing)
@@ -10,7 +10,25 @@ import embertier.nn  # noqa: F401  (says what to install if torch is missing)
 import torch
 
 from embertier.errors import BadTypeError, BadValueError
+from embertier.nn.handles import is_handle
+from embertier.optim.sparse import _Sparse
 from embertier.store.system.signals import uninterrupted
+
+
+def _list_tables_once(optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    """A loop that clips the parameters of all groups would count and scale a table twice.
+
+    So a dense optimizer gets an empty stand-in, which keeps the numbers in its `state_dict`.
+    """
+    dense = [part for part in optimizers if not isinstance(part, _Sparse | Combined)]
+    groups = (group for part in optimizers if part not in dense for group in part.param_groups)
+    taken = {handle for group in groups for handle in group["params"] if is_handle(handle)}
+    for part in dense:
+        for weights in (group["params"] for group in part.param_groups):
+            for i, weight in enumerate(weights):
+                if weight in taken:
+                    part.state.pop(weight, None)
+                    weights[i] = torch.nn.Parameter(torch.empty_like(weight.detach()))
 
 
 class Combined(torch.optim.Optimizer):
@@ -23,6 +41,7 @@ class Combined(torch.optim.Optimizer):
         if not optimizers or not all(isinstance(o, torch.optim.Optimizer) for o in optimizers):
             raise BadTypeError("Combined takes one or more optimizers")
         self.optimizers = optimizers
+        _list_tables_once(optimizers)
         shared = set.intersection(*(set(part.defaults) for part in optimizers))
         # This sets up the hooks, and leaves the groups and the state with their owners.
         self.__setstate__({"defaults": {name: optimizers[0].defaults[name] for name in shared}})

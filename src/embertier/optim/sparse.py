@@ -1,4 +1,7 @@
-"""SGD, Adagrad, row-wise Adagrad and Adam, each one fused pass over the rows with a gradient."""
+"""SGD, Adagrad, row-wise Adagrad, Adam and AdamW: one fused pass over the rows with a gradient.
+
+Only those rows decay. In all but AdamW, `weight_decay * w` is first added to a row's gradient.
+"""
 
 import warnings
 from collections import defaultdict
@@ -14,15 +17,16 @@ from embertier.api.backend import Backend
 from embertier.api.values import real_number
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels import layout
-from embertier.nn.gradients import is_handle, link_of, rows_of
+from embertier.nn.gradients import rows_of
+from embertier.nn.handles import is_handle, link_of
 from embertier.train.gradients import RowGradients, are_finite
 from embertier.train.stepping import Rule, Update
 
 Layers = torch.nn.Module | Iterable[Any]
-_LARGEST = 1e30
+_LARGEST, _MOST_DECAY = 1e30, 1e6
 _INITIAL = "initial_accumulator_value"
 _OPTIONS = "lr", "eps", "betas", _INITIAL
-_UNSUPPORTED = "weight_decay", "momentum", "nesterov", "lr_decay", "amsgrad", "maximize"
+_UNSUPPORTED = "momentum", "nesterov", "lr_decay", "amsgrad", "maximize"
 
 
 def _handles(layers: Any) -> list[torch.nn.Parameter]:
@@ -74,13 +78,14 @@ class _Sparse(torch.optim.Optimizer):
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         """Checked at every step, since a scheduler may set anything."""
+        decay = real_number(group.get("weight_decay", 0), "weight_decay", 0, _MOST_DECAY)
         group = {name: group[name] for name in self.defaults if name in _OPTIONS}
         lr = float(group["lr"]) if torch.is_tensor(group["lr"]) else group["lr"]
         lr = real_number(lr, "lr", 0, _LARGEST)
         eps = real_number(group.get("eps", 1), "eps", 1 / _LARGEST, _LARGEST)
         first, second = (real_number(b, "betas", 0, 1 - 1e-9) for b in group.get("betas", (0, 0)))
         initial = real_number(group.get(_INITIAL, 0), _INITIAL, 0, _LARGEST)
-        return Rule(self._kind, lr, eps, initial, (first, second))
+        return Rule(self._kind, lr, eps, initial, (first, second), decay)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
@@ -139,8 +144,8 @@ class SGD(_Sparse):
 
     _kind = layout.SGD
 
-    def __init__(self, layers: Layers, lr: float = 1e-3) -> None:
-        super().__init__(layers, lr=lr)
+    def __init__(self, layers: Layers, lr: float = 1e-3, weight_decay: float = 0.0) -> None:
+        super().__init__(layers, lr=lr, weight_decay=weight_decay)
 
 
 class Adagrad(_Sparse):
@@ -154,10 +159,10 @@ class Adagrad(_Sparse):
         lr: float = 1e-2,
         eps: float = 1e-10,
         initial_accumulator_value: float = 0.0,
+        weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(
-            layers, lr=lr, eps=eps, initial_accumulator_value=initial_accumulator_value
-        )
+        initial = {_INITIAL: initial_accumulator_value}
+        super().__init__(layers, lr=lr, eps=eps, weight_decay=weight_decay, **initial)
 
 
 class RowwiseAdagrad(_Sparse):
@@ -171,10 +176,10 @@ class RowwiseAdagrad(_Sparse):
         lr: float = 1e-2,
         eps: float = 1e-8,
         initial_accumulator_value: float = 0.0,
+        weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(
-            layers, lr=lr, eps=eps, initial_accumulator_value=initial_accumulator_value
-        )
+        initial = {_INITIAL: initial_accumulator_value}
+        super().__init__(layers, lr=lr, eps=eps, weight_decay=weight_decay, **initial)
 
 
 class Adam(_Sparse):
@@ -188,5 +193,22 @@ class Adam(_Sparse):
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(layers, lr=lr, betas=betas, eps=eps)
+        super().__init__(layers, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+class AdamW(_Sparse):
+    """A row that has a gradient is multiplied by `1 - lr * weight_decay`, and then as `Adam`."""
+
+    _kind = layout.ADAMW
+
+    def __init__(
+        self,
+        layers: Layers,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(layers, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)

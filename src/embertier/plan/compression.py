@@ -72,7 +72,7 @@ def _sizes(source: Store, dtypes: Mapping[str, str]) -> dict[str, int]:
 def _without_state(source: Store) -> tuple[dict[str, bytes], int]:
     """The files of a checkpoint without its optimizers, and the bytes of all training state."""
     version, files = source._backend.status.version, {}
-    if CHECKPOINT in version.files:
+    if any(name.endswith(CHECKPOINT) for name in version.files):
         from embertier.nn.checkpoint import without_optimizers
 
         files = without_optimizers(source)

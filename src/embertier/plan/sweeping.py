@@ -130,7 +130,7 @@ def _timed(layout: Layout, store: Store, seconds: float) -> dict[str, float]:
 
     from embertier import nn, optim
     from embertier.models.dlrm import DLRM
-    from embertier.nn.gradients import is_handle
+    from embertier.nn.handles import is_handle
 
     work, dense = layout.job.workload, layout.job.workload.dense or Dense()
     size, device = work.batch_size, "cuda" if layout.gpus else "cpu"

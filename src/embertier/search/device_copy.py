@@ -75,7 +75,8 @@ class DeviceCells(_Lent):
     def follow(self, cells: Cells, gpu: GpuTier) -> None:
         if self._edits != cells.edits:
             used = slice(cells.items if cells.lists else None)
-            arrays, copies = (cells.values[used], cells.owners[used], cells.known), []
+            arrays: list[Array] = [cells.values[used], cells.owners[used], cells.known]
+            copies = []
             for array, buffer in zip(arrays, self._buffers, strict=True):
                 copy = buffer[: array.nbytes].view(gpu.put(signed(array[:0])).dtype)
                 for start in range(0, len(array), step := _UPLOAD_BYTES // array.itemsize):

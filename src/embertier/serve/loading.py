@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib
 import importlib.util
 import logging
 import os
@@ -15,11 +16,12 @@ from embertier.formats.names import CLICK_MODEL, WEIGHTS
 
 if TYPE_CHECKING:
     from embertier.models.click_model import ClickModel
+    from embertier.serve.module import UserModule
 
 _log = logging.getLogger("embertier")
 
 
-def _import_torch() -> None:
+def _import_with_torch(name: str) -> None:
     """A plain import holds the GIL for half a second, while PyTorch's libraries set themselves up.
 
     A call through ctypes does not, so they are opened that way first. If that fails, it is left to
@@ -32,10 +34,11 @@ def _import_torch() -> None:
             dlopen(bytes(folder / "libtorch.so"), os.RTLD_NOW)
         gc.disable()  # each pass over the new objects would stop all threads too
         try:
-            import embertier.models.click_model  # noqa: F401
+            importlib.import_module(name)
         finally:
             gc.freeze()
             gc.enable()
+    importlib.import_module(name)  # which says what to install, if need be
 
 
 class Trained:
@@ -43,7 +46,14 @@ class Trained:
         self._name, self._store = name, store
         self.click_model: ClickModel | None = None
         self.seen: seen.Seen | None = None
+        self.module: UserModule | None = None
         self._loaded: dict[str, Any] = {}
+
+    def build(self, source: str, strict: bool) -> None:
+        _import_with_torch("embertier.nn")
+        from embertier.serve.module import UserModule
+
+        self.module = UserModule(source, self._store, strict)
 
     def load(self) -> None:
         """Those that have changed. No request uses them meanwhile."""
@@ -66,7 +76,7 @@ class Trained:
         if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
             _log.warning("%s has a click model, which needs PyTorch to be served", self._name)
             return None
-        _import_torch()
+        _import_with_torch("embertier.models.click_model")
         from embertier import nn
         from embertier.models.click_model import ClickModel
 

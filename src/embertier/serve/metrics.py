@@ -34,7 +34,7 @@ _HELP = {
     "update_gaps_total": "Times that updates were found to be lost",
     "request_bytes": "What requests under way count against --max-memory",
     "update_trouble": "1 while updates do not arrive, for whatever reason",
-    "update_alarm": "1 once updates have stopped for good",
+    "update_alarm": "1 once updates have stopped for good, or while a checkpoint cannot be loaded",
     "update_lag_seconds": "From sending to committing, plus the time since Kafka was last read",
     "update_lag_messages": "Messages that are known and not yet applied",
     "update_source_version": "The source's last commit that is here whole",
@@ -47,6 +47,8 @@ def _of_store(served: Served) -> Iterator[Sample]:
     model = {"model": served.model.name}
     yield "version", model, served.store.version
     yield "refresh_failures_total", model, served.failures
+    if served.model.module:
+        yield "update_alarm", model, bool(served.problem)
     if redis := served.status.redis:
         yield "remote_up", model, redis.is_up
         yield "remote_failures_total", model, redis.failures
@@ -88,17 +90,23 @@ class Metrics:
         self._batchers: Mapping[str, Batcher] = {}
         self._memory: Memory | None = None
         self.feeders: dict[str, Feeder] = {}  # in the process that applies updates
-        self.troubles: dict[str, str] = {}  # in a worker, for each model that gets updates
+        self.of_kafka: dict[str, str] = {}  # in a worker, the trouble of each model that it feeds
         self._registry.register(self)
 
     def watch(
         self, stores: Sequence[Served], batchers: Mapping[str, Batcher], memory: Memory
     ) -> None:
         self._stores, self._batchers, self._memory = stores, batchers, memory
-        self.troubles = {served.model.name: "" for served in stores if served.model.brokers}
+        self.of_kafka = {served.model.name: "" for served in stores if served.model.brokers}
 
     def read_troubles(self) -> None:
-        self.troubles = self._files.troubles(list(self.troubles))
+        self.of_kafka = self._files.troubles(list(self.of_kafka))
+
+    @property
+    def troubles(self) -> dict[str, str]:
+        """For each model that gets updates or checkpoints, why it does not, or nothing."""
+        known = {s.model.name: s.problem for s in self._stores if s.model.module}
+        return known | {name: why or known.get(name, "") for name, why in self.of_kafka.items()}
 
     def answered(self, model: str, seconds: float) -> None:
         self._timer_of(model).observe(seconds)

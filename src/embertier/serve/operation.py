@@ -61,6 +61,7 @@ class Operation(ABC):
     outputs: Mapping[str, Spec]
     parameters: ClassVar[tuple[str, ...]] = ()
     kind: ClassVar[Kind]
+    has_other_outputs: ClassVar[bool] = False  # which only the work shows
 
     def __init__(self, served: Served, limits: Limits) -> None:
         self.served, self.store, self.limits = served, served.store, limits
@@ -87,7 +88,7 @@ class Operation(ABC):
                 hint = f", and the input {name.upper()}" if name.upper() in inputs else ""
                 raise Refusal(f"there is no parameter {name!r:.60}; there are: {known}{hint}")
         for name in call.outputs:
-            if name not in self.outputs:
+            if name not in self.outputs and not self.has_other_outputs:
                 known = ", ".join(self.outputs)
                 raise Refusal(f"there is no output {name!r:.60}; there are: {known}")
         if (size := (job := self.prepare(call)).reply_bytes) > MAX_REPLY_BYTES:

@@ -17,8 +17,8 @@ from embertier.serve.turns import Kind
 if TYPE_CHECKING:
     from embertier.models.click_model import ClickModel
 
-MAX_CLICK_ROWS = 65_536
-_WORK_BYTES, _ACTIVATION_BYTES = 2048, 8192  # for each row
+MAX_ROWS = 65_536
+WORK_BYTES, ACTIVATION_BYTES = 2048, 8192  # for each row
 
 
 def _most_listed_ids(schema: Schema, columns: dict[str, Array]) -> int:
@@ -55,12 +55,12 @@ class Predict(Operation):
     def prepare(self, call: Call) -> Job:
         columns = {name: self.flat(call, name) for name in call.inputs}
         rows = max(sizes := set(map(len, columns.values())))
-        if len(sizes) > 1 or not 0 < rows <= MAX_CLICK_ROWS:
-            status = 413 if rows > MAX_CLICK_ROWS else 400
-            raise Refusal(f"all inputs need one length, from 1 to {MAX_CLICK_ROWS}", status)
+        if len(sizes) > 1 or not 0 < rows <= MAX_ROWS:
+            status = 413 if rows > MAX_ROWS else 400
+            raise Refusal(f"all inputs need one length, from 1 to {MAX_ROWS}", status)
         list_bytes = KEY_BYTES * _most_listed_ids(self._model().schema, columns)
-        work_bytes = _WORK_BYTES * rows + list_bytes
-        scratch_bytes = _ACTIVATION_BYTES * rows + list_bytes
+        work_bytes = WORK_BYTES * rows + list_bytes
+        scratch_bytes = ACTIVATION_BYTES * rows + list_bytes
         is_long = work_bytes > BATCH_BYTES
         return Job(call.claim, None, columns, 4 * rows, scratch_bytes, work_bytes, is_long)
 

@@ -77,7 +77,7 @@ def _opened(model: Model, workers: int) -> Store:
 def _check(settings: Settings) -> None:
     """Whatever can be refused is, before any other process starts."""
     for model in settings.models:
-        options = worker.share_of(model, settings.workers) | {"gpu": None, "remote": None}
+        (options := worker.share_of(model, settings.workers)).update(gpu=None, remote=None)
         if model.ranks is None:
             embertier.open(model.path, readonly=True, **options).close()
         if model.brokers:

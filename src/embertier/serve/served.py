@@ -35,7 +35,8 @@ class Served:
         self.trained, self.turns = Trained(model.name, store), Turns()
         self.failures = 0
         self.hits_before: dict[str, dict[str, int]] = {}  # those of warming up
-        self._problem, self._retry_at = "", math.inf
+        self.problem, self._retry_at = "", math.inf
+        self._refused: tuple[object, float] = None, 0.0  # a version, until some time
         store._backend.indexes.land_within(
             partial(self.turns.without, Kind.SEARCH, Kind.PREDICTION, Kind.POOL)
         )
@@ -73,6 +74,8 @@ class Served:
     def warm(self) -> None:
         """Load the models, the hot rows and the indexes."""
         store = self.store
+        if self.model.module:
+            self.trained.build(self.model.module, strict=not self.model.brokers)
         self.trained.load()
         for name in store if self.status.options.gpu_bytes else ():
             self._load_gpu_kernels(name)
@@ -99,13 +102,27 @@ class Served:
         try:
             # Only all ranks together know whether one of them is behind.
             if self._shards or time.monotonic() > self._retry_at or self.status.is_behind():
+                if self._is_refused():
+                    return
                 self._move()
-            self._problem = ""
+            self.problem = ""
         except Exception as error:
             self.failures += 1
-            if str(error) != self._problem:
+            if str(error) != self.problem:
                 _log.error("%s cannot follow its store: %s", self.model.name, error)
-            self._problem = str(error)
+            self.problem = str(error)
+
+    def _is_refused(self) -> bool:
+        """Trying a checkpoint stops the module, so one that did not fit is seldom tried again."""
+        version, until = self._refused
+        return time.monotonic() < until and self.status.newest() == version
+
+    def _refresh(self) -> None:
+        if not (module := self.trained.module):
+            self.store.refresh()
+            return
+        self._refused = self.status.newest(), time.monotonic() + _PATIENCE_SECONDS
+        module.refresh()
 
     def _move(self) -> None:
         """Each kind of read goes on as soon as all that it needs is at the new version."""
@@ -115,7 +132,7 @@ class Served:
             try:
                 with without(Kind.POOL):
                     with without(Kind.LOOKUP):
-                        self.store.refresh()
+                        self._refresh()
                     for name in self.indexed if status.version is not before else ():
                         self.store.index(name)  # catches up now, and not in a request
             finally:

@@ -8,6 +8,7 @@ from typing import Any
 
 import embertier
 from embertier.serve.batching import Answer, Batcher, Result
+from embertier.serve.forwarding import Forward
 from embertier.serve.lookups import Lookup, Pool
 from embertier.serve.memory import Memory
 from embertier.serve.metrics import Metrics
@@ -27,7 +28,7 @@ ABOUT = {
     "extensions": ["binary_tensor_data", "parameters"],
 }
 _OPERATIONS: dict[str, type[Operation]] = {"": Lookup, ".pool": Pool, ".search": Search}
-_OPERATIONS |= {".recommend": Recommend, ".predict": Predict}
+_OPERATIONS |= {".recommend": Recommend, ".predict": Predict, ".forward": Forward}
 
 
 def _check_version(name: str, named: str, current: int) -> None:

@@ -30,6 +30,8 @@ class Model:
     source: dict[str, Any] = field(default_factory=dict)  # the options of its Subscriber
     ranks: dict[str, Any] | None = None  # under torchrun, more options of `distributed.open`
     warm_share: float = 0  # of each table, to be cached before it is ready
+    module: str | None = None  # as "package:function"
+    joins_requests: bool = True  # of that module
 
 
 @dataclass(repr=False)

@@ -110,7 +110,7 @@ async def work(
         for served in stores:
             await _in_background(served.warm)
             threads.append(_every(_FOLLOW_SECONDS, served.follow, stop))
-        if metrics.troubles:
+        if metrics.of_kafka:
             threads.append(_every(POST_SECONDS, metrics.read_troubles, stop))
         gc.freeze()  # or each full collection would stop all requests, to visit the libraries
         service.warm.set()

@@ -126,6 +126,17 @@ class Engine:
                 self._on_newest(self._follow)
             return self.catalog.version.number
 
+    def refresh_if(self, accept: Callable[[Version], bool]) -> bool:
+        def attempt() -> bool:
+            if is_wanted := accept(self.newest()):
+                self._follow()
+            return is_wanted
+
+        with self.catalog.writing:
+            self.catalog.check_usable()
+            self.folder.reload()
+            return self._on_newest(attempt)
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         """The frame of every call that writes."""

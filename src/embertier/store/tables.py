@@ -12,7 +12,8 @@ from embertier.store import ids
 from embertier.store.engine import Engine
 from embertier.store.files.manifest import IDS
 from embertier.store.files.runs import RunSet
-from embertier.store.tiers.column import HIT_TIERS, Change, FeedBatch, LiveTable, TableStats
+from embertier.store.files.segment import keys_in, stamps_in
+from embertier.store.tiers.column import HIT_TIERS, Change, Column, FeedBatch, LiveTable, TableStats
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,8 +53,8 @@ def delete(engine: Engine, table: LiveTable, keys: Array) -> None:
     engine.writer.apply(changes)
 
 
-def scan(engine: Engine, name: str) -> Iterator[tuple[Array, Array]]:
-    """Dirty rows are spilled first, so the scan reads one version from immutable files."""
+def _spilled(engine: Engine, name: str) -> tuple[Column, RunSet, int]:
+    """Dirty rows are spilled, so that one version lies in immutable files. Gives its count too."""
     catalog = engine.catalog
     flush = catalog.pending and engine.folder.writable
     with engine.writing() if flush else catalog.writing:
@@ -64,7 +65,34 @@ def scan(engine: Engine, name: str) -> Iterator[tuple[Array, Array]]:
             raise StateError(
                 "a forked process cannot scan writes that its parent has not committed"
             )
-        batches = map(column.decode_records, column.disk.scan())
+        return column, column.disk, column.count
+
+
+def keys_of(engine: Engine, name: str, shares: Array | None) -> Array:
+    """As in the backend's `Rows`. No row is decoded or cached."""
+    _, disk, count = _spilled(engine, name)
+    if shares is None:
+        out = np.empty(count, np.int64)
+    elif count or not len(shares):
+        order, out = np.argsort(shares), np.empty(len(shares), np.int64)
+        places = np.minimum((shares[order] * count).astype(np.int64), count - 1)
+    else:
+        raise BadValueError(f"table {name!r} has no key to draw")
+    done = 0
+    for batch in disk.scan() if len(out) else ():
+        keys = keys_in(batch)[stamps_in(batch) & 1 == 0]
+        if shares is None:
+            out[done : done + len(keys)] = keys
+        else:
+            span = slice(*np.searchsorted(places, [done, done + len(keys)]))
+            out[order[span]] = keys[places[span] - done]
+        done += len(keys)
+    return out
+
+
+def scan(engine: Engine, name: str) -> Iterator[tuple[Array, Array]]:
+    column, disk, _ = _spilled(engine, name)
+    batches = map(column.decode_records, disk.scan())
     return (
         (keys[~deleted], rows[~deleted]) if deleted.any() else (keys, rows)
         for keys, rows, deleted in batches

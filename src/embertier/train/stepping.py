@@ -7,16 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from embertier.errors import StateError
-from embertier.kernels.layout import ADAM, RULES, state_bytes
+from embertier.kernels.layout import ADAM, ADAMW, RULES, state_bytes
 from embertier.store.engine import Engine
-from embertier.store.files.manifest import SEEN
+from embertier.store.files.manifest import ALL_STEPS, SEEN
 from embertier.store.tiers.column import Column, LiveTable
 from embertier.store.tiers.tier import RowUpdate
 from embertier.train import expiry
 from embertier.train.gradients import RowGradients
 from embertier.train.vocabulary import Vocabulary, add_field, prepare
 
-_ALL = "all"  # the count of steps by any optimizer
 _UNKNOWN = np.empty(0, np.int64)
 
 
@@ -27,14 +26,16 @@ class Rule:
     eps: float = 0.0
     initial: float = 0.0  # of Adagrad's accumulators
     betas: tuple[float, float] = (0.0, 0.0)
+    decay: float = 0.0
 
-    def numbers(self, step: int) -> tuple[float, float, float, float]:
+    def numbers(self, step: int) -> tuple[float, ...]:
         """The last fields of a job."""
-        if self.kind != ADAM:
-            return self.lr, self.eps, self.initial, 0.0
+        if self.kind not in (ADAM, ADAMW):
+            return self.lr, self.eps, self.initial, 0.0, self.decay
         first, second = self.betas
         corrected = self.lr * math.sqrt(1 - second**step) / (1 - first**step)
-        return corrected, self.eps, 1 - first, 1 - second
+        decay = 1 - self.lr * self.decay if self.kind == ADAMW else self.decay
+        return corrected, self.eps, 1 - first, 1 - second, decay
 
 
 @dataclass
@@ -57,7 +58,7 @@ def _for_rows(column: Column, update: Update) -> RowUpdate:
     if update.gradients.dim != column.dim:
         raise StateError(f"table {update.table!r} was replaced since its gradient was made")
     rule, name, steps = update.rule, RULES[update.rule.kind], column.steps
-    salt = update.vocabulary.salt(update.table, "rounding") ^ steps[_ALL] * 0x9E3779B1
+    salt = update.vocabulary.salt(update.table, "rounding") ^ steps[ALL_STEPS] * 0x9E3779B1
     form = column.dim, column.width, rule.kind, column.offsets.get(name, 0)
     seen = column.offsets.get(SEEN, 0), steps[SEEN] + 1
     return RowUpdate(column, update.gradients, (*form, *seen, salt, *rule.numbers(steps[name] + 1)))
@@ -83,7 +84,7 @@ def step(engine: Engine, updates: Sequence[Update]) -> bool:
             if uncached:
                 engine.writer.apply(uncached, spill=False)
             for table, update in zip(tables, updates, strict=True):
-                table.rows.steps[_ALL] += 1
+                table.rows.steps[ALL_STEPS] += 1
                 table.rows.steps[RULES[update.rule.kind]] += 1
                 for column in table.trained:
                     if SEEN in column.fields:

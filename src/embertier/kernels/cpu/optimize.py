@@ -16,7 +16,7 @@ from embertier.kernels.cpu.jit import inline, kernel, kernel_per_dtype, outline
 from embertier.kernels.cpu.machine import address_of, at, bits_float, float_bits
 from embertier.kernels.cpu.parallel import share
 from embertier.kernels.cpu.vector import load_float32, root, spread, store, within
-from embertier.kernels.layout import BFLOAT16, FLOAT32, Array
+from embertier.kernels.layout import BFLOAT16, FLOAT32, MAX_GRADIENT, Array
 
 _WHOLE = (
     "count",
@@ -35,8 +35,9 @@ _WHOLE = (
     "salt",  # of the rounding
 )
 # For Adagrad, `first` is the accumulator's initial value. For Adam, `first` and `second` are
-# 1 - beta, and `rate` includes the correction of bias.
-_REAL = ("rate", "eps", "first", "second")
+# 1 - beta, and `rate` includes the correction of bias. So much of a row is added to its gradient as
+# `decay` says; or for AdamW, the row is multiplied by it.
+_REAL = ("rate", "eps", "first", "second", "decay")
 JOB = np.dtype([(n, np.int64) for n in _WHOLE] + [(n, np.float32) for n in _REAL], align=True)
 _LOW_32 = 0xFFFFFFFF
 
@@ -117,6 +118,18 @@ def _move(job: Any, move: Any, j: int, like: Any) -> None:
     store(values, j, within(load_float32(values, j, like) - direction * spread(rate, like), limit))
 
 
+@outline
+def _decay(decay: Any, is_decoupled: bool, values: int, gradient: int, out: int, dim: int) -> None:
+    """Shrink the float32 values, or give `out` the gradient with a share of them."""
+    row, given, most = at(values, np.float32), at(gradient, np.float32), np.float32(MAX_GRADIENT)
+    if is_decoupled:
+        for j in range(dim):
+            row[j] *= decay
+    else:
+        for j in range(dim):
+            at(out, np.float32)[j] = max(min(given[j] + decay * row[j], most), -most)
+
+
 @inline
 def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
     row, dim, limit = at(job.rows, np.int64)[i], job.dim, np.float32(layout.LARGEST[dtype])
@@ -124,13 +137,17 @@ def _update(dtype: int, job: Any, i: int, scratch: int, summed: int) -> None:
     if job.ends:
         gradient, ends = summed, at(job.ends, np.int64)
         sum_row((job.terms, job.scales, ends[i], ends[i + 1]), dim, summed)
+    if dtype != FLOAT32:
+        decode_row(dtype, plain_form(dim), row, scratch, False)
+    values = row if dtype == FLOAT32 else scratch
+    if job.decay or job.rule == layout.ADAMW:
+        _decay(job.decay, job.rule == layout.ADAMW, values, gradient, summed, dim)
+        gradient = gradient if job.rule == layout.ADAMW else summed
     if job.rule == layout.ROWWISE_ADAGRAD:
         rate, state = _row_rate(job, gradient, state), 0
     elif job.rule == layout.SGD:
         state = 0
-    if dtype != FLOAT32:
-        decode_row(dtype, plain_form(dim), row, scratch, False)
-    move = row if dtype == FLOAT32 else scratch, gradient, state, rate, limit
+    move = values, gradient, state, rate, limit
     for j in range(0, dim & -16, 16):
         _move(job, move, j, vector.zeros16())
     for j in range(dim & -16, dim):

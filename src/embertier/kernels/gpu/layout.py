@@ -40,8 +40,8 @@ SPAN = np.dtype([(n, np.int64) for n in ("first", "shift", "program", "out")])
 FEATURE = np.dtype([(n, np.int32) for n in ("base", "count", "at", "length", "opens", "closes")])
 # An optimizer's work on a part, with the fields of the CPU's job. Column 0 leaves it alone.
 JOB = np.dtype(
-    [(n, np.int32) for n in ("column", "dtype", "dim", "state", "seen", "spare")]
-    + [(n, np.float32) for n in ("rate", "eps", "first", "second")]
+    [(n, np.int32) for n in ("column", "dtype", "dim", "state", "seen")]
+    + [(n, np.float32) for n in ("decay", "rate", "eps", "first", "second")]
     + [("now", np.int64), ("salt", np.int64)]
 )
 # A call's status is int32: the number of misses, whether its input is bad, and then anything else.

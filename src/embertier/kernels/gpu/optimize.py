@@ -15,7 +15,8 @@ from embertier.kernels.gpu.layout import JOB
 from embertier.kernels.gpu.terms import Terms, summed, tile_of
 
 _ADAGRAD, _ADAM = tl.constexpr(layout.ADAGRAD), tl.constexpr(layout.ADAM)
-_ROWWISE_ADAGRAD = tl.constexpr(layout.ROWWISE_ADAGRAD)
+_ROWWISE_ADAGRAD, _ADAMW = tl.constexpr(layout.ROWWISE_ADAGRAD), tl.constexpr(layout.ADAMW)
+_STEEPEST = tl.constexpr(layout.MAX_GRADIENT)
 _ORDER_A, _ORDER_B = tl.constexpr(layout.ORDER_A), tl.constexpr(layout.ORDER_B)
 _STEP = tl.constexpr(layout.NOISE_STEP)
 _MIX_A, _MIX_B = tl.constexpr(layout.NOISE_MIX_A), tl.constexpr(layout.NOISE_MIX_B)
@@ -114,19 +115,6 @@ def step_kernel(
         floats, shorts = row.to(tl.pointer_type(tl.float32)), row.to(tl.pointer_type(tl.int16))
         states = floats + tl.load(job + 3) // (4 * STATE_ALIGN) * STATE_ALIGN
         rate, eps, first = _real(job + 6), _real(job + 7), _real(job + 8)
-        if RULE == _ROWWISE_ADAGRAD:
-            mean = tl.div_rn(_sum_of_squares(direction, dim, ALIGN), dim.to(tl.float32))
-            accumulator = tl.load(states, mask=live, other=0.0) + mean
-            rate = _over_root(rate, accumulator + first, eps)
-        elif RULE == _ADAGRAD:
-            total = tl.load(states[:, None] + j, mask=mask, other=0.0) + direction * direction
-            direction = _over_root(direction, total + first[:, None], eps[:, None])
-        elif RULE == _ADAM:
-            average = tl.load(states[:, None] + j, mask=mask, other=0.0)
-            square = tl.load((states + dim)[:, None] + j, mask=mask, other=0.0)
-            average += (direction - average) * first[:, None]
-            square += (direction * direction - square) * _real(job + 9)[:, None]
-            direction = _over_root(average, square, eps[:, None])
         values = tl.zeros([ROWS, COLUMNS], tl.float32)
         if KINDS & 1:
             values = tl.load(floats[:, None] + j, mask=mask & (dtype == FLOAT32), other=0.0)
@@ -135,6 +123,25 @@ def step_kernel(
             brain = (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)
             half = halves.to(tl.float16, bitcast=True).to(tl.float32)
             values = tl.where(dtype == FLOAT32, values, tl.where(dtype == FLOAT16, half, brain))
+        decay = _real(job + 5)[:, None]
+        if RULE == _ADAMW:
+            values *= decay
+        else:
+            pulled = tl.minimum(tl.maximum(direction + decay * values, -_STEEPEST), _STEEPEST)
+            direction = tl.where(decay != 0, pulled, direction)
+        if RULE == _ROWWISE_ADAGRAD:
+            mean = tl.div_rn(_sum_of_squares(direction, dim, ALIGN), dim.to(tl.float32))
+            accumulator = tl.load(states, mask=live, other=0.0) + mean
+            rate = _over_root(rate, accumulator + first, eps)
+        elif RULE == _ADAGRAD:
+            total = tl.load(states[:, None] + j, mask=mask, other=0.0) + direction * direction
+            direction = _over_root(direction, total + first[:, None], eps[:, None])
+        elif RULE >= _ADAM:
+            average = tl.load(states[:, None] + j, mask=mask, other=0.0)
+            square = tl.load((states + dim)[:, None] + j, mask=mask, other=0.0)
+            average += (direction - average) * first[:, None]
+            square += (direction * direction - square) * _real(job + 9)[:, None]
+            direction = _over_root(average, square, eps[:, None])
         most = tl.where(dtype == FLOAT16, _MOST_16, _MOST_BRAIN)
         most = tl.where(dtype == FLOAT32, _MOST_32, most).to(tl.float32)
         values -= direction * rate[:, None]
@@ -154,7 +161,7 @@ def step_kernel(
             tl.store(states, accumulator, mask=live)
         elif RULE == _ADAGRAD:
             tl.store(states[:, None] + j, total, mask=mask)
-        elif RULE == _ADAM:
+        elif RULE >= _ADAM:
             tl.store(states[:, None] + j, average, mask=mask)
             tl.store((states + dim)[:, None] + j, square, mask=mask)
         seen = tl.load(job + 4) // 4

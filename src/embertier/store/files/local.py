@@ -93,9 +93,12 @@ class LocalStorage:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 other = _last_writer(folder) or "another process"
+                cure = "close it there"
+                if other == writer:
+                    other, cure = f"this very {other}", "pass reuse=True to go on with it, close it"
                 raise LockedError(
-                    f"{folder} is open for writing in {'this very ' * (other == writer)}{other}; "
-                    "close it there, or open it with readonly=True"
+                    f"{folder} is open for writing in {other}; {cure}, or open it with "
+                    "readonly=True"
                 ) from None
             with suppress(OSError):  # a full disk must not keep out the writer who would free it
                 file.truncate(0)

@@ -13,6 +13,7 @@ from embertier.kernels.layout import DTYPES, row_bytes
 
 FORMAT_VERSION = 1
 ROWS, IDS, COUNTS = "rows", "ids", "counts"  # the roles of a table's columns
+ALL_STEPS = "all"  # the count of steps by any optimizer
 SEEN = "seen"  # the field, and the count of steps, that expiry goes by
 BY_ROW, EVERYWHERE = -1, -2  # the homes of a table that is not on one shard
 _MAX_DROPPED, _MAX_WRITERS = 1024, 64

@@ -23,8 +23,8 @@ _compiled: set[Any] = set()
 def _job(update: RowUpdate | None) -> tuple[float, ...]:
     if update is None:
         return (0,) * len(layout.JOB.names or ())
-    dim, _, _, state, seen, now, salt, *numbers = update.rule
-    return update.column.number, update.column.dtype, dim, state, seen, 0, *numbers, now, salt
+    dim, _, _, state, seen, now, salt, *numbers, decay = update.rule
+    return update.column.number, update.column.dtype, dim, state, seen, decay, *numbers, now, salt
 
 
 class _Launch:
