@@ -11,11 +11,24 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib import metadata
+from importlib import import_module, util
 from pathlib import Path
 
 LIMIT_SECONDS, _TAIL_LINES = 290, 60
-_TESTS = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-p", "no:cacheprovider"]
+_TESTS = [
+    sys.executable,
+    "-u",
+    "-m",
+    "pytest",
+    "-v",
+    "--tb=short",
+    "-m",
+    "gpu",
+    "-p",
+    "no:cacheprovider",
+]
+_TESTS += ["-o", "faulthandler_timeout=240"]
+_NEEDED = "torch", "triton", "numba", "pyarrow", "typer", "safetensors", "pytest", "hypothesis"
 _STRESS = "tests/store/test_gpu_stress.py"
 TESTS = {
     "kernels": ["tests/kernels"],
@@ -57,7 +70,8 @@ def machine():
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     lines = [f"{c.name}, sm_{c.major}{c.minor}, {c.total_memory >> 30} GiB" for c in cards]
     versions = [
-        f"{name} {metadata.version(name)}" for name in ("torch", "triton", "numba", "numpy")
+        f"{name} {import_module(name).__version__}"
+        for name in ("torch", "triton", "numba", "numpy")
     ]
     software = f"Embertier {embertier.__version__}, Python {platform.python_version()}"
     lines.append(", ".join([software, *versions, f"CUDA {torch.version.cuda}"]))
@@ -77,6 +91,7 @@ def check(parts, report, about, limit_seconds=LIMIT_SECONDS):
         passed &= verdict == "passed"
         figures = [line for line in lines if line.startswith("|")]
         if verdict != "passed":
+            lines = [line for line in lines if " PASSED " not in line]
             details += ["", f"## {name}", "", "```", *lines[-_TAIL_LINES:], "```"]
         else:
             details += ["", f"## {name}", "", *(figures or lines[-1:])]
@@ -91,10 +106,12 @@ def main():
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}; there are {', '.join(PARTS)}")
+    if lacking := [name for name in _NEEDED if not util.find_spec(name)]:
+        sys.exit(f"{sys.executable} lacks {', '.join(lacking)}; name another with PYTHON=")
     import torch
 
     if not torch.cuda.is_available():
-        sys.exit("there is no CUDA device here")
+        sys.exit(f"there is no CUDA device here for torch {torch.__version__}; try `make test`")
     passed = check({name: PARTS[name] for name in given.parts or PARTS}, given.report, machine())
     print(given.report.read_text())
     sys.exit(not passed)

@@ -59,6 +59,9 @@ class Reader:
         code = self._local(text).replace("while True:", "for _ in range(2):")
         if "distributed.open" in code:
             on_ranks(2, _on_a_rank, code, Path.cwd())
+        elif code.startswith("# ranker.py"):
+            Path("ranker.py").write_text(code)
+            self._fixture("monkeypatch").syspath_prepend(Path.cwd())
         elif not code.startswith(_NOT_RUN):
             exec(code, names := given.Names())
             names.end()

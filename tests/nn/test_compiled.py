@@ -19,7 +19,10 @@ class Everything(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         t, u = fill(store, "t", range(20), default=0.5), fill(store, "u", range(20))
-        self.rows, self.bags = nn.Embedding(t, padding_idx=0), nn.EmbeddingBag(fill(store, "h", range(9)), hash_rows=9)
+        self.rows, self.bags = (
+            nn.Embedding(t, padding_idx=0),
+            nn.EmbeddingBag(fill(store, "h", range(9)), hash_rows=9),
+        )
         self.many = nn.EmbeddingBagCollection([t, u], mode={"t": "mean"})
         self.sequences, self.out = nn.EmbeddingCollection([t]), torch.nn.Linear(8, 1)
         self.theirs = nn.convert(torch.nn.EmbeddingBag(100, 8), store)

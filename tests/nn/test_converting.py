@@ -155,7 +155,8 @@ def test_torchrecs_collections_go_in_and_come_back(empty):
     torch.testing.assert_close(nn.to_torch(ours).state_dict(), theirs.state_dict())
     for table in empty:
         empty[table].upsert([-5], np.ones((1, 4)))
-    assert is_plain(plain := copy.deepcopy(nn.to_torch(ours)))
+    plain = copy.deepcopy(nn.to_torch(ours))
+    assert is_plain(plain)
     torch.testing.assert_close(answers(plain), answers(theirs))
 
 

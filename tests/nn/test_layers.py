@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import embertier as et
 from embertier import nn, optim
@@ -216,3 +217,12 @@ def test_several_ranks_train_their_own_tables_only_when_told_to(tmp_path):
     """
     ranks = [processes.start(script, tmp_path, rank, GLOO_SOCKET_IFNAME="lo") for rank in (0, 1)]
     assert [rank.communicate()[0].split() for rank in ranks] == [["True", "True"]] * 2
+
+
+def test_look_ahead_has_its_loaders_epochs_and_length_and_starts_it_late(empty):
+    layer, loader = nn.Embedding(fill(empty, "t", range(9))), DataLoader(torch.arange(9), 3, True)
+    ahead, state = nn.lookahead(loader, layer), torch.get_rng_state()
+    iter(ahead)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert [len(ahead), *(sum(len(layer(keys)) for keys in ahead) for _ in "ab")] == [3, 9, 9]
+    assert not hasattr(nn.lookahead(iter([]), layer), "__len__")

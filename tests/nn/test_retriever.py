@@ -4,6 +4,7 @@ import torch
 
 import embertier as et
 from embertier import nn
+from tests.expected import fill
 from tests.searching import assert_exact, indexed
 
 ROWS = np.random.default_rng(0).normal(size=(500, 8)).astype(np.float32)
@@ -84,3 +85,9 @@ def test_a_reranker_that_does_not_fit_is_refused(empty, reranker, weights, messa
     indexed(empty, ROWS)
     with pytest.raises(ValueError, match=message):
         retriever_of(empty, reranker=reranker, weights=weights)(HISTORIES)
+
+
+def test_a_reranker_that_asks_for_them_gets_its_candidates_keys(empty):
+    fill(empty, "keyed", range(30))
+    retriever = nn.Retriever(empty.create_index("keyed"), k=3, reranker=lambda *_, keys: keys * 1.0)
+    assert retriever(torch.ones(1, 8)).keys.tolist() == [[29, 28, 27]]

@@ -159,4 +159,8 @@ def test_checkpoints_are_swapped_in_whole_and_a_bad_one_raises_an_alarm(served):
 )
 def test_a_module_that_cannot_be_built_stops_the_server_with_a_message(empty, source, text):
     result = command("serve", empty.path, "--port", 0, "--module", source, PYTHONPATH=str(ROOT))
-    assert (result.returncode, text in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+    assert (result.returncode, text in result.stderr, "Traceback" in result.stderr) == (
+        1,
+        True,
+        False,
+    )

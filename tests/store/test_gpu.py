@@ -1,7 +1,8 @@
 """The GPU tier's logic: on a CUDA device if there is one, else on the fake one."""
 
 import weakref
-from unittest.mock import Mock
+from contextlib import suppress
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -10,8 +11,12 @@ import torch
 import embertier as et
 from benchmarks import gpu as benchmark
 from benchmarks.workload import Workload
+from embertier import nn, optim
 from embertier.kernels import layout, reference
+from embertier.store.tiers.gpu.misses import Missed
+from embertier.store.tiers.gpu.regions import Region, by_traffic
 from tests.expected import EDGE_KEYS, assert_holds, assert_same_bits, fill, rows_for
+from tests.training import train
 
 pytestmark = pytest.mark.gpu
 DIM = 256
@@ -108,15 +113,75 @@ def test_the_benchmarks_run(tmp_path, device):
 def test_a_device_that_is_out_of_memory_loses_no_write_and_gives_no_wrong_row(store, monkeypatch):
     gpu_hits(store, "t", np.arange(5))
     gpu = store._backend._catalog.gpu
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patches:
         for owner, name in ((gpu.arena, "make_room"), (gpu, "_write")):
-            patch.setattr(owner, name, Mock(side_effect=torch.OutOfMemoryError))
+            patches.setattr(owner, name, Mock(side_effect=torch.OutOfMemoryError))
         gpu_hits(store, "t", np.arange(5, 9))
         fill(store, "t", [0, -9], DIM, salt=1)
     store.commit()
     assert gpu_hits(store, "t", np.arange(1, 9)) == 4
     for view in (store, et.open(store.path, readonly=True)):
         assert_same_bits(view["t"].lookup([0, -9]), rows_for([0, -9], DIM, salt=1))
+
+
+@pytest.mark.parametrize("failures", [1, 99])
+@pytest.mark.parametrize("act", ["delete", "write", "rollback"])
+def test_a_failing_device_never_serves_a_stale_row(path, act, failures):
+    table = fill(store := et.open(path, gpu="1MiB"), "t", range(4))
+    store.commit()
+    table.lookup(range(4))
+    fill(store, "t", [1], salt=2)
+    gpu, errors = store._backend._catalog.gpu, [RuntimeError("no pinned memory")] * failures
+    acts = {"delete": lambda: table.delete([1]), "write": lambda: fill(store, "t", [1])}
+
+    def failing(*given, real=gpu._cached):
+        if errors:
+            raise errors.pop()
+        return real(*given)
+
+    with patch.object(gpu, "_cached", failing), suppress(RuntimeError):
+        acts.get(act, store.rollback)()
+    if failures == 1:
+        assert_holds(table, [0, 2, 3] if act == "delete" else range(4))
+    else:
+        with pytest.raises(et.StateError, match="open the store again"):
+            table.lookup([1])
+    store._backend.abandon()
+
+
+def test_a_kernel_that_cannot_be_compiled_costs_no_pending_write(path):
+    with et.open(path, gpu="1MiB") as store:
+        table = fill(store, "t", range(4))
+        with (
+            patch("embertier.kernels.gpu.admit.choose", side_effect=OSError("full")),
+            pytest.raises(OSError, match="full"),
+        ):
+            table.lookup([1])
+        assert_holds(table, range(4))
+
+
+def test_a_prefetch_of_more_than_the_cache_brings_over_only_what_fits(store):
+    with patch.object(Missed, "send", autospec=True, side_effect=Missed.send) as send:
+        store["t"].prefetch(np.append(np.arange(4000), [3999] * 3)).result()
+    assert [call.args[0].staged.nbytes <= 1 << 20 for call in send.call_args_list] == [True]
+    assert gpu_hits(store, "t", [3999]) == 1
+
+
+def test_a_write_back_for_a_prefetch_keeps_compaction_up(path):
+    with et.open(path, gpu="1MiB", ram="1MiB") as store:
+        table, engine = fill(store, "t", range(200), 4000), store._backend._engine
+        layer = nn.Embedding(table).cuda()
+        train(layer, optim.SGD(layer), torch.arange(60).cuda())
+        for region in engine.catalog.gpu.arena.regions:
+            engine.catalog.gpu.arena.blocked = region
+        with patch.object(engine.compactor, "keep_up") as keep_up:
+            table.prefetch([100]).result()
+        assert keep_up.called
+
+
+def test_a_growing_pinned_region_has_room_to_spare():
+    pinned, other = Region(32, True), Region(32, False, capacity=900, used=900, traffic=1e6)
+    assert by_traffic([pinned, other], np.array([400, 900]), 1000 * other.cost)[0] == 500
 
 
 def test_closing_frees_the_arena_at_once(store):

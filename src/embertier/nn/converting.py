@@ -203,9 +203,9 @@ def _converted(layer: Any, tables: dict[torch.Tensor, Table], kept: set[str]) ->
         result = kind([tables[weight] for weight in weights], layer)
     for handle, weight in zip(result.parameters(), weights, strict=True):
         handle.requires_grad_(weight.requires_grad)
-    if (padding := getattr(layer, "padding_idx", None)) is not None and weights[0].is_meta:
-        if (table := tables[weights[0]]).name not in kept:
-            table.upsert([padding], torch.zeros(1, table.dim))
+    padding, table = getattr(layer, "padding_idx", None), tables[weights[0]]
+    if padding is not None and weights[0].is_meta and table.name not in kept:
+        table.upsert([padding], torch.zeros(1, table.dim))
     unused = [tables[w].name for w in weights if tables[w].name in kept and not w.is_meta]
     if unused:
         next(m for m in result.modules() if isinstance(m, Layer))._pairing = Unloaded(unused[0])

@@ -52,7 +52,7 @@ class Engine:
         self.catalog = Catalog(self.folder, options, ram, gpu, writer_id or random_name())
         self.writer = Writer(self.catalog)
         self.compactor = Compactor(self.catalog)
-        self.warmer = Warmer(self.catalog, self.writer)
+        self.warmer = Warmer(self.catalog, self.writer, self.writing)
         # Each is called as a commit begins, and may still write.
         self.participants: list[Callable[[], None]] = []
         self.at = at
@@ -302,7 +302,7 @@ class Engine:
         catalog = self.catalog
         self.folder.close()
         self.folder.read_only_because = "was inherited through fork(), so it is read-only here"
-        self.compactor, self.warmer = Compactor(catalog), Warmer(catalog, self.writer)
+        self.compactor, self.warmer = Compactor(catalog), Warmer(catalog, self.writer, self.writing)
         catalog.ram.workers = Workers(catalog.options.threads)
         self._parents_gpu, catalog.gpu = catalog.gpu, None  # kept, as freeing it would call CUDA
         if self._parents_gpu and self._parents_gpu.is_dirty:

@@ -6,6 +6,7 @@ index while another is removed, and none while a probe reads it.
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -28,7 +29,7 @@ from embertier.kernels.gpu.lanes import (
     mixed,
     scaled,
 )
-from embertier.kernels.gpu.launch import TILES, launch, over_keys
+from embertier.kernels.gpu.launch import TILES, launch
 from embertier.kernels.gpu.probe import Index
 
 SAMPLE = 8  # slots among which a candidate looks for the weakest
@@ -40,7 +41,10 @@ _ALL_TAKEN, _PASSER = tl.constexpr(2**layout.WAYS - 1), tl.constexpr(2**layout.W
 _NONE = tl.constexpr(1 << 62)
 
 
-@triton.jit(do_not_specialize=["counters", "first", "stride", "slots", "hand", "tick", "size"])
+@triton.jit(
+    do_not_specialize=["counters", "first", "stride", "slots", "hand", "tick", "size"],
+    do_not_specialize_on_alignment=["candidates"],
+)
 def choose_kernel(
     arena: tl.tensor,
     sketch: tl.tensor,
@@ -94,7 +98,9 @@ def choose_kernel(
     tl.store(mine + 4, tl.where(wins, victim, 0), mask=live)
 
 
-@triton.jit(do_not_specialize=["buckets", "pitch", "size"])
+@triton.jit(
+    do_not_specialize=["buckets", "pitch", "size"], do_not_specialize_on_alignment=["slots"]
+)
 def unlink_kernel(
     arena: tl.tensor,
     marks: tl.tensor,
@@ -129,7 +135,9 @@ def unlink_kernel(
     tl.store(header(arena, slot) + TAG, tl.zeros_like(column), mask=column != 0)
 
 
-@triton.jit(do_not_specialize=["quads", "until", "size"])
+@triton.jit(
+    do_not_specialize=["quads", "until", "size"], do_not_specialize_on_alignment=["candidates"]
+)
 def fill_kernel(
     arena: tl.tensor,
     staged: tl.tensor,
@@ -159,7 +167,10 @@ def fill_kernel(
     tl.store(header(arena, slot) + TAG, tag.to(tl.int32), mask=wins)
 
 
-@triton.jit(do_not_specialize=["buckets", "first", "stride", "size"])
+@triton.jit(
+    do_not_specialize=["buckets", "first", "stride", "size"],
+    do_not_specialize_on_alignment=["candidates"],
+)
 def link_kernel(
     arena: tl.tensor,
     marks: tl.tensor,
@@ -198,18 +209,24 @@ def link_kernel(
         taken = tl.where(searching, before & _ALL_TAKEN, 0)
 
 
+def _over(kernel: Any, size: int, *arguments: Any, **constants: Any) -> None:
+    """As `over_keys`, but a call for no key runs too, so that `rehearse` loads the kernel."""
+    grid = (triton.cdiv(size, TILES["keys"]) or 1,)
+    launch(kernel, grid, *arguments, size, **constants, BLOCK=TILES["keys"])
+
+
 def choose(
     index: Index, candidates: Any, region: tuple[int, int, int], hand: int, tick: int, forced: bool
 ) -> None:
     """`region` is its first slot, its stride, and its slots, which are all used and not fewer."""
     given = index.arena, index.sketch, candidates, len(index.sketch), *region, hand, tick
-    over_keys(choose_kernel, len(candidates), *given, FORCED=forced)
+    _over(choose_kernel, len(candidates), *given, FORCED=forced)
 
 
 def unlink(index: Index, slots: Any) -> None:
     """Of int64 [n, fields], whose last is the slot."""
     given = index.arena, index.marks, slots, len(index.marks), slots.shape[1]
-    over_keys(unlink_kernel, len(slots), *given)
+    _over(unlink_kernel, len(slots), *given)
 
 
 def enter(index: Index, staged: Any, candidates: Any, row_bytes: int, until: int) -> None:
@@ -217,9 +234,19 @@ def enter(index: Index, staged: Any, candidates: Any, row_bytes: int, until: int
     columns = min(max(triton.next_power_of_2(row_bytes // 4), 16), 64)
     rows, size = TILES["gather"] // columns, len(candidates)
     given = index.arena, staged, candidates, row_bytes // 16, until, size
-    launch(fill_kernel, (triton.cdiv(size, rows),), *given, ROWS=rows, COLUMNS=columns)
-    over_keys(link_kernel, size, index.arena, index.marks, candidates, len(index.marks), 0, 0)
+    launch(fill_kernel, (triton.cdiv(size, rows) or 1,), *given, ROWS=rows, COLUMNS=columns)
+    _over(link_kernel, size, index.arena, index.marks, candidates, len(index.marks), 0, 0)
 
 
 def link_all(index: Index, first: int, stride: int, slots: int) -> None:
-    over_keys(link_kernel, slots, index.arena, index.marks, None, len(index.marks), first, stride)
+    _over(link_kernel, slots, index.arena, index.marks, None, len(index.marks), first, stride)
+
+
+def rehearse(index: Index, row_bytes: int) -> None:
+    """Compile and load each kernel, which can fail, by a call that changes nothing."""
+    nothing = index.arena.new_empty((0, TARGET + 1), dtype=torch.int64)
+    for forced in (False, True):
+        choose(index, nothing, (0, 0, 1), 0, 0, forced)
+    unlink(index, nothing)
+    enter(index, index.arena, nothing, row_bytes, 0)
+    link_all(index, 0, 0, 0)

@@ -180,3 +180,4 @@ class Change:
     picks: Array = field(default_factory=lambda: np.empty(0, np.int64))
     added: int | None = None  # to the count of rows, if the caller knows
     is_news: bool = True  # else the rows only move from the GPU
+    is_uncached: bool = False  # the GPU is known to lack them all

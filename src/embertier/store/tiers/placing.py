@@ -40,8 +40,10 @@ def settle_placement(options: Options, ram: SlotMap, version: Version, writable:
             fits = _fits_gpu(sizes, options.gpu_bytes)
         if not fits:
             needed = sum(count * cost_of(width) for width, count in sizes)
+            has_state = writable and any(state.fields for state in states)
             problem = (
-                f"the tables placed wholly in {tier} need over {needed} bytes, more than its "
+                f"the tables placed wholly in {tier} need over {needed} bytes"
+                f"{' with their optimizer state' * has_state}, more than its "
                 f'budget holds; raise {tier}=, or place them in "{tier}+disk"'
             )
             if not options.plan.ram:

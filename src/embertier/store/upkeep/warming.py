@@ -32,8 +32,9 @@ _ALONE = Workers(1)  # the other workers are for calls that someone waits for
 class Warmer:
     """Nothing here counts as a hit or changes an answer."""
 
-    def __init__(self, catalog: Catalog, writer: Writer) -> None:
-        self._catalog, self._writer = catalog, writer
+    def __init__(self, catalog: Catalog, writer: Writer, writing: Callable[[], Any]) -> None:
+        """`writing` is the engine's frame of a write, which keeps compaction up with spills."""
+        self._catalog, self._writer, self._writing = catalog, writer, writing
         self._thread = ThreadPoolExecutor(1, "embertier-prefetch")
         self._places = threading.BoundedSemaphore(_MAX_WAITING)
 
@@ -111,17 +112,19 @@ class Warmer:
             missed = wanted and gpu.lacking(*zip(*wanted, strict=True), hold or 1)
         parts = missed.by_column() if missed else ()
         lacking = [(column, keys, uses + (not hold)) for column, keys, uses in parts]
-        for column, keys, uses in lacking:
-            self._load(column, keys, uses, WANTED)
-        for _ in range(2 if lacking else 0):
-            if gpu.crowded:
-                with catalog.writing:
-                    self._writer.relieve_gpu()
-            with catalog.reading.shared():
-                if not (live := self._live(lacking)) or gpu.load(live, hold or 1):
-                    break
-        for column, keys, _ in lacking:
-            self._release(column, keys)
+        try:
+            for column, keys, uses in lacking:
+                self._load(column, keys, uses, WANTED)
+            for _ in range(2 if lacking else 0):  # the first try may show that dirty rows crowd
+                if gpu.crowded:
+                    with self._writing():
+                        self._writer.relieve_gpu()
+                with catalog.reading.shared():
+                    if not (live := self._live(lacking)) or gpu.load(live, hold or 1):
+                        break
+        finally:
+            for column, keys, _ in lacking:
+                self._release(column, keys)
         if not hold:
             gpu.end_holds()
 

@@ -82,6 +82,7 @@ class Arena:
             kind = layout.padded(column.width), column.placement.whole == "gpu"
             alike = (r for r in self.regions if (r.row_bytes, r.is_pinned) == kind)
             if not (region := next(alike, None)):
+                admit.rehearse(self.index, kind[0])
                 self.regions.append(region := Region(*kind))
             region.columns.add(column)
             self.region_of[column] = region
@@ -97,9 +98,11 @@ class Arena:
             candidates = candidates[np.argsort(rarity, kind="stable")[: vacant + heard]]
         candidates[:vacant, admit.TARGET] = region.first + region.stride * region.vacancies(vacant)
         sent, most = self._device.put(candidates), -(-region.capacity // admit.SAMPLE)
+        until = self.until(steps or 0)
         with self._changing():
             region.occupy(vacant)
-            admit.enter(self.index, staged, sent[:vacant], region.row_bytes, self.until(steps or 0))
+            if vacant:
+                admit.enter(self.index, staged, sent[:vacant], region.row_bytes, until)
             for piece in sent[vacant:].split(most) if vacant < len(sent) else ():
                 self._age(region, len(piece))
                 place = region.first, region.stride, region.capacity
@@ -167,7 +170,7 @@ class Arena:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Nothing in here allocates, so only a failing device leaves the cache half changed."""
+        """Nothing in here allocates or compiles, so only a failing device leaves it half done."""
         self.is_broken, self.changes = True, self.changes + 1
         yield
         self.is_broken = False
@@ -210,7 +213,7 @@ class Arena:
             self.words[: end // 4].zero_()
             sketched = self.words.view(torch.uint8)[sketch : sketch + counters]
             self.index = Index(self.words, self.words[marks : marks + buckets], sketched)
-            for region in self.regions:
+            for region in (region for region in self.regions if region.used):
                 admit.link_all(self.index, region.first, region.stride, region.used)
         return True
 

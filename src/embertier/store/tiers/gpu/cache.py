@@ -1,7 +1,7 @@
 """The rows that are on the GPU: how they are found, come, become dirty and go."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from embertier.store.tiers.gpu.requests import Request
 from embertier.store.tiers.ram import RamTier
 from embertier.store.tiers.tier import ENTRIES, Entries, Stored
 
-_FLUSH_BYTES = 16 << 20
+_FLUSH_BYTES, _FEW_KEYS = 16 << 20, 1024
 _HEAD = layout.HEADER_BYTES // 4
 
 
@@ -91,8 +91,8 @@ class GpuCache:
             steps = steps if 2 * missed.staged.nbytes <= self.arena.usable_bytes else None
             with self.device.aside(self.device.mark()), self.turn():
                 self.device.borrow(missed.staged)
-                for region, candidates in missed.candidates(self.arena).items():
-                    with self._sparing_memory():
+                with self._sparing_memory():
+                    for region, candidates in missed.candidates(self.arena).items():
                         self.arena.admit(region, missed.staged, candidates, steps)
 
     @contextmanager
@@ -139,7 +139,7 @@ class GpuCache:
 
     def entries(self) -> Iterator[Entries]:
         pieces = self._headers(ENTRIES)
-        while True:
+        while not self.arena.is_broken:
             with self.turn():
                 if (headers := next(pieces, None)) is None:
                     return
@@ -165,24 +165,21 @@ class GpuCache:
     def apply(self, change: Change) -> None:
         """Bring the cached copies in line with a write to the host."""
         column = change.column
-        if not change.is_news or change.added == len(change.keys):  # from here, or all new
+        if not change.is_news or change.is_uncached or change.added == len(change.keys):
             return
-        if change.rows is None:
-            self.forget(column, change.keys)
-            return
-        with self.turn():
-            try:
+        if change.rows is not None:
+            with suppress(Exception), self.turn():  # else the stale rows go
                 if cached := self._cached(column, change.keys):
                     rows = change.rows[change.picks[cached.places]].view(np.int32)
                     self._write(column, cached.numbers, self.device.put(rows), dirty=False)
-            except torch.OutOfMemoryError:
-                self._forget_stale(column, change.keys)
+                return
+        self.forget(column, change.keys)
 
-    def _forget_stale(self, column: Column, keys: Array) -> None:
-        """With little memory. If even that fails, no row may be read from here any more."""
+    @contextmanager
+    def _or_broken(self) -> Iterator[None]:
+        """If rows that are out of date cannot be dropped, no row may be read from here any more."""
         try:
-            for start in range(0, len(keys), 1024):
-                self.forget(column, keys[start : start + 1024])
+            yield
         except BaseException:
             self.arena.is_broken = True
             raise
@@ -211,6 +208,17 @@ class GpuCache:
         tail[:, : 1 + words.shape[1]].index_copy_(0, numbers, torch.cat([tags, words], 1))
 
     def forget(self, column: Column, keys: Array | None, spare: int = 0) -> None:
+        """With `spare`, the rows are not out of date yet, so a failure does no harm."""
+        with nullcontext() if spare else self._or_broken():
+            try:
+                self._forget(column, keys, spare)
+            except Exception:
+                if keys is None or spare:
+                    raise
+                for start in range(0, len(keys), _FEW_KEYS):  # with little memory
+                    self._forget(column, keys[start : start + _FEW_KEYS], spare)
+
+    def _forget(self, column: Column, keys: Array | None, spare: int) -> None:
         with self.turn():
             if not (region := self.arena.region_of.get(column)):
                 return
@@ -242,7 +250,7 @@ class GpuCache:
             self.arena.blocked = None
 
     def forget_dirty(self) -> None:
-        with self.turn():
+        with self._or_broken(), self.turn():
             for region in filter(_may_be_dirty, self.arena.regions):
                 for numbers in self.arena.scan(region, _is_dirty):
                     self.arena.drop(region, numbers)

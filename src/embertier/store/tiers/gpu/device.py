@@ -28,7 +28,12 @@ class Device:
             if self.where.index is None:
                 self.where = torch.device("cuda", torch.cuda.current_device())
         elif self.where.type != "cpu" or not interpreted:
-            raise BadValueError(f"this machine has no CUDA device {name!r}; give no GPU budget")
+            count = torch.cuda.device_count()
+            cure = f"choose one of cuda:0 to cuda:{count - 1}, or " * bool(count)
+            raise BadValueError(
+                f"this machine has no CUDA device {name!r} for torch {torch.__version__}; "
+                f"{cure}give no GPU budget"
+            )
         self._side: Any = None
         self._ends: dict[Any, Any] = {}  # for each stream, the end of work that none has waited for
 

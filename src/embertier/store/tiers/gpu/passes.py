@@ -87,9 +87,10 @@ class Forward:
             self.slots, listed = probe(arena.index, asked, True, arena.until(1) if grow else -1)
             count, is_bad, *sizes = device.get(status).tolist()
             if is_bad:
+                shown = np.array2string(device.get(given.offsets), threshold=8)
                 raise BadValueError(
                     "offsets must start at 0, never decrease and end at len(keys), with one entry "
-                    "more than there are bags"
+                    f"more than there are bags; got {shown}"
                 )
             self._missed, self._changes = cache.missed(columns, listed, count), arena.changes
             cache.count(columns, sizes, self._missed)

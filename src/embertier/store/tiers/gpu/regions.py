@@ -10,6 +10,7 @@ from embertier.kernels.layout import Array
 from embertier.store.tiers.column import Column
 
 _CROWDED_SHARE = 4
+_PINNED_GROWTH = 4  # a pinned region has room for one more row in so many
 
 
 @dataclass(eq=False)
@@ -92,13 +93,15 @@ def with_room(regions: Sequence[Region], needs: Array, total_bytes: int) -> Arra
 def by_traffic(regions: Sequence[Region], needs: Array, total_bytes: int) -> Array:
     """Capacities with bytes in proportion to requests, which is best if keys follow Zipf's law.
 
-    Pinned tables come first, and no region gets more than it has rows for.
+    Pinned tables come first, and no other region gets more than it has rows for.
     """
     costs = _costs(regions)
     least = np.array([region.is_pinned for region in regions]) * needs
+    if (roomy := least + least // _PINNED_GROWTH) @ costs <= total_bytes:
+        least = roomy
     least *= least @ costs <= total_bytes
     is_growing = needs >= [region.capacity for region in regions]
-    most = np.maximum(needs, is_growing * [region.rows for region in regions])
+    most = np.maximum(needs, is_growing * [region.rows for region in regions]).clip(least)
     rates = np.array([region.traffic + 1 for region in regions]) / costs
     low, high = 0.0, float(total_bytes)
     for _ in range(64):

@@ -59,7 +59,8 @@ class _Launch:
         for column, keys, _, found, _, starts in missed.lots:
             rows = memory[starts[0] :][: len(keys) * layout.padded(column.width)]
             rows = rows.reshape(len(keys), -1)[found, : column.width]
-            changes.append(Change(column, keys[found], rows, np.arange(len(rows)), 0))
+            picks = np.arange(len(rows))
+            changes.append(Change(column, keys[found], rows, picks, 0, is_uncached=True))
         return changes
 
     def compile(self) -> None:

@@ -24,6 +24,13 @@ _STAGED_BYTES = 64 << 20  # of missed rows, that a pool brings over at once
 _ATTEMPTS = 4  # to find slots for rows that must come in, each time among others
 
 
+def _most_used(
+    column: Column, keys: Array, uses: Array, share: float
+) -> tuple[Column, Array, Array]:
+    picks = np.argsort(-uses, kind="stable")[: int(share * len(keys))]
+    return column, keys[picks], uses[picks]
+
+
 class GpuTier(GpuCache):
     """Every read of a column that is placed here comes through here."""
 
@@ -121,6 +128,11 @@ class GpuTier(GpuCache):
 
         False if some that were to be held found no slot.
         """
+        most_bytes = self.arena.usable_bytes
+        sizes = [len(keys) * layout.padded(column.width) for column, keys, _ in wanted]
+        if sum(sizes) > most_bytes:
+            wanted = [_most_used(*part, most_bytes / sum(sizes)) for part in wanted]
+        hold = hold if 2 * sum(sizes) <= most_bytes else None  # as `offer` would decide
         columns, keys, uses = zip(*wanted, strict=True)
         until, lacking = self.arena.until(hold) if hold else -1, list[Column]()
         for attempt in range(_ATTEMPTS + 1 if hold else 1):
@@ -134,8 +146,9 @@ class GpuTier(GpuCache):
                 if not (lacking := [lot.column for lot in missed.lots if lot.found.any()]):
                     return True
                 if attempt < _ATTEMPTS:
-                    missed.send(self.device, None)
-                    self.offer(missed, hold)
+                    with self._sparing_memory():
+                        missed.send(self.device, None)
+                        self.offer(missed, hold)
             left = ((lot.column, lot.keys[lot.found], lot.uses[lot.found]) for lot in missed.lots)
             columns, keys, uses = zip(*left, strict=True)
         for region in filter(None, map(self.arena.region_of.get, lacking if hold else ())):
