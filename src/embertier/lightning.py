@@ -42,8 +42,13 @@ def _hash(content: Any) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _tag_start(path: Path) -> str:
-    return f"{_TAG}-{_hash(bytes(path.parent.resolve() / path.name))}-"
+def _tag_of(path: Path, content: Any) -> str:
+    return f"{_TAG}-{_hash(bytes(path.parent.resolve() / path.name))}-{_hash(content)}"
+
+
+def _tag_now(path: Path) -> str | None:
+    """A file that was moved away from this path keeps its own."""
+    return _tag_of(path, path.read_bytes()) if path.is_file() else None
 
 
 def _random_states() -> dict[str, Any]:
@@ -93,7 +98,7 @@ class CheckpointIO:
             raise BadValueError("CheckpointIO takes no storage_options")
         store, path, content = self._store, Path(path), io.BytesIO()
         torch.save(checkpoint, content)
-        tag = _tag_start(path) + _hash(content.getbuffer())
+        tag, old = _tag_of(path, content.getbuffer()), _tag_now(path)
         rest = {k: v for k, v in checkpoint.items() if k not in _ARGUMENTS or packing.can_pack(v)}
         fields = {"model": rest.pop("state_dict", {}), "kinds": [], "others": []}
         fields |= {checkpoints.LIGHTNING: rest, "random": _random_states()}
@@ -106,7 +111,8 @@ class CheckpointIO:
                 store.commit(files=files, tag=tag)
                 self._known = {store._backend.status.version.files[self._file]}
             draft.replace(path)
-        self._untag(path, but=tag)
+        if old != tag:
+            self._untag(path, old)
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
@@ -124,22 +130,21 @@ class CheckpointIO:
         with status.unchanging:
             version = status.tagged(tag)
             saved = packing.unpacked(status, version, self._name)
-        checkpoints.go_back(store, version, tag)
+        checkpoints.go_back(store, version, tag, self._name)
         self._known = {version.files[self._file]}
         _set_random_states(saved["random"])
         weights = {"state_dict": saved["model"]} if saved["model"] else {}
         return {**saved[checkpoints.LIGHTNING], **weights}
 
     def remove_checkpoint(self, path: Any) -> None:
+        tag = _tag_now(Path(path))
         Path(path).unlink(missing_ok=True)
-        self._untag(Path(path))
+        self._untag(Path(path), tag)
 
     def teardown(self) -> None:
         """The store stays open."""
 
-    def _untag(self, path: Path, but: str = "") -> None:
-        start = _tag_start(path)
-        if tags := [tag for tag in self._store.tags if tag.startswith(start) and tag != but]:
+    def _untag(self, path: Path, tag: str | None) -> None:
+        if tag and tag in self._store.tags:
             self._sync(path.parent)  # or a power cut could bring back a file whose rows are gone
-        for tag in tags:
             self._store.untag(tag)

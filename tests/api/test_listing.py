@@ -1,5 +1,6 @@
 """Ways to see all that a table and its index hold."""
 
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -56,3 +57,10 @@ def test_a_cell_that_opens_its_store_again_is_told_how_to_go_on(empty):
     again.commit()
     again.close()
     assert len(et.open(empty.path, reuse=True)["t"]) == 1
+
+
+def test_a_cell_that_removes_its_folder_starts_afresh(path):
+    (old := et.open(path, reuse=True)).create_table("t", 2)
+    shutil.rmtree(path)
+    with et.open(path, reuse=True) as store:
+        assert (list(store), store.commit(), repr(old).endswith("closed>")) == ([], 1, True)

@@ -155,9 +155,10 @@ def test_rows_that_change_outside_training_do_not_stop_a_load(empty):
 def test_models_have_names_and_none_replaces_another_in_silence(empty):
     models = {name: torch.nn.Linear(2, 2) for name in ("tower", "ranker", None)}
     for name, model in [*models.items()] * 2:
-        nn.save(empty, model, name=name)
+        nn.save(empty, model, name=name, meta={"of": name})
     for name, model in models.items():
-        nn.load(empty, other := torch.nn.Linear(2, 2), name=name)
+        other = torch.nn.Linear(2, 2)
+        assert nn.load(empty, other, name=name) == {"of": name}
         assert torch.equal(other.weight, model.weight)
         nn.save(empty, other, name=name)
     with pytest.warns(UserWarning, match="give each a name="):
@@ -194,3 +195,9 @@ def test_a_refresh_moves_rows_and_weights_together_or_not_at_all(empty):
     reader.refresh()
     with pytest.warns(UserWarning, match=r"without this model.*nn\.refresh"):
         answer(served)
+
+
+def test_a_checkpoint_with_the_names_of_ddp_loads_into_the_bare_model(empty):
+    nn.save(empty, torch.nn.ModuleDict({"module": (model := torch.nn.Linear(2, 2))}))
+    nn.load(empty, bare := torch.nn.Linear(2, 2))
+    assert torch.equal(bare.weight, model.weight)

@@ -251,3 +251,14 @@ def test_ordinary_training_warns_of_nothing(empty):
     model(KEYS).sum().backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
     assert not warned(lambda: (both.step(), model.to(torch.bfloat16), repr(model)))
+
+
+def test_to_torch_refuses_what_its_copy_would_not_do(empty):
+    class Scaled(nn.Embedding):
+        def forward(self, keys):
+            return 8 * super().forward(keys)
+
+    (hooked := nn.Embedding(table := empty.create_table("t", 2))).register_forward_hook(print)
+    for layer, message in ((Scaled(table), "forward.. of its own"), (hooked, "has hooks")):
+        with pytest.raises(ValueError, match=message):
+            nn.to_torch(layer)

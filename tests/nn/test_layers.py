@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -226,3 +227,12 @@ def test_look_ahead_has_its_loaders_epochs_and_length_and_starts_it_late(empty):
     assert torch.equal(torch.get_rng_state(), state)
     assert [len(ahead), *(sum(len(layer(keys)) for keys in ahead) for _ in "ab")] == [3, 9, 9]
     assert not hasattr(nn.lookahead(iter([]), layer), "__len__")
+
+
+@pytest.mark.filterwarnings("error")
+def test_lookahead_finds_the_keys_in_a_loop_that_takes_a_batch_early(empty):
+    layer = nn.Embedding(empty.create_table("t", 2))
+    batches = nn.lookahead(torch.arange(40).split(4), layer)
+    for batch, _ in itertools.pairwise(batches):
+        layer(batch)
+    assert len(empty["t"]) == 36

@@ -84,3 +84,18 @@ def test_a_save_that_fails_leaves_the_old_file_and_its_rows(empty, tmp_path):
     with pytest.raises(et.Error, match=r"callbacks\.mine is a set"):
         plugin.save_checkpoint({"epoch": 2, "callbacks": {"mine": {1}}}, file)
     assert (plugin.load_checkpoint(file), list(file.parent.iterdir())) == ({"epoch": 1}, [file])
+
+
+def test_a_moved_file_and_other_models_keep_their_rows(empty, tmp_path):
+    plugin, file = CheckpointIO(empty, name="a"), tmp_path / "files/best.ckpt"
+    plugin.save_checkpoint({"epoch": 1}, file)
+    moved = file.rename(tmp_path / "kept.ckpt")
+    plugin.save_checkpoint({"epoch": 2}, file)
+    plugin.remove_checkpoint(file)
+    version = nn.save(empty, other := torch.nn.Linear(1, 1), name="b")
+    with pytest.warns(UserWarning, match=f"name='b'; the tag 'before-load-{version}'"):
+        assert plugin.load_checkpoint(moved) == {"epoch": 1}
+    nn.load(empty, back := torch.nn.Linear(1, 1), name="b", tag=f"before-load-{version}")
+    assert torch.equal(back.weight, other.weight)
+    with pytest.warns(UserWarning, match="not this model's"):
+        CheckpointIO(empty, name="b").save_checkpoint({"state_dict": other.state_dict()}, file)

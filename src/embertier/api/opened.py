@@ -2,17 +2,20 @@
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
 _stores: "weakref.WeakValueDictionary[tuple[int, int], Any]" = weakref.WeakValueDictionary()
 _numbers = count()
+on_open: list[Callable[[], None]] = []
 
 
 def note(backend: Any) -> None:
     """A table keeps its backend open, also when nothing refers to its `Store` any more."""
     _stores[os.getpid(), next(_numbers)] = backend
+    for call in on_open:
+        call()
 
 
 def newest_first() -> Iterator[Any]:

@@ -55,7 +55,10 @@ def open(  # noqa: A001
             raise BadValueError("at= needs readonly=True; to write on from a tag, use restore()")
     options = Options(ram, gpu, device, remote, placement, threads)
     folder = values.as_path(path)
-    if reuse and not readonly and (writer := _writer_of(folder)):
+    writer = _writer_of(folder) if reuse and not readonly else None
+    if writer and not folder.exists():  # the cell has removed it, to start afresh
+        writer.abandon()
+    elif writer:
         if any(getattr(options, n) != getattr(writer.status.options, n) for n in _BUDGETS):
             _log.warning("%s keeps the budgets that it was opened with, until close()", folder)
         return Store(writer)

@@ -171,7 +171,10 @@ class Table:
             return self._rows.keys(self._info.name, shares)
 
     def to_arrow(self) -> Any:
-        """`scan` as a `RecordBatchReader` of `key` and `row`. A string table gives its strings."""
+        """`scan` as a `RecordBatchReader` of `key` and `row`.
+
+        A string table gives its strings, or null for a row that is deleted meanwhile.
+        """
         import pyarrow as pa
 
         dim, has_strings = self.dim, self.key_type == "str"

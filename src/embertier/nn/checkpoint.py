@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module, parameter
 
 from embertier.api.store import Store
+from embertier.api.values import as_meta
 from embertier.errors import BadTypeError, BadValueError, StateError
 from embertier.nn import packing
 from embertier.nn.layers import STATE_KEY, Layer
@@ -22,9 +23,12 @@ _known = weakref.WeakKeyDictionary[Any, dict[Blob, str | None]]()
 
 
 def _plain(model: Module) -> Module:
+    """A model is the same inside DDP and torch.compile."""
     if not isinstance(model, Module):
         raise BadTypeError(f"the model must be a torch module, not {type(model).__name__}")
-    return getattr(model, "_orig_mod", model)  # so that it loads with or without torch.compile
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return _plain(model.module)
+    return _plain(inner) if (inner := getattr(model, "_orig_mod", None)) is not None else model
 
 
 def _kind(other: Any) -> str:
@@ -52,9 +56,7 @@ def _layers(model: Module) -> Iterator[tuple[str, Layer]]:
 
 
 def _history(model: Module) -> dict[Blob, str | None]:
-    """A model is the same inside DDP."""
-    is_wrapped = isinstance(model, torch.nn.parallel.DistributedDataParallel)
-    return _known.setdefault(model.module if is_wrapped else model, {})
+    return _known.setdefault(model, {})
 
 
 def _remember(model: Module, version: Version, name: str | None) -> None:
@@ -86,11 +88,13 @@ def save(
     """
     model = _plain(model)
     with store._backend.writing():
-        fields = {
+        fields: dict[str, Any] = {
             "model": model.state_dict(),
             "kinds": list(map(_kind, optimizers)),
             "others": list(map(_state_of, optimizers)),
         }
+        if name is not None and meta is not None:  # which the next model's save replaces
+            fields["meta"] = as_meta(meta)
         version = store.commit(meta, files=files_of(store, name, fields, _history(model)), tag=tag)
         _remember(model, store._backend.status.version, name)
         return version
@@ -106,7 +110,7 @@ def files_of(
     ) and replaced not in known:
         old = packing.unpacked(status, status.version, name)
         # Lightning does not say whose weights it saves, but a tag keeps each of its checkpoints.
-        if LIGHTNING not in old | fields or set(old["model"]) != set(fields["model"]):
+        if LIGHTNING not in old or set(old["model"]) != set(fields["model"]):
             warnings.warn(
                 f"this replaces a checkpoint in {store.path} that is not this model's; to keep "
                 "both, give each a name=, or to go on from that one, call nn.load() first",
@@ -120,8 +124,11 @@ def _dense_weights(
     store: Store, version: Version, saved: dict[str, Any], model: Module, strict: bool
 ) -> dict[str, Any]:
     """Those of a checkpoint, if it fits the model and the rows of that version."""
-    weights: dict[str, Any] = saved["model"]
-    _check_shapes(weights, model.state_dict())
+    weights, wanted = dict[str, Any](saved["model"]), model.state_dict()
+    for prefix in ("module.", "module._orig_mod."):  # a checkpoint may have DDP's own names
+        if set(weights) == {prefix + key for key in wanted}:
+            weights = {key: weights[prefix + key] for key in wanted}
+    _check_shapes(weights, wanted)
     for key, layer in _layers(model):
         state = weights.pop(key)
         if strict:
@@ -160,22 +167,40 @@ def load(
         kinds = saved["kinds"] or "no optimizer, as after `compress`"
         raise BadValueError(f"the checkpoint has the state of {kinds}, and not of {given}")
     weights = _dense_weights(store, version, saved, model, strict)
-    go_back(store, version, tag)
+    go_back(store, version, tag, name)
     model.load_state_dict(weights, strict=False)
     for other, state in zip(optimizers, saved["others"], strict=False):
         (other.set_state if isinstance(other, torch.Generator) else other.load_state_dict)(state)
     _loaded(store, model, name, strict)
-    return store.meta
+    return dict(saved.get("meta", store.meta))
 
 
-def go_back(store: Store, version: Version, tag: str | None) -> None:
-    """To the last commit, or to the version of a tag."""
+def go_back(store: Store, version: Version, tag: str | None, name: str | None) -> None:
+    """To the last commit, or to the version of a tag, for the model of that name."""
     moves = version.number != store.version
     if moves and not store._backend.status.is_writable:
         raise StateError(f"a reader cannot move to the tag {tag!r}; open the store with at={tag!r}")
     store.rollback()
     if tag is not None and moves:
+        _keep_others(store, version, name)
         store.restore(tag)
+
+
+def _keep_others(store: Store, wanted: Version, name: str | None) -> None:
+    """Going back to a version must not cost another model its only checkpoint."""
+    status = store._backend.status
+    with status.unchanging:
+        now, tagged = status.version, list(map(status.tagged, store.tags))
+    for other in set(packing.names_in(now)) - {name}:
+        file = packing.file_names(other)[0]
+        if all(kept.files.get(file) != now.files[file] for kept in (wanted, *tagged)):
+            store.tag(tag := f"before-load-{now.number}")
+            warnings.warn(
+                f"this takes all of {store.path} back, also the model with name={other!r}; the "
+                f"tag {tag!r} keeps it as it was, until you remove that with store.untag()",
+                stacklevel=4,
+            )
+            return
 
 
 def refresh(reader: Store, model: Module, *, name: str | None = None, strict: bool = True) -> int:

@@ -1,7 +1,7 @@
 """Embedding and EmbeddingBag, and what all layers share."""
 
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -66,7 +66,7 @@ class Layer(torch.nn.Module):
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._poolers: list[Pooler] = []
         self._on_device: DevicePooler | None = None
-        self._calls: list[tuple[IdFinder, tuple[Any, ...]]] | None = None  # while it is watched
+        self._calls: deque[tuple[IdFinder, tuple[Any, ...]]] | None = None  # while it is watched
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":

@@ -20,7 +20,8 @@ from embertier.errors import StateError, check_format
 FORMAT = 1
 MAKERS: dict[str, Callable[..., Any]] = {}  # of a layer from its tables and options, by its kind
 _live: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
-_made: dict[str, Any] = {}
+_made: dict[str, Any] = {}  # since the last store was opened
+opened.on_open.append(_made.clear)
 _numbers = count()
 
 
@@ -48,8 +49,9 @@ def _layer(text: str) -> Any:
             return layer
     check_format("the exported program", (about := json.loads(text))["format"], FORMAT)
     tables = [_table(*table) for table in about["tables"].items()]
-    _made[text] = MAKERS[about["kind"]](tables, **about["options"]).eval().requires_grad_(False)
-    return _made[text]
+    made = MAKERS[about["kind"]](tables, **about["options"]).eval().requires_grad_(False)
+    _made[text] = made
+    return made
 
 
 def _run(layer: str, form: str, tensors: Sequence[Tensor], present: Sequence[bool]) -> Tensor:

@@ -202,6 +202,16 @@ def _holding(weight: Parameter, kind: Any, **options: Any) -> Module:
     return layer
 
 
+def _check_plain(layer: Module) -> None:
+    owner = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
+    if layer._forward_hooks or layer._forward_pre_hooks:
+        raise BadValueError(f"{layer!r:.200} has hooks; remove them, and add them to the copy")
+    if not owner.__module__.startswith("embertier."):
+        raise BadValueError(
+            f"{owner.__name__} has a forward() of its own; put that in a module around the layer"
+        )
+
+
 def to_torch(model: Any) -> Any:
     """A copy of a model with all its rows in memory, which runs without Embertier.
 
@@ -232,6 +242,7 @@ def to_torch(model: Any) -> Any:
             for child in module.children():
                 visit(child)
         elif id(module) not in made:
+            _check_plain(module)
             plain = copier.as_it_was(module) or copier.traced(module)
             made[id(module)] = plain.train(module.training)
 

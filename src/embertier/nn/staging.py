@@ -27,6 +27,8 @@ T = TypeVar("T")
 Found = list[tuple[Link, Coming]]  # the ids in a batch, by table
 Finder = Callable[[Any], Found]
 MAX_DEPTH = 1024
+_RECENT = 3  # batches that a loop may have taken before it runs the model on the first
+_MOST_CALLS = 256  # of a layer in one step
 _IDS = 8000  # of a table, in batches that are loaded together
 
 
@@ -98,17 +100,20 @@ def _ahead(
     loader: Iterable[T], layers: list[Layer], depth: int, find: Finder | None
 ) -> Iterator[T]:
     batches = iter(loader)  # only now, since it may start workers and draw random numbers
+    recent = deque[T](maxlen=_RECENT)
     while depth and find is None:
         if not (first := list(islice(batches, 1))):
             return
         try:
             for layer in layers:
-                layer._calls = []
+                layer._calls = deque(maxlen=_MOST_CALLS)
+            recent.extend(first)
             yield first[0]
-            find = _learned(layers, first[0])
+            find = _learned(layers, recent)
         finally:
             for layer in layers:
                 layer._calls = None
+    recent.clear()
     window: deque[tuple[T, list[Future[None]]]] = deque()
     groups = defaultdict[Backend, list[Group]](list)
     for pooler in (pooler for layer in layers for pooler in layer._poolers):
@@ -169,14 +174,16 @@ def _told(layers: list[Layer], keys: Callable[[Any], Mapping[str, Any]]) -> Find
     return find
 
 
-def _learned(layers: list[Layer], batch: Any) -> Finder | None:
+def _learned(layers: list[Layer], recent: Iterable[Any]) -> Finder | None:
     """None if no layer was called."""
     rules: list[tuple[Layer, IdFinder, list[Source]]] = []
     for layer in layers:
         for find_ids, inputs in layer._calls or ():
-            sources = [source for value in inputs if (source := source_of(value, batch))]
-            if len(sources) == len(inputs):
-                rules.append((layer, find_ids, sources))
+            for batch in recent:
+                sources = [source for value in inputs if (source := source_of(value, batch))]
+                if len(sources) == len(inputs):
+                    rules.append((layer, find_ids, sources))
+                    break
             else:
                 warnings.warn(
                     f"lookahead cannot find in the batch the keys given to {layer!r:.200}, so "

@@ -67,7 +67,9 @@ class UserModule:
 
     def refresh(self) -> None:
         """No request runs meanwhile. If this raises, nothing has changed."""
-        if names := self._names():
-            nn.refresh(self._store, self.module, name=names[0], strict=self._strict)
-        else:
-            self._store.refresh()
+        if not (names := self._names()):
+            # The first checkpoint may come at this very moment.
+            if self._store._backend.refresh_if(lambda version: not names_in(version)):
+                return
+            names = self._names()
+        nn.refresh(self._store, self.module, name=names[0], strict=self._strict)
