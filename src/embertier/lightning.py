@@ -130,7 +130,7 @@ class CheckpointIO:
         with status.unchanging:
             version = status.tagged(tag)
             saved = packing.unpacked(status, version, self._name)
-        checkpoints.go_back(store, version, tag, self._name)
+        checkpoints.go_back(store, version, tag, self._name, unasked=True)
         self._known = {version.files[self._file]}
         _set_random_states(saved["random"])
         weights = {"state_dict": saved["model"]} if saved["model"] else {}

@@ -11,7 +11,13 @@ from embertier.kernels.layout import DTYPES, FLOAT16, INT4, INT8, row_bytes
 from tests import processes
 from tests.expected import as_stored, assert_same_bits, fill, rows_for
 
-TIERS = [pytest.param(None, id="ram"), pytest.param("1MiB", id="gpu", marks=pytest.mark.gpu)]
+# Triton's interpreter is slow, so it gets two sizes of each dtype. A real GPU gets all.
+CASES = [(None, dtype, dim) for dtype in DTYPES for dim in (1, 3, 16, 87, 300)] + [
+    pytest.param("1MiB", dtype, dim, marks=pytest.mark.gpu)
+    for i, dtype in enumerate(DTYPES)
+    for j, dim in enumerate((1, 3, 16, 87, 300))
+    if torch.cuda.is_available() or (j - i) % 5 in (0, 2)
+]
 
 
 def encoded(dtype, rows):
@@ -44,9 +50,7 @@ def test_quantized_rows_have_fbgemms_bytes(dtype, name):
     np.testing.assert_array_equal(encoded(dtype, rows), prepack(torch.from_numpy(rows)).numpy())
 
 
-@pytest.mark.parametrize("gpu", TIERS)
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("dim", [1, 3, 16, 87, 300])
+@pytest.mark.parametrize(("gpu", "dtype", "dim"), CASES)
 def test_lookups_and_pools_equal_the_reference_cold_and_hot(path, gpu, dtype, dim):
     random = np.random.default_rng(dim)
     keys = random.integers(0, 60, 150)

@@ -262,3 +262,20 @@ def test_to_torch_refuses_what_its_copy_would_not_do(empty):
     for layer, message in ((Scaled(table), "forward.. of its own"), (hooked, "has hooks")):
         with pytest.raises(ValueError, match=message):
             nn.to_torch(layer)
+
+
+def test_steps_in_the_wrong_order_name_the_right_one(empty):
+    empty.commit()
+    with pytest.raises(et.Error, match="has no table 'embedding', and a reader cannot"):
+        nn.convert(Embedding(9, 2), et.open(empty.path, readonly=True))
+    layer = nn.convert(Embedding(9, 2), empty)
+    with pytest.warns(UserWarning, match="load a plain model's weights before"):
+        layer.load_state_dict(Embedding(9, 2).state_dict(), strict=False)
+    with pytest.raises(et.Error, match=r"call model\.eval\(\) first"):
+        torch.export.export(layer, (torch.tensor([1]),))
+    layer(torch.tensor([50]))
+    with pytest.warns(UserWarning, match=r"tables \['embedding'\] are not 0 to n - 1"):
+        nn.to_torch(layer)
+    nn.save(empty, ModuleDict({"net": layer}))
+    with pytest.raises(et.Error, match="the module that this one was a part of"):
+        nn.load(empty, layer)

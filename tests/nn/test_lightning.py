@@ -99,3 +99,19 @@ def test_a_moved_file_and_other_models_keep_their_rows(empty, tmp_path):
     assert torch.equal(back.weight, other.weight)
     with pytest.warns(UserWarning, match="not this model's"):
         CheckpointIO(empty, name="b").save_checkpoint({"state_dict": other.state_dict()}, file)
+
+
+@pytest.mark.parametrize("table", ["item", "prices"])
+def test_loading_keeps_rows_that_were_written_since_but_not_those_trained(empty, tmp_path, table):
+    *_, saver = fit(empty, tmp_path / "kept", 3, monitor="score")
+    plugin, tags = CheckpointIO(empty), empty.tags
+    empty.commit()
+    for _ in range(2):
+        plugin.load_checkpoint(saver.best_model_path)
+    assert empty.tags == tags
+    empty.create_table(table, 4, exist_ok=True).upsert([99], np.ones((1, 4)))
+    tag = f"before-load-{empty.commit()}"
+    with pytest.warns(UserWarning, match=f"written to table '{table}'; the tag '{tag}'"):
+        plugin.load_checkpoint(saver.best_model_path)
+    empty.restore(tag)
+    assert empty[table].lookup([99]).tolist() == [[1] * 4]

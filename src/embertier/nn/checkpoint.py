@@ -175,32 +175,43 @@ def load(
     return dict(saved.get("meta", store.meta))
 
 
-def go_back(store: Store, version: Version, tag: str | None, name: str | None) -> None:
-    """To the last commit, or to the version of a tag, for the model of that name."""
+def go_back(
+    store: Store, version: Version, tag: str | None, name: str | None, unasked: bool = False
+) -> None:
+    """To the last commit, or to the version of a tag, for the model of that name.
+
+    It is `unasked` if the user has named a file, and may not think of the store.
+    """
     moves = version.number != store.version
     if moves and not store._backend.status.is_writable:
         raise StateError(f"a reader cannot move to the tag {tag!r}; open the store with at={tag!r}")
     store.rollback()
     if tag is not None and moves:
-        _keep_others(store, version, name)
+        _keep_others(store, name, unasked)
         store.restore(tag)
 
 
-def _keep_others(store: Store, wanted: Version, name: str | None) -> None:
-    """Going back to a version must not cost another model its only checkpoint."""
-    status = store._backend.status
+def _keep_others(store: Store, name: str | None, also_rows: bool) -> None:
+    """Going back must not cost another model its only checkpoint, or rows that were written."""
+    status, lost = store._backend.status, []
     with status.unchanging:
         now, tagged = status.version, list(map(status.tagged, store.tags))
     for other in set(packing.names_in(now)) - {name}:
         file = packing.file_names(other)[0]
-        if all(kept.files.get(file) != now.files[file] for kept in (wanted, *tagged)):
-            store.tag(tag := f"before-load-{now.number}")
-            warnings.warn(
-                f"this takes all of {store.path} back, also the model with name={other!r}; the "
-                f"tag {tag!r} keeps it as it was, until you remove that with store.untag()",
-                stacklevel=4,
-            )
-            return
+        if all(kept.files.get(file) != now.files[file] for kept in tagged):
+            lost.append(f"the model with name={other!r}")
+    for title, table in now.tables.items() if also_rows else ():
+        kept = [t.rows for v in tagged for t in v.tables.values() if t.rows.uid == table.rows.uid]
+        is_trained = kept and all(steps_of(rows) != steps_of(table.rows) for rows in kept)
+        if not is_trained and all(rows.stamp != table.rows.stamp for rows in kept):
+            lost.append(f"what was written to table {title!r}")
+    if lost:
+        store.tag(tag := f"before-load-{now.number}")
+        warnings.warn(
+            f"this takes all of {store.path} back, also {' and '.join(lost)}; the tag {tag!r} "
+            "keeps it as it was, until you remove that with store.untag()",
+            stacklevel=4,
+        )
 
 
 def refresh(reader: Store, model: Module, *, name: str | None = None, strict: bool = True) -> int:
@@ -259,7 +270,11 @@ def _check_shapes(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     for name in {**saved, **wanted}:
         if name not in saved or name not in wanted:
             lacking = "model" if name in saved else "checkpoint"
-            raise BadValueError(f"the checkpoint is of another model: the {lacking} lacks {name}")
+            is_inside = any(name.endswith(f".{inner}") for inner in wanted)
+            cure = "; load it into the module that this one was a part of" * is_inside
+            raise BadValueError(
+                f"the checkpoint is of another model: the {lacking} lacks {name}{cure}"
+            )
         has_shape = torch.is_tensor(wanted[name]) and not parameter.is_lazy(wanted[name])
         if has_shape and saved[name].shape != wanted[name].shape:
             raise BadValueError(

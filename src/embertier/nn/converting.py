@@ -12,7 +12,7 @@ from torch.nn import Module
 from embertier.api.store import Store
 from embertier.api.table import Table
 from embertier.api.values import check_name
-from embertier.errors import BadTypeError, BadValueError
+from embertier.errors import BadTypeError, BadValueError, NotFoundError
 from embertier.nn.collection import EmbeddingBagCollection, copy_rows, options_of
 from embertier.nn.layers import Embedding, EmbeddingBag, Layer
 from embertier.nn.pairing import Unloaded
@@ -20,6 +20,10 @@ from embertier.nn.sequences import EmbeddingCollection
 
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _COLLECTIONS = "EmbeddingBagCollection", "EmbeddingCollection"
+_TIED = (
+    "its weight is shared with a module that is not converted; to move it, drop that module, and "
+    "score with the rows that the layer returns"
+)
 
 
 class TorchEmbedding(Embedding):
@@ -150,7 +154,7 @@ def _movable(model: Module, places: list[tuple[str, Module]]) -> tuple[set[Modul
         staying = uses - Counter(weight for layer in moving for weight in layer.parameters())
         if not (tied := [x for x in moving if any(w in staying for w in x.parameters())]):
             break
-        why |= dict.fromkeys(tied, "its weight is shared with a module that is not converted")
+        why |= dict.fromkeys(tied, _TIED)
     return set(moving), [f"{path or 'the model'}: {why[x]}" for path, x in places if why[x]]
 
 
@@ -172,7 +176,11 @@ def _tables(store: Store, names: dict[torch.Tensor, str]) -> dict[torch.Tensor, 
     for weight, name in names.items():
         check_name(name, "table")
         if name not in store:
-            status.check_writable()
+            if not status.is_writable:
+                raise NotFoundError(
+                    f"{store.path} has no table {name!r}, and a reader cannot make one; it has "
+                    f"{list(store)}. Is this the store and the name= that the model trained with?"
+                )
         elif name not in status.version.tables:
             raise BadValueError(
                 f"table {name!r} was made since the last commit; give this model a name=, or "

@@ -12,7 +12,7 @@ from embertier.api.backend import Backend
 from embertier.api.keys import as_keys
 from embertier.api.table import Table
 from embertier.api.values import is_mean, real_number
-from embertier.errors import BadTypeError, BadValueError
+from embertier.errors import BadTypeError, BadValueError, StateError
 from embertier.nn import device_bags, operators
 from embertier.nn.bags import as_bags, singles
 from embertier.nn.device_bags import DeviceBags
@@ -94,7 +94,11 @@ class Layer(torch.nn.Module):
         self._text = operators.describe(self, kind, [link.table for link in self._links], options)
 
     def _is_operator(self, *inputs: Any) -> bool:
-        if self.training or not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
+            return False
+        if self.training:
+            if torch.compiler.is_exporting():
+                raise StateError("a layer is exported only in eval mode; call model.eval() first")
             return False
         return all(value is None or torch.is_tensor(value) for value in inputs)
 
@@ -169,8 +173,14 @@ class Layer(torch.nn.Module):
             backend, self._pairing = self._links[0].table._backend, None
             if not backend.status.is_writable:
                 self._pairing = Pairing(self._links, backend, None)
-        else:
-            missing.append(key)
+            return
+        missing.append(key)
+        if any(name.startswith(prefix) and name.endswith("weight") for name in state):
+            warnings.warn(
+                f"load_state_dict does not reach the rows of table {self._links[0].table.name!r}; "
+                "load a plain model's weights before nn.convert",
+                stacklevel=2,
+            )
 
 
 class _OneTable(Layer):

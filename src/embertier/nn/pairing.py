@@ -57,7 +57,8 @@ def check_state(
             "belong to another table of that name; open their store, or a snapshot of it",
             "were saved when it had other rows. Keep the two together with "
             "nn.save(store, model, tag=...) and nn.load(store, model, tag=...), or first go "
-            "back with store.rollback() or store.restore(tag)",
+            "back with store.rollback() or store.restore(tag). Under Lightning, give the trainer "
+            "plugins=[CheckpointIO(store)], and end with its load_checkpoint(best_model_path)",
             f"were trained with hash_rows={int(saved[i, 2]) or None}; give the layer the same",
         )
         raise (TrainedSince if field == _STAMP else StateError)(

@@ -5,6 +5,7 @@ text. The modules here are only traced.
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -19,13 +20,20 @@ from embertier.api.table import Table
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.layout import ORDER_A, ORDER_B
 from embertier.nn.collection import EmbeddingBagCollection
-from embertier.nn.converting import TorchEmbedding, TorchEmbeddingBag, TorchRecBags
+from embertier.nn.converting import (
+    TorchEmbedding,
+    TorchEmbeddingBag,
+    TorchRecBags,
+    TorchRecSequences,
+)
+from embertier.nn.handles import Link
 from embertier.nn.layers import Embedding, EmbeddingBag, Layer
 from embertier.nn.retriever import Retriever
 from embertier.nn.sequences import EmbeddingCollection, rows_by_feature
 from embertier.store.options import default_ram_bytes
 
 _TORCHS = TorchEmbedding, TorchEmbeddingBag
+_CONVERTED = *_TORCHS, TorchRecBags, TorchRecSequences
 
 
 class _Places(Module):
@@ -212,6 +220,10 @@ def _check_plain(layer: Module) -> None:
         )
 
 
+def _links(model: Module) -> list[Link]:
+    return [link for part in model.modules() if isinstance(part, Layer) for link in part._links]
+
+
 def to_torch(model: Any) -> Any:
     """A copy of a model with all its rows in memory, which runs without Embertier.
 
@@ -225,7 +237,7 @@ def to_torch(model: Any) -> Any:
         raise BadTypeError(f"the model must be a torch module, not {type(model).__name__}")
     if any(isinstance(module, Retriever) for module in model.modules()):
         raise BadValueError("a Retriever needs its index; give to_torch its tower or its reranker")
-    links = (link for x in model.modules() if isinstance(x, Layer) for link in x._links)
+    links = _links(model)
     tables = {(link.table._backend, link.table.name): link.table for link in links}.values()
     if any(table._backend.is_sharded for table in tables):
         raise BadValueError("to_torch needs a store that is not sharded; open a snapshot of it")
@@ -233,7 +245,7 @@ def to_torch(model: Any) -> Any:
         size := sum(len(table) * (4 * table.dim + 16) for table in tables)
     ) > 2 * default_ram_bytes():
         raise BadValueError(f"the model's rows take {size:,} bytes, more than all the memory")
-    copier, made = _Copier(), dict[int, Any]()
+    copier, made, changed = _Copier(), dict[int, Any](), list[str]()
 
     def visit(module: Module) -> None:
         if not isinstance(
@@ -244,7 +256,15 @@ def to_torch(model: Any) -> Any:
         elif id(module) not in made:
             _check_plain(module)
             plain = copier.as_it_was(module) or copier.traced(module)
+            if isinstance(plain, torch.fx.GraphModule) and type(module) in _CONVERTED:
+                changed.extend(link.table.name for link in _links(module))
             made[id(module)] = plain.train(module.training)
 
     visit(model)
+    if changed:
+        warnings.warn(
+            f"the keys of the tables {changed} are not 0 to n - 1, so their layers become "
+            "GraphModules, whose state does not fit the classes that they were converted from",
+            stacklevel=2,
+        )
     return deepcopy(model, made)

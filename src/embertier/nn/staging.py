@@ -185,9 +185,11 @@ def _learned(layers: list[Layer], recent: Iterable[Any]) -> Finder | None:
                     rules.append((layer, find_ids, sources))
                     break
             else:
+                name = layer._links[0].table.name
                 warnings.warn(
-                    f"lookahead cannot find in the batch the keys given to {layer!r:.200}, so "
-                    "their rows are not loaded ahead; tell it with keys=",
+                    f"lookahead cannot find in the batch the keys of table {name!r}, so their rows "
+                    f"are not loaded ahead; tell it with keys=lambda batch: {{{name!r}: ...}}, "
+                    "which may leave out small tables",
                     stacklevel=3,
                 )
 

@@ -24,9 +24,13 @@ def _built(source: str, store: Store) -> torch.nn.Module:
     try:
         module = getattr(importlib.import_module(package), function)(store)
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        ours = [f for f in frames if package.partition(".")[0] in f.filename]
-        where = f", at line {ours[-1].lineno} of {ours[-1].filename}" if ours else ""
+        frames, top = traceback.walk_tb(error.__traceback__), package.partition(".")[0]
+        lines = [
+            f", at line {line} of {frame.f_code.co_filename}"
+            for frame, line in frames
+            if frame.f_globals.get("__name__", "").partition(".")[0] == top
+        ]
+        where = "".join(lines[-1:])
         raise BadValueError(f"--module {source}: {type(error).__name__}: {error}{where}") from None
     if not isinstance(module, torch.nn.Module):
         raise BadValueError(f"--module {source} gave {type(module).__name__}, not a torch module")
