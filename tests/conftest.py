@@ -32,6 +32,11 @@ def pytest_collection_finish(session):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _no_kernel_is_compiled_again():
     """`warm-up` knows only the signature in a kernel's annotations, so no call may need another."""
     before = [len(kernel.overloads) for kernel in jit.KERNELS]

@@ -42,6 +42,11 @@ def is_plain(model):
     return not any(type(part).__module__.startswith("embertier") for part in model.modules())
 
 
+def traced(model):
+    with pytest.warns(UserWarning, match="are not 0 to n - 1"):
+        return nn.to_torch(model)
+
+
 def test_a_converted_model_answers_and_learns_as_before_and_goes_back(empty):
     theirs = Ranker()
     ours = nn.convert(given := copy.deepcopy(theirs), empty)
@@ -64,7 +69,7 @@ def test_a_converted_model_answers_and_learns_as_before_and_goes_back(empty):
     assert (plain.frozen.weight.requires_grad, ours.frozen.table_0.requires_grad) == (False, False)
     assert plain.out.weight is not ours.out.weight
     grown = ours.item(KEYS + 1000), ours.history(KEYS + 1000)
-    plain = nn.to_torch(ours)
+    plain = traced(ours)
     torch.testing.assert_close((plain.item(KEYS + 1000), plain.history(input=KEYS + 1000)), grown)
 
 
@@ -125,7 +130,7 @@ def test_a_table_on_the_meta_device_gets_its_rows_on_first_sight(empty):
     layer = nn.convert(Embedding(10**12, 4, padding_idx=0, device="meta"), empty)
     rows = layer(KEYS)
     assert (len(layer.table), rows[0, 0].any(), rows[0, 1].any()) == (4, False, True)
-    assert torch.equal(nn.to_torch(layer)(input=KEYS), rows)
+    assert torch.equal(traced(layer)(input=KEYS), rows)
 
 
 def jagged_batch(torchrec):
@@ -155,7 +160,7 @@ def test_torchrecs_collections_go_in_and_come_back(empty):
     torch.testing.assert_close(nn.to_torch(ours).state_dict(), theirs.state_dict())
     for table in empty:
         empty[table].upsert([-5], np.ones((1, 4)))
-    plain = copy.deepcopy(nn.to_torch(ours))
+    plain = copy.deepcopy(traced(ours))
     assert is_plain(plain)
     torch.testing.assert_close(answers(plain), answers(theirs))
 
