@@ -56,7 +56,7 @@ def score_kernel(
         step = (tl.program_id(0) // groups).to(tl.int64) * STEPS + i + first
         block = step * jump % blocks
         sums = tl.zeros([QUERIES, _LANES], tl.int32)
-        for j in range(0, WIDTH, DEPTH):
+        for j in tl.range(0, WIDTH, DEPTH, num_stages=2):  # a third stage spills registers
             query = tl.load(queries + q[:, None] * WIDTH + j + depth, mask=asked[:, None], other=0)
             stored = tl.load(codes + block * (_LANES * WIDTH) + (lane * WIDTH + j + depth[:, None]))
             sums = tl.dot(query, stored, sums, out_dtype=tl.int32)
