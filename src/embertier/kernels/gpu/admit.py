@@ -78,7 +78,8 @@ def choose_kernel(
     best, searching, tried = tl.full([BLOCK], _NONE, tl.int64), live, size * 0
     while any_of(searching):
         turn = (tried + tl.arange(0, _SAMPLE)).to(tl.int64)[None, :]
-        slot = first + (hand + i[:, None] + turn * size) % slots * stride
+        place = hand + i[:, None] + turn * size
+        slot = first + tl.where(place < slots, place, place - slots) * stride
         mask = searching[:, None] & (turn < slots // size)
         tag = tl.load(header(arena, slot) + TAG, mask=mask, other=DIRTY)
         uses = tl.minimum(tl.load(header(arena, slot) + USES, mask=mask, other=0), MAX_USES)
@@ -219,8 +220,17 @@ def choose(
     index: Index, candidates: Any, region: tuple[int, int, int], hand: int, tick: int, forced: bool
 ) -> None:
     """`region` is its first slot, its stride, and its slots, which are all used and not fewer."""
-    given = index.arena, index.sketch, candidates, len(index.sketch), *region, hand, tick
-    _over(choose_kernel, len(candidates), *given, FORCED=forced)
+    given = (
+        index.arena,
+        index.sketch,
+        candidates,
+        len(index.sketch),
+        *region,
+        hand % region[2],
+        tick,
+    )
+    # Left to itself, the assembler spills a register to stay at 96.
+    _over(choose_kernel, len(candidates), *given, FORCED=forced, maxnreg=128)
 
 
 def unlink(index: Index, slots: Any) -> None:

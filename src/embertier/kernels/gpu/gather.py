@@ -79,9 +79,9 @@ def _decode(
 ) -> tl.tensor:
     """Float32 [slots, columns]."""
     held = ((slot < 0) | (slot > SKIP))[:, None]
-    # Written as a product, so that the compiler sees the alignment.
     word = (tl.where(slot < 0, -1 - slot, slot) // 16 * 4)[:, None]
     rows = tl.where((slot < 0)[:, None], staged + word, arena + word)
+    rows = tl.multiple_of(rows, [16, 16])  # which Triton 3.9 does not see through a choice
     values = tl.zeros([slot.shape[0], j.shape[1]], tl.float32)
     for DTYPE in tl.static_range(5):
         if KINDS == 1 << DTYPE:
