@@ -15,19 +15,8 @@ from importlib import import_module, util
 from pathlib import Path
 
 LIMIT_SECONDS, _TAIL_LINES = 290, 60
-_TESTS = [
-    sys.executable,
-    "-u",
-    "-m",
-    "pytest",
-    "-v",
-    "--tb=short",
-    "-m",
-    "gpu",
-    "-p",
-    "no:cacheprovider",
-]
-_TESTS += ["-o", "faulthandler_timeout=240"]
+_TESTS = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", "-m", "gpu"]
+_TESTS += ["-p", "no:cacheprovider", "-o", "faulthandler_timeout=240"]
 _NEEDED = "torch", "triton", "numba", "pyarrow", "typer", "safetensors", "pytest", "hypothesis"
 _STRESS = "tests/store/test_gpu_stress.py"
 TESTS = {

@@ -4,6 +4,7 @@ Each kernel is one phase, and the stream runs them one after the other. So no en
 index while another is removed, and none while a probe reads it.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from embertier.kernels.gpu.lanes import (
     mixed,
     scaled,
 )
-from embertier.kernels.gpu.launch import TILES, launch
+from embertier.kernels.gpu.launch import TILES, launch, over_keys
 from embertier.kernels.gpu.probe import Index
 
 SAMPLE = 8  # slots among which a candidate looks for the weakest
@@ -39,6 +40,7 @@ _FIELDS, _SAMPLE, _MOST_TRIED = tl.constexpr(5), tl.constexpr(SAMPLE), tl.conste
 _RETURNING_USES = tl.constexpr(4)
 _ALL_TAKEN, _PASSER = tl.constexpr(2**layout.WAYS - 1), tl.constexpr(2**layout.WAYS)  # in a mark
 _NONE = tl.constexpr(1 << 62)
+_over = partial(over_keys, even_none=True)  # so that `rehearse` loads the kernel
 
 
 @triton.jit(
@@ -210,25 +212,14 @@ def link_kernel(
         taken = tl.where(searching, before & _ALL_TAKEN, 0)
 
 
-def _over(kernel: Any, size: int, *arguments: Any, **constants: Any) -> None:
-    """As `over_keys`, but a call for no key runs too, so that `rehearse` loads the kernel."""
-    grid = (triton.cdiv(size, TILES["keys"]) or 1,)
-    launch(kernel, grid, *arguments, size, **constants, BLOCK=TILES["keys"])
-
-
 def choose(
     index: Index, candidates: Any, region: tuple[int, int, int], hand: int, tick: int, forced: bool
 ) -> None:
-    """`region` is its first slot, its stride, and its slots, which are all used and not fewer."""
-    given = (
-        index.arena,
-        index.sketch,
-        candidates,
-        len(index.sketch),
-        *region,
-        hand % region[2],
-        tick,
-    )
+    """`region` is its first slot, its stride, and its slots, which are all used and not fewer.
+
+    `hand` is the number of one of those.
+    """
+    given = index.arena, index.sketch, candidates, len(index.sketch), *region, hand, tick
     # Left to itself, the assembler spills a register to stay at 96.
     _over(choose_kernel, len(candidates), *given, FORCED=forced, maxnreg=128)
 

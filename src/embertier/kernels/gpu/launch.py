@@ -17,10 +17,14 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
             kernel[grid](*arguments, **constants, enable_fp_fusion=False)
 
 
-def over_keys(kernel: Any, size: int, *arguments: Any, **constants: Any) -> None:
+def over_keys(
+    kernel: Any, size: int, *arguments: Any, even_none: bool = False, **constants: Any
+) -> None:
     """With a lane for each of `size` keys, which is also the kernel's last argument."""
     block = TILES["keys"]
-    launch(kernel, (-(-size // block),), *arguments, size, **constants, BLOCK=block)
+    launch(
+        kernel, (-(-size // block) or int(even_none),), *arguments, size, **constants, BLOCK=block
+    )
 
 
 class Shape(NamedTuple):

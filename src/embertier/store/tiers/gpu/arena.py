@@ -54,6 +54,10 @@ class Arena:
         del self.words, self.index
         self.regions, self.region_of, self.blocked = [], {}, None
 
+    def may_hold(self, size_bytes: int) -> bool:
+        """Holding more rows than that would wipe out the hot set."""
+        return 2 * size_bytes <= self.usable_bytes
+
     def until(self, steps: int) -> int:
         """The tick at which a hold for so many steps ends."""
         return (self.tick + steps) % _TICKS

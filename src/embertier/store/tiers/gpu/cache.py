@@ -88,7 +88,7 @@ class GpuCache:
         With `steps`, they come in whatever they displace, unless they would wipe out the hot set.
         """
         if missed:
-            steps = steps if 2 * missed.staged.nbytes <= self.arena.usable_bytes else None
+            steps = steps if self.arena.may_hold(missed.staged.nbytes) else None
             with self.device.aside(self.device.mark()), self.turn():
                 self.device.borrow(missed.staged)
                 with self._sparing_memory():

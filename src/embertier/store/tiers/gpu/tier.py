@@ -128,11 +128,10 @@ class GpuTier(GpuCache):
 
         False if some that were to be held found no slot.
         """
-        most_bytes = self.arena.usable_bytes
-        sizes = [len(keys) * layout.padded(column.width) for column, keys, _ in wanted]
-        if sum(sizes) > most_bytes:
-            wanted = [_most_used(*part, most_bytes / sum(sizes)) for part in wanted]
-        hold = hold if 2 * sum(sizes) <= most_bytes else None  # as `offer` would decide
+        size = sum(len(keys) * layout.padded(column.width) for column, keys, _ in wanted)
+        if size > (most := self.arena.usable_bytes):
+            wanted = [_most_used(*part, most / size) for part in wanted]
+        hold = hold if self.arena.may_hold(size) else None
         columns, keys, uses = zip(*wanted, strict=True)
         until, lacking = self.arena.until(hold) if hold else -1, list[Column]()
         for attempt in range(_ATTEMPTS + 1 if hold else 1):
