@@ -11,12 +11,13 @@ from embertier.kernels.layout import DTYPES, FLOAT16, INT4, INT8, row_bytes
 from tests import processes
 from tests.expected import as_stored, assert_same_bits, fill, rows_for
 
-# Triton's interpreter is slow, so it gets two sizes of each dtype. A real GPU gets all.
-CASES = [(None, dtype, dim) for dtype in DTYPES for dim in (1, 3, 16, 87, 300)] + [
-    pytest.param("1MiB", dtype, dim, marks=pytest.mark.gpu)
+DIMS = 1, 3, 16, 87, 300
+# Triton's interpreter is slow, so only two sizes of each dtype are among the quick tests.
+QUICK, SLOW = [pytest.mark.gpu], [pytest.mark.gpu, pytest.mark.slow]
+CASES = [(None, dtype, dim) for dtype in DTYPES for dim in DIMS] + [
+    pytest.param("1MiB", dtype, dim, marks=QUICK if (j - i) % 5 in (0, 2) else SLOW)
     for i, dtype in enumerate(DTYPES)
-    for j, dim in enumerate((1, 3, 16, 87, 300))
-    if torch.cuda.is_available() or (j - i) % 5 in (0, 2)
+    for j, dim in enumerate(DIMS)
 ]
 
 
