@@ -63,7 +63,7 @@ def own_module(_work, folder):
     with (
         server("converted") as ours,
         server("Ranker") as theirs,
-        multiprocessing.get_context("fork").Pool(4) as clients,
+        multiprocessing.get_context("spawn").Pool(4) as clients,  # gevent hangs after a fork
     ):
         addresses, request = [ours.http, theirs.http], _request(np.random.default_rng(0), 9)
         answers = [client_at(at)[1]("m.forward", "OUTPUT0", **request) for at in addresses]
