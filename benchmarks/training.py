@@ -1,5 +1,7 @@
 """Training steps against FBGEMM, and against a plain one in C."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
@@ -16,6 +18,20 @@ from benchmarks.yardstick import Yardstick
 from embertier import nn, optim
 
 
+class _InTorch(torch.autograd.Function):
+    """The step in C, behind the least that any PyTorch layer needs."""
+
+    @staticmethod
+    def forward(ctx, _handle, pooled, step):
+        ctx.step = step
+        return torch.from_numpy(pooled)
+
+    @staticmethod
+    def backward(ctx, _gradient):
+        ctx.step()
+        return None, None, None
+
+
 def bag_step(work, folder):
     peer = SplitTableBatchedEmbeddingBagsCodegen(
         [(ROWS, DIM, EmbeddingLocation.HOST, ComputeDevice.CPU)],
@@ -25,7 +41,8 @@ def bag_step(work, folder):
     )
     (weights,) = peer.split_embedding_weights()
     weights.copy_(torch.from_numpy(work.rows))
-    yardstick = Yardstick(work, folder)
+    yardstick, wrapped = Yardstick(work, folder), Yardstick(work, folder)
+    idle = torch.optim.SGD([handle := torch.nn.Parameter(torch.zeros(()))])
     with et.open(folder / "bag-step", ram="2GiB", threads=1) as store:
         table = store.create_table("t", DIM)
         bag = nn.EmbeddingBag(table)
@@ -47,11 +64,22 @@ def bag_step(work, folder):
             def in_c(batch, length=length, gradient=gradient):
                 yardstick.step(batch[1], length, gradient.numpy(), 0.01)
 
-            ours, theirs, in_c = race([ours, theirs, in_c], lambda: work.batches(10))
+            def in_torch(batch, length=length, gradient=gradient):
+                pooled = wrapped.pooled[: gradient.numel()].reshape(-1, DIM)
+                step = partial(wrapped.step, batch[1], length, gradient.numpy(), 0.01)
+                _InTorch.apply(handle, pooled, step).backward(gradient)
+                idle.step()
+                idle.zero_grad()
+
+            contenders = [ours, theirs, in_c, in_torch]
+            ours, theirs, in_c, in_torch = race(contenders, lambda: work.batches(10))
             rows = work.draw()
-            for learned in (weights, yardstick.rows):
+            for learned in (weights, yardstick.rows, wrapped.rows):
                 assert np.allclose(table.lookup(work.keys[rows]), learned[rows], atol=1e-4)
             case = f"Forward, backward and row-wise Adagrad, bags of {length}"
             yield speed(case, "FBGEMM", BATCH, (ours, theirs), 1.3)
             yield speed(case, "the step in C", BATCH, (ours, in_c), 0.9)
+            yield speed(
+                case, "the step in C, called through PyTorch", BATCH, (ours, in_torch), None
+            )
         store.rollback()
