@@ -20,9 +20,10 @@ from embertier.cli import (
     planning,
     ranks,
     reads,
-    retrieve,
+    recommend,
     serve,
     streams,
+    towers,
     train,
     upkeep,
 )
@@ -53,9 +54,10 @@ app.command()(files.export)
 app.command(context_settings={"ignore_unknown_options": True})(reads.lookup)  # -1 is a key
 app.command()(reads.replay)
 app.add_typer(train.app, name="train")
-train.app.command()(retrieve.two_tower)
+train.app.command()(towers.two_tower)
 app.command()(train.predict)
-app.command()(retrieve.recommend)
+app.command()(recommend.recommend)
+app.command()(recommend.similar)
 app.command()(serve.serve)
 app.command()(streams.publish)
 app.command()(compiling.warm_up)

@@ -19,7 +19,7 @@ from embertier.cli import output
 from embertier.errors import Error
 from embertier.formats.interactions import Columns, read_interactions
 from embertier.formats.synthetic import write_interactions
-from embertier.models.retrieval import Run
+from embertier.models.retrieval_runs import Run
 
 _DIM, _LENGTH, _RECALL_DROP, _PATIENCE_SECONDS = 256, 12, 0.01, 60
 Ask = Callable[..., dict[str, Any]]
@@ -35,9 +35,9 @@ def _train(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
         run, began = Run(store, log, {"dim": _DIM}, 2, False), time.perf_counter()
         with output.progress("Training", "pairs") as advance:
             losses = list(run.train(None, advance))
-        run.finish(None)
+        run.store_model(None)
         return {
-            "interactions": len(log.taken),
+            "interactions": len(log.rows.taken),
             "table_bytes": 4 * _DIM * sum(len(store[name]) for name in store),
             "losses": losses,
             "seconds": time.perf_counter() - began,
@@ -75,14 +75,14 @@ def _served(path: Path, options: dict[str, Any]) -> Iterator[Ask]:
 
 
 def _change(path: Path, budget_bytes: int, ask: Ask) -> dict[str, Any]:
-    """Give the user's hundredth item the user's own vector, which nothing can beat."""
+    """Give the user's hundredth item a multiple of the user's own vector, which nothing beats."""
     taken = []
     for user in range(200, -1, -1):
         began = time.perf_counter()
         before = ask("m.recommend", {"k": 100}, USERS=user)["KEYS"]
         taken.append(time.perf_counter() - began)
     with embertier.open(path, ram=budget_bytes) as store:
-        store["item"].upsert(before[-1:], store["user"].lookup([0]))
+        store["item"].upsert(before[-1:], 10 * store["user"].lookup([0]))
         row, version, began = store["item"].lookup(before[-1]), store.commit(), time.perf_counter()
         while (seen := ask("m", {}, KEYS=before[-1], NUMKEYS=[1, 0]))["version"] < version:
             if time.perf_counter() > began + _PATIENCE_SECONDS:

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -16,9 +16,10 @@ from embertier.cli import options, output, ranks
 from embertier.cli.options import hints, named, option, reader
 from embertier.cli.streams import KafkaConfig, Publish, publishing
 from embertier.errors import BadValueError
+from embertier.kernels.layout import Array
 
 if TYPE_CHECKING:
-    from embertier.models.retrieval import Run
+    from embertier.models.retrieval import Training
     from embertier.models.trainer import Position, Trainer
 
 app = typer.Typer(no_args_is_help=True, help="Train a model whose tables live in a store.")
@@ -34,7 +35,7 @@ def _sizes(text: str | None, flag: str) -> tuple[int, ...] | None:
 
 
 @contextmanager
-def stopping_cleanly(trainer: "Trainer | Run") -> Iterator[None]:
+def stopping_cleanly(trainer: "Trainer | Training") -> Iterator[None]:
     """The first Ctrl-C or SIGTERM ends the run after its step, and the second at once."""
 
     def stop(*_: object) -> None:
@@ -180,6 +181,9 @@ def result_lines(result: dict[str, Any]) -> list[str]:
 def predict(
     path: options.StorePath,
     file: Annotated[Path, Argument(metavar="FILE", help="A log, or a folder of them.")],
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a column `score` to Parquet or CSV.")
+    ] = None,
     file_format: options.Format = None,
     encoding: options.Encoding = None,
     at: options.At = None,
@@ -197,11 +201,36 @@ def predict(
     with reader(path, ram, gpu, threads, at) as store:
         model = ClickModel.described_in(store)
         nn.load(store, model)
-        log, done = ClickLog(files_in([file]), model.schema, False, hints(file_format, encoding)), 0
-        opening, between, closing = ('{"scores": [', ", ", "]}\n") if as_json else ("", "\n", "\n")
-        for logits, _ in model.logits(log):
-            scores = np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
-            sys.stdout.write(between if done else opening)
-            sys.stdout.write(between.join(map("{:.9g}".format, scores.tolist())))
-            done += len(scores)
-        sys.stdout.write(closing if done else (opening + closing).lstrip("\n"))
+        log = ClickLog(files := files_in([file]), model.schema, False, hints(file_format, encoding))
+        scores = (np.exp(-np.logaddexp(0, -x.astype(np.float64))) for x, _ in model.logits(log))
+        if not out:
+            _print_scores(scores, as_json)
+            return
+        if out.exists() and any(map(out.samefile, files)):
+            raise BadValueError(f"{out} is the log itself; write the scores somewhere else")
+        rows = _write_scores(scores, out, path)
+    output.show(as_json, {"rows": rows}, f"Wrote {rows:,} scores to {out}.")
+
+
+def _print_scores(batches: Iterable[Array], as_json: bool) -> None:
+    opening, between, closing = ('{"scores": [', ", ", "]}\n") if as_json else ("", "\n", "\n")
+    done = 0
+    for scores in batches:
+        sys.stdout.write(between if done else opening)
+        sys.stdout.write(between.join(map("{:.9g}".format, scores.tolist())))
+        done += len(scores)
+    sys.stdout.write(closing if done else (opening + closing).lstrip("\n"))
+
+
+def _write_scores(batches: Iterable[Array], out: Path, store: Path) -> int:
+    import pyarrow as pa
+
+    from embertier.formats.results import writing
+    from embertier.formats.tabular import regrouped
+
+    done, schema = 0, pa.schema({"score": pa.float64()})
+    with writing(out, schema, store) as write, output.progress("Predicting", "rows") as advance:
+        for scores in regrouped(batches, 1 << 17, np.concatenate):
+            write([scores])
+            advance(done := done + len(scores), None)
+    return done

@@ -15,7 +15,7 @@ _KEY_NAME = re.compile(r"(.*[ _.-])?(key|id)s?|(item|user|movie|doc)ids?|words?|
 _THINGS = ("item", "movie", "product", "article", "book", "track", "song", "video", "game")
 _PEOPLE = ("user", "customer", "visitor", "reviewer", "member", "session")
 USUAL = {
-    "user": (*(f"{name}id" for name in _PEOPLE), *_PEOPLE, "uid"),
+    "user": (*(f"{name}id" for name in _PEOPLE), *_PEOPLE, "uid", "householdid", "household"),
     "item": (*(f"{name}id" for name in _THINGS), *_THINGS, "iid", "asin", "sku", "isbn"),
     "time": (
         *("timestamp", "time", "datetime", "date", "ts", "eventtime", "eventtimestamp"),

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +10,14 @@ import numpy as np
 import pyarrow.compute as pc
 
 from embertier.errors import BadValueError
-from embertier.formats import cells, columns, ids, text, times
+from embertier.formats import cells, columns, text, times
 from embertier.formats.cells import Kind
 from embertier.formats.columns import USUAL
 from embertier.formats.layout import SEPARATORS
-from embertier.formats.tabular import FORMATS, Block, Sheet, TableFile, about, check_format
+from embertier.formats.sorting import Sorted, by_user
+from embertier.formats.spools import Scratch
+from embertier.formats.tabular import FORMATS, Block, TableFile, about, check_format
 from embertier.formats.text import NO_HINTS, Hints
-from embertier.kernels.layout import Array
 
 SEQUENCES = "sequences"  # the format in which each line has a user, and then items
 _TIME_NAMES = r"(?i)time|date|_at$", r"(?i)(^|_)(at|on|dt|ts|day)$"  # the surer ones first
@@ -32,28 +32,11 @@ class Columns(NamedTuple):
     time: str | None = None
 
 
-@dataclass
-class Interactions:
-    """User i took items[taken[cuts[i]:cuts[i + 1]]], in that order. Ids are int64 or strings."""
-
-    users: Array
-    items: Array
-    taken: Array
-    cuts: Array
+class Interactions(NamedTuple):
+    rows: Sorted
     description: str
     columns: Columns  # as the user gave them
-
-
-def _numbered(column: Any, place: cells.Place) -> tuple[Array, Array]:
-    """The distinct ids in order, and each row's number among them."""
-    coded = ids.id_text(column, place).dictionary_encode()
-    rows = coded.indices.to_numpy()
-    try:
-        found = ids.TextKeys(None)(coded.dictionary, lambda i: place(int(np.argmax(rows == i))))
-    except BadValueError as error:
-        raise BadValueError(str(error).removesuffix(", or pass --key-type str")) from None
-    distinct, inverse = np.unique(found, return_inverse=True)
-    return distinct, inverse.astype(np.int32)[rows]
+    scratch: Scratch
 
 
 def _first_lines(file: TableFile) -> tuple[Any, int]:
@@ -185,8 +168,13 @@ def _table_blocks(
 
 
 def read_interactions(
-    paths: Sequence[Path], given: Columns, hints: Hints = NO_HINTS
+    paths: Sequence[Path],
+    given: Columns,
+    hints: Hints = NO_HINTS,
+    scratch: Scratch = Scratch(),  # noqa: B008  (it is frozen)
+    key_types: Sequence[str | None] = (None, None),
 ) -> Interactions:
+    """`key_types` are those of a store's users and items, if the ids must fit them."""
     check_format(hints.format, (*FORMATS, SEQUENCES))
     known = [*chain(*USUAL.values()), *filter(None, given)]
     files = [TableFile(path, known, hints) for path in paths]
@@ -195,16 +183,13 @@ def read_interactions(
     if not files:
         raise BadValueError(f"{paths[0]} has no rows")
     if hints.format == SEQUENCES or (not any(given) and _are_sequences(files)):
-        names, sheet = ["user", "item"], Sheet(chain.from_iterable(map(_sequence_blocks, files)))
+        names = ["user", "item"]
+        blocks: Iterator[tuple[Path, Block]] = chain.from_iterable(map(_sequence_blocks, files))
         description = "Each line has a user, and then items in order of time."
     else:
         places = _places(files[0], given)
         names = [files[0].labels[i] for i in places]
-        sheet = Sheet(_table_blocks(files, given, places))
+        blocks = _table_blocks(files, given, places)
         time = " and ".join(names[2:]) or "none, so the order of the rows counts (see --time)"
         description = f"User: {names[0]}; item: {names[1]}; time: {time}."
-    users, owners = _numbered(sheet.columns[0], sheet.place(names[0]))
-    items, taken = _numbered(sheet.columns[1], sheet.place(names[1]))
-    order = times.sort_keys(sheet.columns[2:], list(map(sheet.place, names[2:])))
-    cuts = np.append(0, np.cumsum(np.bincount(owners)))
-    return Interactions(users, items, taken[np.lexsort([*order, owners])], cuts, description, given)
+    return Interactions(by_user(blocks, names, key_types, scratch), description, given, scratch)

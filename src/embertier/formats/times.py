@@ -18,6 +18,8 @@ _PARTS = (
     r"\s*(?:z|utc|gmt)?(?:(?P<sign>[-+])(?P<zh>\d\d):?(?P<zm>\d\d)?)?)?$"
 )
 _WORDED = ("%Y %m %d", "%d %b %Y", "%b %d %Y")
+_PAST_12 = r"(1[3-9]|[23]\d)"
+_TELLING = rf"([a-z]+,\s*)?({_PAST_12}\W+\d\d?|\d\d?\W+{_PAST_12})\W+\d\d.*"
 _DAY_FIRST, _MONTH_FIRST = "%d %m %Y", "%m %d %Y"
 
 
@@ -91,11 +93,22 @@ def is_clock(column: Any) -> bool:
     return cells.share(cells.present(column), r"[0-9]+:[0-9].*") > 0.5
 
 
-def _rising(column: Any, place: cells.Place) -> Array:
-    if not pa.types.is_temporal((given := column).type):
+def witness(column: Any) -> str | None:
+    """A date that shows whether a column of text has the day or the month first."""
+    if column.type not in cells.TEXTS:
+        return None
+    text = cells.present(column)
+    return None if (i := cells.first(cells.matches(text, _TELLING))) < 0 else text[i].as_py()
+
+
+def _rising(column: Any, place: cells.Place, witness: str | None) -> Array:
+    if pa.types.is_time((given := column).type):
+        column = column.cast(pa.time64("ns")).cast(pa.int64())
+    elif not pa.types.is_temporal(column.type):
         column = cells.present(column)
         if cells.share(column, cells.NUMBER.pattern) < 0.5:
-            column = timestamps(column, place)
+            witnessed = pa.concat_arrays([column, pa.array([witness], column.type)])
+            column = timestamps(witnessed, lambda i: place(i % len(given)))[:-1]
         else:
             is_number = cells.matches(column, cells.NUMBER.pattern)
             column = pc.if_else(is_number, pc.replace_substring(column, ",", "."), None)
@@ -107,8 +120,18 @@ def _rising(column: Any, place: cells.Place) -> Array:
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
-def sort_keys(columns: list[Any], places: list[cells.Place]) -> list[Array]:
-    """For np.lexsort, from a column of times, or of dates and then of clock or finer times."""
+def sort_keys(
+    columns: list[Any], places: list[cells.Place], witnesses: list[str | None]
+) -> list[Array]:
+    """For np.lexsort, from a column of times, or of dates and then of clock or finer times.
+
+    The columns may be parts of longer ones, each of which has its `witness`.
+    """
     if len(columns) == 2 and is_clock(columns[1][:100]):
         columns = [pc.binary_join_element_wise(*map(cells.present, columns), " ")]
-    return list(map(_rising, columns, places))[::-1]
+    return list(map(_rising, columns, places, witnesses))[::-1]
+
+
+def as_floats(sort_key: Array) -> Array:
+    """The same for one time in any unit."""
+    return (sort_key.astype("M8[us]") if sort_key.dtype.kind == "M" else sort_key).astype(float)

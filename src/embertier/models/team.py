@@ -33,6 +33,11 @@ class Team:
                 torch.distributed.all_reduce(torch.from_numpy(sums), group=self.store.trainer_group)
         return sums
 
+    def average(self, values: torch.Tensor) -> None:
+        """Over all trainers, in place."""
+        if self.size > 1:
+            values.copy_(torch.from_numpy(self.total(values.numpy(force=True)) / self.size))
+
     def launch(self) -> int:
         """The same number for each of the restarts of one `torchrun`; or 0 with no ranks."""
         who = f"{socket.gethostname()} {os.getppid()} {os.environ.get('TORCHELASTIC_RUN_ID')}"

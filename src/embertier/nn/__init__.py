@@ -14,6 +14,7 @@ from embertier.nn.layers import Embedding, EmbeddingBag
 from embertier.nn.plain import to_torch
 from embertier.nn.retriever import Retriever
 from embertier.nn.sequences import EmbeddingCollection
+from embertier.nn.softmax import SampledSoftmax
 from embertier.nn.staging import lookahead
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "EmbeddingBagCollection",
     "EmbeddingCollection",
     "Retriever",
+    "SampledSoftmax",
     "convert",
     "load",
     "lookahead",

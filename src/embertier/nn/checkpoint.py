@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -86,6 +86,19 @@ def save(
 
         nn.save(store, model, sparse, dense, meta={"step": step}, tag="best")
     """
+    return save_with({}, store, model, optimizers, tag, meta, name)
+
+
+def save_with(
+    files: Mapping[str, bytes | None],
+    store: Store,
+    model: Module,
+    optimizers: Sequence[Any],
+    tag: str | None = None,
+    meta: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> int:
+    """`save`, with more files in the same commit."""
     model = _plain(model)
     with store._backend.writing():
         fields: dict[str, Any] = {
@@ -95,7 +108,8 @@ def save(
         }
         if name is not None and meta is not None:  # which the next model's save replaces
             fields["meta"] = as_meta(meta)
-        version = store.commit(meta, files=files_of(store, name, fields, _history(model)), tag=tag)
+        files = {**files, **files_of(store, name, fields, _history(model))}
+        version = store.commit(meta, files=files, tag=tag)
         _remember(model, store._backend.status.version, name)
         return version
 
@@ -114,7 +128,7 @@ def files_of(
             warnings.warn(
                 f"this replaces a checkpoint in {store.path} that is not this model's; to keep "
                 "both, give each a name=, or to go on from that one, call nn.load() first",
-                stacklevel=3,
+                stacklevel=4,
             )
     steps = {table: steps_of(status.state(table)) for table in status.names}
     return packing.packed(name, {**fields, "steps": steps})

@@ -14,13 +14,13 @@ import embertier
 from embertier.api.store import Store
 from embertier.api.values import as_path, real_number
 from embertier.errors import BadValueError, storage_errors
-from embertier.formats import seen
 from embertier.formats.names import CHECKPOINT, CLICK_MODEL
 from embertier.formats.text import Hints
 from embertier.plan import evaluators
 from embertier.plan.evaluators import AUC, ENTROPY, RECALL, Change, Evaluator
 from embertier.plan.precision import CONFIDENCE, LEAST_SAMPLES, Dtypes, Search
 from embertier.plan.workload import width_of
+from embertier.recommender import stored
 from embertier.store.files.manifest import COUNTS
 from embertier.store.options import MIN_BUDGET_BYTES, Options, whole_number
 from embertier.store.upkeep.recoding import Draft
@@ -48,7 +48,7 @@ def _evaluator(
         budgets[measures[0]] = _USUAL[measures[0]]
     if AUC in measures:
         return evaluators.of_clicks(source, path, hints)
-    if seen.META_KEY in source.meta:
+    if stored.META_KEY in source.meta:
         return evaluators.of_users(source, path, k, hints)
     return evaluators.of_queries(source, path, table, k, hints)
 

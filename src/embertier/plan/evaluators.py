@@ -7,16 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embertier.api.keys import as_keys
 from embertier.api.store import Store
 from embertier.errors import BadValueError
-from embertier.formats import seen
 from embertier.formats.tabular import files_in
 from embertier.formats.text import Hints
 from embertier.kernels.layout import Array
 
 AUC, ENTROPY, RECALL = "auc", "normalised_entropy", "recall"
-_MOST_QUERIES, _STEP = 100_000, 4096
+_MOST_QUERIES = 100_000
 _UNSEEN = 4  # with which a bound on no observed change is about the exact binomial one
 
 
@@ -91,38 +89,32 @@ def of_clicks(source: Store, path: Path, hints: Hints) -> Evaluator:
 
 def of_users(source: Store, path: Path, k: int, hints: Hints) -> Evaluator:
     """Whether each user's last item is among the k best, as `train two-tower` tests it."""
-    import torch
-
     from embertier.formats.interactions import Columns, read_interactions
-    from embertier.models.two_tower import Histories, Settings, TwoTower
+    from embertier.recommender.logs import Log
+    from embertier.recommender.stored import ITEMS, USERS, Recommender
 
-    seen.Seen(source)
-    run = source.meta[seen.META_KEY]
-    log = read_interactions(files_in([path]), Columns(*run["columns"]), hints)
-    keys, cuts = as_keys(log.items, source[seen.ITEMS].key_type)[0][log.taken], log.cuts
-    users, settings = np.flatnonzero(np.diff(cuts) > 1), Settings(**run["settings"])
-    users = users[source[seen.ITEMS].find(keys[cuts[users + 1] - 1])[1]]
-    if not len(users):
+    model, key_types = Recommender(source), (None, source[ITEMS].key_type)
+    columns, tower = Columns(*model.run["columns"]), model.tower
+    rows = read_interactions(files_in([path]), columns, hints, key_types=key_types).rows
+    log, tests = Log(rows, has_baskets=tower.turn is not None), []
+    for piece in log.pieces():
+        cases = piece.last_items(piece.every(log.step_for(_MOST_QUERIES)))
+        tests.append(cases.of(np.flatnonzero(source[ITEMS].find(cases.wanted.keys)[1])))
+    if not (users := sum(len(cases.past) for cases in tests)):
         raise BadValueError(f"in {path}, no user has two items of which the store knows the last")
-    users = users[:: (len(users) - 1) // _MOST_QUERIES + 1]
 
-    @torch.no_grad()
     def hits(store: Store) -> Array:
-        model, found = TwoTower(store[seen.ITEMS], settings).eval(), []
-        for batch in np.split(users, range(_STEP, len(users), _STEP)):
-            starts, lasts = cuts[batch], cuts[batch + 1] - 1
-            vectors = model(Histories.before(keys, starts, lasts, settings.history))
-            vectors = store._backend.records.rounded(seen.USERS, vectors.numpy(force=True))
-            known = [keys[a:b] for a, b in zip(starts, lasts, strict=True)]
-            best = store.index(seen.ITEMS).search(vectors, k, 1, exclude=known)
-            found.append(((best.keys == keys[lasts, None]) & (best.scores > -np.inf)).any(1))
-        return np.concatenate(found).astype(float)
+        found = []
+        for cases in tests:
+            vectors = store._backend.records.rounded(USERS, tower.vectors(store[ITEMS], cases.past))
+            found.append(cases.hits(tower.search(store.index(ITEMS), vectors, cases.past, k, 1)))
+        return np.concatenate(found).any(1).astype(float)
 
     def compare(store: Store) -> dict[str, Change]:
         return {RECALL: mean_change(before, hits(store), -1, 1)}
 
     before = hits(source)
-    return Evaluator([seen.ITEMS, seen.USERS], len(users), compare)
+    return Evaluator([ITEMS, USERS], users, compare)
 
 
 def of_queries(source: Store, path: Path, table: str | None, k: int, hints: Hints) -> Evaluator:

@@ -14,6 +14,7 @@ from embertier.search import filters, syntax
 from embertier.search.attributes import KEY, Attributes
 from embertier.search.cells import Cells
 from embertier.search.memory import IndexMemory
+from embertier.search.part import blocks_for
 from embertier.search.values import Bound
 from embertier.search.view import Eligible, View, positions_in
 
@@ -21,6 +22,32 @@ _STEP_BLOCKS = 1 << 14
 _LEAST_BEHIND = 4096  # changed keys that a column of any size may wait with
 _RECENT_BYTES, _RECENT, _RECENT_VALUES = 8 << 20, 256, 64
 _HINTED_LENGTH = 100  # difflib is quadratic
+
+
+def passing(bound: Bound, attributes: Attributes, keys: Array, text_keys: bool) -> Array:
+    """A bool for each of a few keys, by a filter that a search has accepted."""
+    size, columns = blocks_for(len(keys)) * LANES, {}
+    for spelling in {column.value for column in syntax.parse(bound.text).columns}:
+        name = attributes.named(spelling) or spelling
+        columns[spelling] = cells = _cells(attributes, name, text_keys, np.zeros)
+        cells.fit(size)
+        cells.put(np.arange(len(keys)), _values(attributes, name, keys), fresh=True)
+    bits = filters.evaluate(bound, columns.get, size).view(np.uint8)
+    return np.unpackbits(bits, count=len(keys), bitorder="little").view(bool)
+
+
+def _type(attributes: Attributes, name: str) -> Any:
+    return pa.int64() if name == KEY else attributes.types.get(name)
+
+
+def _values(attributes: Attributes, name: str, keys: Array) -> Any:
+    return pa.array(keys) if name == KEY else attributes.take(keys, [name])[0]
+
+
+def _cells(attributes: Attributes, name: str, text_keys: bool, zeros: Any) -> Cells:
+    cells = Cells(_type(attributes, name), zeros)
+    cells.is_key, cells.hashed = name == KEY, text_keys and name == KEY
+    return cells
 
 
 class Masks:
@@ -86,7 +113,7 @@ class Masks:
         self.cells, self._behind = {}, {}
         for name, (cells, changed) in behind.items():
             is_cheaper = len(changed) + len(keys) <= max(view.size // 16, _LEAST_BEHIND)
-            if is_cheaper and cells.type == self._type(name) and not cells.has_much_garbage:
+            if is_cheaper and cells.type == _type(attributes, name) and not cells.has_much_garbage:
                 changed.frombytes(keys.tobytes())
                 self._behind[name] = cells, changed
 
@@ -98,7 +125,7 @@ class Masks:
         positions = self._view.locate(keys)
         cells.fit(self._view.size)
         if (found := positions >= 0).any():
-            cells.put(positions[found], self._values(name, keys[found]))
+            cells.put(positions[found], _values(self.attributes, name, keys[found]))
         return cells
 
     def _unknown(self, spelling: str, text: str, place: int) -> BadValueError:
@@ -110,20 +137,13 @@ class Masks:
         problem = f"there is no attribute {spelling!r:.60} ({hint}{quotes})"
         return BadValueError(syntax.pointing(text, place, problem))
 
-    def _type(self, name: str) -> Any:
-        return pa.int64() if name == KEY else self.attributes.types.get(name)
-
-    def _values(self, name: str, keys: Array) -> Any:
-        return pa.array(keys) if name == KEY else self.attributes.take(keys, [name])[0]
-
     def _read(self, name: str) -> Cells:
-        view, cells = self._view, Cells(self._type(name), self._memory.zeros)
-        cells.is_key, cells.hashed = name == KEY, self._text_keys and name == KEY
+        view, cells = self._view, _cells(self.attributes, name, self._text_keys, self._memory.zeros)
         cells.fit(view.size)
         for part, before in ((view.base, 0), (view.delta, view.base.size)):
             for block in range(0, part.shape.blocks, _STEP_BLOCKS):
                 positions = LANES * block + positions_in(part.filled[block : block + _STEP_BLOCKS])
                 if len(positions):
-                    column = self._values(name, part.keys[positions])
+                    column = _values(self.attributes, name, part.keys[positions])
                     cells.put(before + positions, column, fresh=True)
         return cells

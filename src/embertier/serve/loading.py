@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from embertier.api.store import Store
-from embertier.formats import seen
 from embertier.formats.names import CLICK_MODEL, WEIGHTS
+from embertier.recommender.stored import META_KEY, Recommender
 
 if TYPE_CHECKING:
     from embertier.models.click_model import ClickModel
@@ -45,7 +45,7 @@ class Trained:
     def __init__(self, name: str, store: Store) -> None:
         self._name, self._store = name, store
         self.click_model: ClickModel | None = None
-        self.seen: seen.Seen | None = None
+        self.recommender: Recommender | None = None
         self.module: UserModule | None = None
         self._loaded: dict[str, Any] = {}
 
@@ -58,11 +58,12 @@ class Trained:
     def load(self) -> None:
         """Those that have changed. No request uses them meanwhile."""
         version = self._store._backend.status.version
-        ready = isinstance(run := version.meta.get(seen.META_KEY), dict) and run.get("ready")
-        if self._loaded.get(seen.FILE) != (blob := version.files.get(seen.FILE) if ready else None):
-            # While it trains on, the last whole model's users stay in use.
-            self.seen = seen.Seen(self._store) if ready else self.seen if run else None
-            self._loaded[seen.FILE] = blob
+        if not isinstance(run := version.meta.get(META_KEY), dict):
+            self.recommender = self._loaded[META_KEY] = None
+        # While it trains on, the last whole model's users stay in use.
+        elif run.get("ready") and self._loaded.get(META_KEY) != version.files:
+            self.recommender = Recommender(self._store, self.recommender)
+            self._loaded[META_KEY] = version.files
         blob = version.files.get(WEIGHTS) if CLICK_MODEL in version.meta else None
         if self._loaded.get(WEIGHTS) != blob:
             try:

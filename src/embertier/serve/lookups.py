@@ -17,7 +17,7 @@ from embertier.serve.tensors import PIECE_VALUES, Call, Outputs
 from embertier.serve.turns import Kind
 
 
-def _int64_keys(keys: Array, key_type: str) -> Array:
+def int64_keys(keys: Array, key_type: str) -> Array:
     """From INT64 or BYTES."""
     if keys.dtype.kind != "O":
         return plain(keys, np.int64)
@@ -51,7 +51,7 @@ class Lookup(Operation):
         for name, size in zip(names, sizes, strict=True):
             if size:
                 table, start, stop = self.served.status.table(name), stop, stop + size
-                parts[name] = _int64_keys(keys[start:stop], table.key_type)
+                parts[name] = int64_keys(keys[start:stop], table.key_type)
                 size_bytes += 4 * size * table.dim
         work_bytes = size_bytes + (scratch_bytes := KEY_BYTES * len(keys))
         is_long = work_bytes > BATCH_BYTES
@@ -134,7 +134,7 @@ class Pool(Operation):
     def prepare(self, call: Call) -> Job:
         table = self.store[self.table_in(call, self.served.tables)]
         mode = call.parameters.get("mode", "sum")
-        keys = _int64_keys(self.flat(call, "KEYS"), table.key_type)
+        keys = int64_keys(self.flat(call, "KEYS"), table.key_type)
         lengths = np.diff(as_offsets(self.flat(call, "OFFSETS"), len(keys)))
         weights = self.flat(call, "WEIGHTS") if "WEIGHTS" in call.inputs else None
         if weights is not None and len(weights) != len(keys):

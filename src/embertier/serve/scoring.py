@@ -1,15 +1,16 @@
-"""Search, and recommendations from a trained model."""
+"""Search, and what it has in common with recommendations."""
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from embertier.api.index import Hits, Index
 from embertier.api.keys import as_offsets
 from embertier.api.values import real_number
-from embertier.formats import seen
 from embertier.kernels.layout import Array
 from embertier.serve import json_text
 from embertier.serve.operation import BATCH_BYTES, KEY_BYTES, Job, Operation, Spec, joined, split
@@ -23,12 +24,12 @@ MAX_QUERIES = 4096
 _SHORT_QUERIES, _SHORT_LETTERS = 32, 16 << 10  # a job with more of either is long
 _HIT_BYTES, _USUAL_ID_BYTES, _PIECE_IDS = 12, 64, 1024
 _SLICES, _LEAST_SLICE, _SLICE_SECONDS = 64, 8, 0.01
-_FILTERS = {"WHERE": Spec("BYTES", optional=True), "PARAMS": Spec("BYTES", optional=True)}
-_HITS = {"KEYS": Spec("INT64", (-1, -1)), "SCORES": Spec("FP32", (-1, -1)), "COUNTS": Spec("INT64")}
-_HITS |= {"IDS": Spec("BYTES", (-1, -1))}
+FILTERS = {"WHERE": Spec("BYTES", optional=True), "PARAMS": Spec("BYTES", optional=True)}
+HITS = {"KEYS": Spec("INT64", (-1, -1)), "SCORES": Spec("FP32", (-1, -1)), "COUNTS": Spec("INT64")}
+HITS |= {"IDS": Spec("BYTES", (-1, -1))}
 
 
-class _Queries(NamedTuple):
+class Queries(NamedTuple):
     """Each has an entry for each query."""
 
     asked: Array  # vectors, keys or users
@@ -58,17 +59,20 @@ def _shared(texts: list[str], values: dict[str, Any]) -> Any:
     return [values[text] for text in texts]
 
 
-class _Ranking(Operation):
+class Ranking(Operation):
     kind = Kind.SEARCH
-    outputs = _HITS
+    outputs = HITS
+
+    def check_count(self, queries: int, k: int) -> None:
+        if k > self.limits.k or queries > MAX_QUERIES:
+            raise TooLarge(f"a request may have {MAX_QUERIES} queries, and k up to {self.limits.k}")
 
     def job(self, call: Call, table: str, asked: Array, exclude: list[Any]) -> Job:
         k, size = whole_number(call.parameters.get("k", 10), "k", 1, 2**62), len(asked)
-        if k > self.limits.k or size > MAX_QUERIES:
-            raise TooLarge(f"a request may have {MAX_QUERIES} queries, and k up to {self.limits.k}")
+        self.check_count(size, k)
         recall = real_number(call.parameters.get("recall", 0.95), "recall", 0, 1)
         with_ids = "IDS" in call.outputs if call.outputs else self.store[table].key_type == "str"
-        queries = _Queries(asked, _each(call, "WHERE", size), _each(call, "PARAMS", size), exclude)
+        queries = Queries(asked, _each(call, "WHERE", size), _each(call, "PARAMS", size), exclude)
         reply_bytes = size * k * (_HIT_BYTES + with_ids * _USUAL_ID_BYTES)
         scratch_bytes = self.scratch_bytes(table, queries, sum(map(len, exclude)))
         letters = sum(map(len, {*queries.where, *queries.params}))
@@ -77,30 +81,34 @@ class _Ranking(Operation):
         group = table, k, recall, with_ids, asked.dtype, asked.shape[1:]
         return Job(call.claim, group, queries, reply_bytes, scratch_bytes, work_bytes, is_long)
 
-    def scratch_bytes(self, table: str, queries: _Queries, excluded: int) -> int:
+    def scratch_bytes(self, table: str, queries: Queries, excluded: int) -> int:
         vector_bytes = 8 * len(queries.asked) * self.store[table].dim
         params_bytes = sum(map(json_text.parsed_bytes, set(queries.params)))
         return vector_bytes + params_bytes + KEY_BYTES * excluded
 
-    def queries_of(self, jobs: Sequence[Job]) -> _Queries:
-        asked, *lists = zip(*(job.given for job in jobs), strict=True)
-        return _Queries(joined(asked), *(list(chain(*parts)) for parts in lists))
+    @abstractmethod
+    def finder(
+        self, jobs: Sequence[Job], queries: Queries, index: Index
+    ) -> tuple[Callable[..., Hits], dict[str, Array]]:
+        """What searches for a slice of the queries, and any other outputs for all of them."""
 
     def run(self, jobs: Sequence[Job]) -> list[Outputs]:
         group: Any = jobs[0].group
         table, k, recall, with_ids, *_ = group
-        asked, where, params, exclude = self.queries_of(jobs)
+        parts, *lists = zip(*(job.given for job in jobs), strict=True)
+        asked, where, params, _ = queries = Queries(
+            joined(parts), *(list(chain(*p)) for p in lists)
+        )
         filters = {text: text or None for text in where}
         values = {text: _params(text) for text in set(params)}
-        index = self.store.index(table)
-        find, found = index.search if asked.ndim == 2 else index.similar, []
+        (find, more), found = self.finder(jobs, queries, self.store.index(table)), []
         for part in self._slices(len(asked)):
             text, given = _shared(where[part], filters), _shared(params[part], values)
-            hits = find(asked[part], k, recall, where=text, params=given, exclude=exclude[part])
+            hits = find(part, k=k, recall=recall, where=text, params=given)
             found.append((hits.keys, hits.scores, hits.counts))
         keys, scores, counts = map(joined, zip(*found, strict=True))
         sizes = [len(job.given.asked) for job in jobs]
-        replies = split({"KEYS": keys, "SCORES": scores, "COUNTS": counts}, sizes)
+        replies = split({"KEYS": keys, "SCORES": scores, "COUNTS": counts, **more}, sizes)
         if with_ids:
             ids = self._ids(table, keys[np.arange(k) < counts[:, None]])
             for job, reply in zip(jobs, replies, strict=True):
@@ -139,12 +147,12 @@ def _texts(job: Job, valid: Array, ids: Iterator[str]) -> Texts:
     return texts
 
 
-class Search(_Ranking):
+class Search(Ranking):
     parameters = "table", "k", "recall"
     inputs = {  # noqa: RUF012
         "QUERIES": Spec("FP32", (-1, -1), True),
         "KEYS": Spec("INT64 BYTES", optional=True),
-        **_FILTERS,
+        **FILTERS,
         "EXCLUDE": Spec("INT64 BYTES", optional=True),
         "EXCLUDE_OFFSETS": Spec("INT64 INT32", optional=True),
     }
@@ -171,25 +179,9 @@ class Search(_Ranking):
             raise TooLarge(f"all queries together may exclude {self.limits.keys} keys")
         return self.job(call, self.table_in(call, self.served.indexed), asked, exclude)
 
-
-class Recommend(_Ranking):
-    parameters = "k", "recall"
-    inputs = {"USERS": Spec("INT64 BYTES"), **_FILTERS}  # noqa: RUF012
-
-    @property
-    def is_offered(self) -> bool:
-        return self.served.trained.seen is not None
-
-    def prepare(self, call: Call) -> Job:
-        return self.job(call, seen.ITEMS, self.flat(call, "USERS"), [])
-
-    def queries_of(self, jobs: Sequence[Job]) -> _Queries:
-        if not (model := self.served.trained.seen):
-            raise Refusal("the store has no retrieval model now", 404)
-        queries = super().queries_of(jobs)
-        vectors, known = model.queries(queries.asked)
-        lengths = map(len, known)
-        for job in jobs:
-            excluded = sum(islice(lengths, len(job.given.asked)))
-            job.grow(scratch_bytes=self.scratch_bytes(seen.ITEMS, job.given, excluded))
-        return queries._replace(asked=vectors, exclude=known)
+    def finder(
+        self, jobs: Sequence[Job], queries: Queries, index: Index
+    ) -> tuple[Callable[..., Hits], dict[str, Array]]:
+        asked, exclude = queries.asked, queries.exclude
+        find = index.search if asked.ndim == 2 else index.similar
+        return lambda part, **options: find(asked[part], exclude=exclude[part], **options), {}

@@ -15,8 +15,9 @@ from embertier.serve.metrics import Metrics
 from embertier.serve.offloading import Offloader
 from embertier.serve.operation import Job, Operation, Spec
 from embertier.serve.predicting import Predict
+from embertier.serve.recommending import Recommend
 from embertier.serve.refusal import Refusal
-from embertier.serve.scoring import Recommend, Search
+from embertier.serve.scoring import Search
 from embertier.serve.served import NO_RANK, Served
 from embertier.serve.settings import Settings
 from embertier.serve.tensors import Call

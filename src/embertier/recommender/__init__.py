@@ -1,0 +1,1 @@
+"""A trained two-tower model: what it stores, and its answers. None of this needs PyTorch."""
