@@ -10,6 +10,7 @@ from benchmarks import (
     disk,
     dlrm,
     freezes,
+    learning,
     memory,
     modules,
     planning,
@@ -30,7 +31,7 @@ _CASES += [dlrm.click_log, search.search, starting.first_use]
 _CASES += [serving.http_lookups, serving.updates, modules.own_module, freezes.worst_waits]
 _CASES += [ranks.sharded_step, ranks.sharded_bytes, ranks.sharded_search, ranks.trainer_modes]
 _CASES += [planning.predicted_hits, planning.predicted_memory, planning.step_times]
-_CASES += [planning.profiling]
+_CASES += [planning.profiling, learning.grocer, learning.last_items, learning.daily_update]
 CASES = {case.__name__: case for case in _CASES}
 
 if __name__ == "__main__":

@@ -17,18 +17,19 @@ _DEPTHS = {"popularity": 100, "repeats": TOP}  # ten unseen items have too few h
 
 
 def _best(tower: Tower, name: str, index: Index, team: Team, tests: Iterable[Cases]) -> Tower:
-    scores, choices = Scores(), _POPULARITY if name == "popularity" else _REPEATS
+    scores = Scores()
+    choices: tuple[Any, ...] = _POPULARITY if name == "popularity" else _REPEATS
     for cases in tests:
         cases = cases.of(team.part(len(cases.past)))
         vectors = tower.vectors(index.table, cases.past)
         for choice in choices:
-            tried = Tower(**vars(tower) | {name: choice})
+            tried = replace(tower, **{name: choice})
             vectors[:, -1] = tried.popularity
             found = tried.search(index, vectors, cases.past, _DEPTHS[name], 1, name == "repeats")
             scores.add(choice, cases, found)
     means = scores.means(team.total)[0]
     choice = max(means, key=lambda choice: means[choice]["ndcg_at_10"], default=choices[0])
-    return Tower(**vars(tower) | {name: choice})
+    return replace(tower, **{name: choice})
 
 
 def tuned(
