@@ -74,3 +74,24 @@ def test_items_with_no_header_get_their_names_from_a_flag(path, tmp_path):
         run(*line, "--items-columns", "id")
     run(*line, "--items-columns", "id,title", "--format", "sequences", "--dim", 4)
     assert run("recommend", path, "--user", "ann")[0]["attributes"] == {"title": ["Café Nord"]}
+
+
+def test_predictions_go_to_a_file_that_is_whole_or_not_there(path, tmp_path):
+    (log := tmp_path / "log.csv").write_text("label,id\n" + "0,a\n1,b\n" * 20)
+    run("train", "dlrm", log, "--store", path)
+    out = tmp_path / "scores.csv"
+    assert run("predict", path, log, "--out", out)[0] == {"rows": 40}
+    header, *scores = out.read_text().split()
+    assert header == "score"
+    assert list(map(float, scores)) == pytest.approx(run("predict", path, log)[0]["scores"])
+    for target, message in [
+        (log, "the log itself"),
+        (path / "a.csv", "inside"),
+        ("a.x", "ends in"),
+    ]:
+        with pytest.raises(et.Error, match=message):
+            run("predict", path, log, "--out", target)
+    log.write_text("label,id\n0,a\n1,b,c,d\n")
+    with pytest.raises(et.Error):
+        run("predict", path, log, "--out", out)
+    assert out.read_text().split()[1:] == scores

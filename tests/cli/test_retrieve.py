@@ -19,8 +19,9 @@ def test_the_defaults_learn_beauty_and_search_costs_little(data, path):
     result = call(
         "train", "two-tower", data("beauty/sequences.txt"), "--store", path, "--items", items
     )
-    assert result["hit_rate_at_10"] >= 0.075
-    assert 0.04 < result["ndcg_at_10"] < result["hit_rate_at_10"]
+    assert result["hit_rate_at_10"] >= 0.09
+    assert 0.05 < result["ndcg_at_10"] < result["hit_rate_at_10"]
+    assert result["popularity"]["hit_rate_at_10"] == pytest.approx(0.0115, abs=0.001)
     for way in ("search", "int8"):
         assert result[f"{way}_hit_rate_at_10"] >= 0.95 * result["hit_rate_at_10"]
     found = call("recommend", path, "--user", 1, "--where", "attributes = 4")

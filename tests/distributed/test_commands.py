@@ -98,7 +98,15 @@ def test_two_towers_train_and_serve_on_ranks(log, path, tmp_path):  # noqa: F811
 
     given = "train", "two-tower", log, "--epochs", 1, "--store"
     plain, sharded = call(*given, tmp_path / "plain"), result_of(2, *given, path)
-    assert sharded == pytest.approx(plain, abs=0.01)
+    for name in ("hit_rate_at_10", "ndcg_at_10", "popularity", "tested_users"):
+        assert sharded[name] == pytest.approx(plain[name], abs=0.01)
+    (day := tmp_path / "day.csv").write_text("user,item\nu1,new\nu1,007\nnew,008\nnew,009")
+    given = "train", "two-tower", day, "--update", "--store"
+    assert (
+        result_of(2, *given, path)["tested_users"]
+        == call(*given, tmp_path / "plain")["tested_users"]
+        == 1
+    )
     rows = [content(et.open(at, readonly=True)["item"])[1] for at in (path, tmp_path / "plain")]
     np.testing.assert_allclose(*rows, atol=2e-3)
     with serving(2, path) as server:

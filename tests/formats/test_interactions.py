@@ -34,7 +34,7 @@ def read(tmp_path, text, **columns):
 
 
 def histories(paths, **columns):
-    data = read_interactions(paths, Columns(**columns))
+    data = read_interactions(paths, Columns(**columns)).rows
     taken = np.split(data.items[data.taken], data.cuts[1:-1])
     return {user: items.tolist() for user, items in zip(data.users.tolist(), taken, strict=True)}
 
@@ -96,7 +96,7 @@ def test_one_layout_holds_for_all_files(tmp_path):
     for unclear in ((last, last), (table, lines)):
         with pytest.raises(et.Error, match="--user and --item, or pass --format sequences"):
             histories(files(*unclear))
-    data = read_interactions(files(last, last), Columns(), Hints("sequences"))
+    data = read_interactions(files(last, last), Columns(), Hints("sequences")).rows
     assert data.items[data.taken].tolist() == [30, 5, 30, 5, 30, 4, 30, 4]
 
 

@@ -25,7 +25,8 @@ def write_files():
         write_clicks(Path(name), 150, seed)
     for day in range(3):
         write_clicks(Path(f"day_{day}.gz"), 150, day)
-    write_interactions(Path("ratings.csv"), 30, 100, 8, 0)
+    for seed, name in enumerate(["ratings.csv", "next-week.csv", "today.csv"]):
+        write_interactions(Path(name), 30, 100, 8, seed)
     pd = pytest.importorskip("pandas")
     pd.DataFrame({"movieId": KEYS, "genres": "Western|Drama"}).to_csv("movies.csv", index=False)
     pd.DataFrame({"key": KEYS, "row": list(ROWS)}).to_parquet("items.parquet")

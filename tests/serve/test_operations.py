@@ -16,7 +16,7 @@ import embertier as et
 from benchmarks import services
 from benchmarks.clicks import write_clicks
 from benchmarks.services import until
-from tests.cli.test_retrieve import log  # noqa: F401
+from tests.cli.test_recommend import write_days
 from tests.cli.test_train import SMALL, call
 from tests.expected import assert_holds, assert_same_bits, fill, rows_for
 from tests.processes import command
@@ -248,16 +248,29 @@ def test_click_scores_follow_a_trainer_that_publishes(path, tmp_path, brokers):
         assert not is_as_predicted(before)
 
 
-def test_recommendations_equal_the_commands(log, path):  # noqa: F811
-    call("train", "two-tower", log, "--store", path, "--epochs", 1)
+def test_recommendations_equal_the_commands_and_follow_an_update(path, tmp_path):
+    given = "train", "two-tower", "--store", path, "--epochs", 1
+    call(*given, write_days(tmp_path / "log.csv", range(5)))
+    history = {"HISTORY": ["041", "045", "007"], "HISTORY_OFFSETS": np.int64([0, 2, 3])}
     with services.server(path) as server:
-        reply = Client(server, "grpc").infer(
-            "store.recommend", {"USERS": ["u1", "u2"]}, parameters={"k": 5}
+        for protocol, inputs, switch, flags in [
+            ("grpc", {"USERS": ["u1", "u2"]}, None, ["--user", "u2"]),
+            ("http", {"USERS": ["u1", "u2"]}, "include_seen", ["--user", "u2", "--include-seen"]),
+            ("http", history, None, ["--history", "007"]),
+            ("grpc", {"USERS": ["u1", "u2"], **history}, None, ["--user=u2", "--history=007"]),
+            ("grpc", {"USERS": ["u1", "u900"]}, "or_popular", ["--user=u900", "--or-popular"]),
+        ]:
+            options = {"k": 5, **({switch: True} if switch else {})}
+            reply = Client(server, protocol).infer("store.recommend", inputs, parameters=options)
+            assert [key.decode() for key in reply["IDS"][1]] == call(
+                "recommend", path, "-k", 5, *flags
+            )["keys"]
+            assert reply["POPULAR"].tolist() == [False, switch == "or_popular"]
+        call(*given, write_days(tmp_path / "day.csv", [5], [900]), "--update")
+        asked = "store.recommend", {"USERS": ["u900"]}
+        until(
+            lambda: not Client(server).infer(*asked, parameters={"or_popular": True})["POPULAR"][0]
         )
-    for user, ids in zip(("u1", "u2"), reply["IDS"], strict=True):
-        assert [text.decode() for text in ids] == call("recommend", path, "--user", user, "-k", 5)[
-            "keys"
-        ]
 
 
 @pytest.mark.slow

@@ -51,6 +51,19 @@ def test_two_towers_of_format_1_recommend(models, name, score):
     assert hits["scores"][0] == pytest.approx(score)
 
 
+def test_two_towers_of_format_1_resume_and_take_a_history(models):
+    store, given = models / "towers", ("train", "two-tower", models / "ratings.csv", "--store")
+    before = call("recommend", store, "--user", "u1")
+    call(*given, store, "--resume")
+    after = call("recommend", store, "--user", "u1")
+    assert (after["keys"], after["scores"]) == (before["keys"], pytest.approx(before["scores"]))
+    call(*given, store, "--resume", "--epochs", 9)
+    assert call("recommend", store, "--user", "u1")["scores"] != pytest.approx(before["scores"])
+    assert call("recommend", store, "--history", 9, "--include-seen")["keys"][0] == 9
+    with pytest.raises(et.Error, match="format 1, which has no --update"):
+        call(*given, store, "--update")
+
+
 def check_shards(_rank, size, path):
     with (distributed if size > 1 else et).open(path) as store:
         store.verify()

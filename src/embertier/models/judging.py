@@ -11,9 +11,9 @@ from embertier.models.team import Team
 from embertier.recommender.scores import MEASURES, TOP, Cases, Scores, most_popular, most_taken
 from embertier.recommender.tower import Tower
 
-_POPULARITY = 0.25, 0.0, 0.5, 1.0, 2.0, 4.0  # of equal ones, the first is chosen
+_POPULARITY = 0.25, 0.0, 0.5, 1.0, 1.5, 2.0, 4.0  # of equal ones, the first is chosen
 _REPEATS = 0.0, 0.3, 1.0, 3.0, 10.0
-_DEPTHS = {"popularity": 100, "repeats": TOP}  # ten unseen items have too few hits to choose by
+_DEPTHS = {"popularity": 2 * TOP, "repeats": TOP}  # ten unseen items have too few hits to choose by
 
 
 def _best(tower: Tower, name: str, index: Index, team: Team, tests: Iterable[Cases]) -> Tower:
@@ -28,7 +28,7 @@ def _best(tower: Tower, name: str, index: Index, team: Team, tests: Iterable[Cas
             found = tried.search(index, vectors, cases.past, _DEPTHS[name], 1, name == "repeats")
             scores.add(choice, cases, found)
     means = scores.means(team.total)[0]
-    choice = max(means, key=lambda choice: means[choice]["ndcg_at_10"], default=choices[0])
+    choice = max(means, key=lambda choice: means[choice]["precision_at_10"], default=choices[0])
     return replace(tower, **{name: choice})
 
 
