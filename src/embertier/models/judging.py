@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from embertier.api import requests
 from embertier.api.index import Index
 from embertier.kernels.layout import Array
 from embertier.models.team import Team
@@ -25,7 +24,8 @@ def _best(tower: Tower, name: str, index: Index, team: Team, tests: Iterable[Cas
         for choice in choices:
             tried = replace(tower, **{name: choice})
             vectors[:, -1] = tried.popularity
-            found = tried.search(index, vectors, cases.past, _DEPTHS[name], 1, name == "repeats")
+            asked = vectors, cases.past, _DEPTHS[name], 1, name == "repeats"
+            found = tried.search(index, *asked, rescore=False)
             scores.add(choice, cases, found)
     means = scores.means(team.total)[0]
     choice = max(means, key=lambda choice: means[choice]["precision_at_10"], default=choices[0])
@@ -50,11 +50,7 @@ def judged(
         vectors = tower.vectors(index.table, past)
         for way, recall in ("exact", 1), ("search", 0.95):
             scores.add(way, cases, tower.search(index, vectors, past, TOP, recall))
-        rough = requests.as_request(vectors, TOP, 1, None, None, past.lists(), "int")
-        answer = index._backend.indexes.search(
-            index.table.name, replace(rough, rescore=False), None
-        )
-        scores.add("int8", cases, answer.found)
+        scores.add("int8", cases, tower.search(index, vectors, past, TOP, 1, rescore=False))
         scores.add("popularity", cases, most_popular(ranked, past))
         if has_repeats:
             scores.add("with_repeats", cases, tower.search(index, vectors, past, TOP, 1, True))

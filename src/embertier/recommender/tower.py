@@ -1,7 +1,7 @@
 """From histories to the vectors that the index is searched with, and on to the best items."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -63,19 +63,23 @@ class Tower:
         include_seen: bool = False,
         where: Where = None,
         params: Params = None,
+        rescore: bool = True,
     ) -> Hits:
+        """Without `rescore`, the index's int8 scores stand."""
         exclude = None if include_seen and not self.repeats else past.lists()
-        hits = index.search(vectors, k, recall, where=where, params=params, exclude=exclude)
+        with (backend := index._backend).checking():
+            asked = requests.as_request(vectors, k, recall, where, params, exclude, "int")
+            answer = backend.indexes.search(index.table.name, replace(asked, rescore=rescore), None)
+        hits = Hits(answer, index.table, None)
         if not include_seen or not self.repeats:
             return hits
         owners, keys, counts = tally(past, _FADING)
         rows, kept = index.table.find(keys)
         scores = np.einsum("ij,ij->i", rows, vectors[owners]) + self.repeats * np.log1p(counts)
-        asked = requests.as_request(vectors, k, recall, where, params, None, "int")
         for number, bound in enumerate(asked.filters):
             if bound and len(places := np.flatnonzero(asked.which[owners] == number)):
                 are_hashes = index.table.key_type == "str"
-                kept[places] &= passing(bound, hits._attributes, keys[places], are_hashes)
+                kept[places] &= passing(bound, answer.attributes, keys[places], are_hashes)
         valid = np.arange(k) < hits.counts[:, None]
         unseen: Any = valid.nonzero()[0], hits.keys[valid], hits.scores[valid]
         both = map(np.append, unseen, (owners[kept], keys[kept], scores[kept]))
