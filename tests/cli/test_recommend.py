@@ -77,7 +77,9 @@ def test_repeats_put_the_favourite_first_and_obey_a_filter(shop):
 
 def test_a_history_a_stranger_and_similar_items(shop):
     store = shop[0] / "store"
-    found = call("recommend", store, "--history", "041, 045,nothing")["keys"]
+    found = call("recommend", store, "--history", "041, 045,nothing")
+    assert found == call("recommend", store, "--history", "041,045")
+    found = found["keys"]
     assert {int(key) // 20 for key in found} == {2}
     assert not {"041", "045"} & {*found}
     first, *_ = call("recommend", store, "--user", "u3", "-k", 3)["keys"]
@@ -107,6 +109,8 @@ def test_an_update_is_one_commit_that_keeps_the_past(shop, path, tmp_path):
         result = call("train", "two-tower", day, "--store", path, "--update")
         assert (store.refresh(), result["tested_users"]) == (version + 1, 10)
         old, new = events_in(shop[0] / "log.csv"), events_in(day)
+        taken = [int(key) for keys in old.values() for key in keys]
+        assert counts.tolist() == np.bincount(taken, minlength=203).tolist()
         fresh = [int(key) for user, keys in new.items() for key in keys - old.get(user, set())]
         assert (buyers(store) - counts).tolist() == np.bincount(fresh, minlength=203).tolist()
         assert (store["user"].lookup("u1") == vector).all()
@@ -144,3 +148,25 @@ def test_a_model_that_loses_says_so(shop, path, tmp_path):
     (tmp_path / "day.csv").write_text("\n".join(["user,item", *rows]))
     result = call("train", "two-tower", tmp_path / "day.csv", "--store", store, "--update")
     assert "the model loses to the popular items" in result["warnings"][0]
+
+
+def test_an_update_fits_the_stored_ids_and_attributes_and_leaves_deleted_items_out(path):
+    def file(name, *lines):
+        path.with_name(name).write_text("\n".join(lines))
+        return path.with_name(name)
+
+    rows = [f"{user},{(user + step) % 9},{step // 2}" for user in range(9) for step in range(6)]
+    log, train = file("log.csv", "user,item,n", *rows), ("train", "two-tower", "--store", path)
+    items = "--items", file("items.csv", "item,title,tags", "1,Up,a|b", "2,Ran,c")
+    later = "--eval", file("later.csv", "user,item,n", "guest,1,9", "1,gift,9", "1,0,9")
+    assert call(*train, log, *items, *later, "--time", "n", "--epochs", 1)["tested_users"] == 1
+    with pytest.raises(et.Error, match="other interactions or columns"):
+        call(*train, log, *later, "--resume")
+    with pytest.raises(et.Error, match="users are integers, and '007'"):
+        call(*train, file("day.csv", "user,item,n", "7,1,9", "007,2,9"), "--update")
+    with et.open(path) as store:
+        store["item"].delete([5])
+    items = "--items", file("items.csv", "item,Title,tags", "2,1984,7")
+    call(*train, file("day.csv", "user,item,n", "1,8,9"), *items, "--update")
+    found = call("recommend", path, "--user", "guest", "--or-popular", "--where", "key IN (2, 5)")
+    assert found["attributes"] == {"title": ["1984"], "tags": [["7"]]}

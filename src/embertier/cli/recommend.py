@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
-from embertier.api.keys import as_keys
 from embertier.api.store import Store
 from embertier.api.table import Table
 from embertier.cli import options, output
@@ -79,7 +78,7 @@ def recommend(
         Option(metavar="A,B,C", help="Items, oldest first: a visitor's, or a user's newest."),
     ] = None,
     all_users: Annotated[bool, Option("--all-users", help="Every user's list, to --out.")] = False,
-    out: Annotated[Path | None, Option(metavar="FILE", help="Parquet or CSV.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Parquet, CSV or TSV.")] = None,
     include_seen: Annotated[bool, Option("--include-seen", help="Allow repeats.")] = False,
     or_popular: Annotated[
         bool, Option("--or-popular", help="Give someone unknown the popular items.")
@@ -95,9 +94,12 @@ def recommend(
 ) -> None:
     """Print the best items for a user or a history, or write those of all users to a file."""
     from embertier.recommender.histories import Histories
+    from embertier.recommender.logs import keys_for
     from embertier.recommender.stored import ITEMS, USERS, Recommender
 
-    if all_users == (user is not None or history is not None) or all_users != bool(out):
+    if all_users != bool(out):
+        raise BadValueError("--all-users and --out go together")
+    if all_users == (user is not None or history is not None):
         raise BadValueError("give --user, --history or both; or else --all-users with --out")
     asked: dict[str, Any] = {"recall": recall, "include_seen": include_seen, "where": where}
     with reader(path, ram, gpu, threads, at) as store:
@@ -109,14 +111,17 @@ def recommend(
         model, index, given = Recommender(store), store.index(ITEMS), None
         if history is not None:
             cells = next(csv.reader([" ".join(history.splitlines())], skipinitialspace=True), [])
-            ids = _ids(index.table, [cell.strip() for cell in cells if cell.strip()])
-            keys = as_keys(ids, index.table.key_type).flat
+            ids = [cell.strip() for cell in cells if cell.strip()]
+            keys = keys_for(ids, index.table.key_type)
             given = Histories.plain(keys, np.array([0, len(keys)]))
             if len(unknown := np.flatnonzero(~index.table.find(keys)[1])):
                 output.note(
                     f"The log lacks {len(unknown):,} of these, such as {ids[unknown[0]]!r:.60}."
                 )
-        users = None if user is None else _ids(store[USERS], [user])
+        users: Any = None
+        if user is not None:
+            may_be_unknown, table = or_popular or history is not None, store[USERS]
+            users = keys_for([user], table.key_type) if may_be_unknown else _ids(table, [user])
         vector, past, (is_stranger,) = model.askers(users, given, or_popular, "pass --or-popular")
         if is_stranger:
             output.note("The model does not know who this is, so these are the popular items.")

@@ -35,7 +35,7 @@ def _train(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
         run, began = Run(store, log, {"dim": _DIM}, 2, False), time.perf_counter()
         with output.progress("Training", "pairs") as advance:
             losses = list(run.train(None, advance))
-        run.store_model(None)
+        run.store_model(run.tuned())
         return {
             "interactions": len(log.rows.taken),
             "table_bytes": 4 * _DIM * sum(len(store[name]) for name in store),

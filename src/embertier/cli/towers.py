@@ -1,8 +1,10 @@
 """`train two-tower`."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -29,15 +31,15 @@ def _names(text: str | None) -> list[str]:
 
 
 def _attributes(
-    path: Path, flags: dict[str, Any], key_type: str, known: Array, reading: "Hints"
+    path: Path, flags: dict[str, Any], key_type: str, known: Array, types: Any, reading: "Hints"
 ) -> dict[str, Any]:
-    """`known` has the keys of the items that have rows, or will."""
+    """`known` has the keys of the items that have rows, or will; `types` any stored attributes'."""
     from embertier.formats.items import read_items
     from embertier.search.attributes import check_types
 
     header, listed = _names(flags["items_columns"]), _names(",".join(flags["lists"] or ()))
     reading = replace(reading, format=None)  # which is the log's
-    columns, name = read_items(path, key_type, flags["items_key"], reading, header, listed)
+    columns, name = read_items(path, key_type, flags["items_key"], reading, header, listed, types)
     is_item = key_type == "str" and as_keys([name], "str").flat[0] in known
     if not header and is_item and name not in columns["key"]:
         raise BadValueError(
@@ -59,17 +61,44 @@ def _attributes(
     return columns
 
 
-def _stored(path: Path, with_items: bool) -> tuple[list[str | None], list[str], Array]:
-    """The columns and the key types of the model to update, and perhaps its items."""
+class _Stored(NamedTuple):
+    """What the files of an update must fit."""
+
+    columns: Sequence[str | None] = None, None, None
+    key_types: Sequence[str | None] = None, None
+    items: Array = np.empty(0, np.int64)
+    attribute_types: dict[str, Any] | None = None
+
+
+def _stored(path: Path, with_items: bool) -> _Stored:
     from embertier.recommender.stored import ITEMS, TRAIN_ANEW, USERS, finished_run
 
     with reader(path, "16MiB", None, 1) as store:
         if (run := finished_run(store))["format"] == 1:
             raise BadValueError(
-                f"the model in {path} is of format 1, which has no --update; {TRAIN_ANEW}"
+                f"{path} has a model of format 1, which has no --update; {TRAIN_ANEW}"
             )
-        items = store[ITEMS].keys() if with_items else np.empty(0, np.int64)
-        return run["columns"], [store[USERS].key_type, store[ITEMS].key_type], items
+        if "compression" in store.meta:
+            raise BadValueError(f"{path} is compressed; update its source, and compress that again")
+        stored = _Stored(run["columns"], [store[USERS].key_type, store[ITEMS].key_type])
+        if not with_items:
+            return stored
+        types = store._backend.indexes.attributes(ITEMS).types
+        return stored._replace(items=store[ITEMS].keys(), attribute_types=types)
+
+
+def _texts_only(key_types: Sequence[str | None]) -> list[str | None]:
+    """Ids for integer keys are read as they are written, so that a word among them shows."""
+    return [kind if kind == "str" else None for kind in key_types]
+
+
+def _check_integers(ids: Array, role: str) -> None:
+    if ids.dtype == object:
+        odd = next((text for text in ids if not re.fullmatch("0|-?[1-9][0-9]*", text)), ids[0])
+        raise BadValueError(
+            f"the model's {role} are integers, and {odd!r:.40} is not written as one; leave out "
+            "such rows, or train anew on all the events, which makes the ids strings"
+        )
 
 
 def two_tower(
@@ -135,29 +164,34 @@ def two_tower(
         )
     reading, columns = hints(file_format, encoding), Columns(user, item, time)
     scratch = Scratch.beside(path, parse_budget(ram, "ram") if ram else default_ram_bytes())
-    key_types: Any = None, None
-    known, later_files = np.empty(0, np.int64), files_in([evaluate]) if evaluate else []
-    if update:
-        saved, key_types, known = _stored(path, bool(items))
-        columns = Columns(*(given or old for given, old in zip(columns, saved, strict=True)))
-    log = read_interactions(files_in(data), columns, reading, scratch, key_types)
+    stored = _stored(path, bool(items)) if update else _Stored()
+    columns = Columns(*(given or old for given, old in zip(columns, stored.columns, strict=True)))
+    later_files = files_in([evaluate]) if evaluate else []
+    log = read_interactions(
+        files_in(data), columns, reading, scratch, _texts_only(stored.key_types)
+    )
     rows, later, attributes = log.rows, None, None
     sizes = {"users": len(rows.users), "items": len(rows.items), "interactions": len(rows.taken)}
     output.note(log.description, ", ".join(f"{n:,} {name}" for name, n in sizes.items()))
+    for role, kind in zip(("users", "items"), stored.key_types, strict=True):
+        if kind == "int":
+            _check_integers(getattr(rows, role), role)
     key_types = key_type(rows.users), key_type(rows.items)
     if evaluate:
-        later = read_interactions(later_files, columns, reading, scratch, key_types)
-        if not update and not np.isin(keys_for(later.rows.users), keys_for(rows.users)).any():
+        later = read_interactions(later_files, columns, reading, scratch, _texts_only(key_types))
+        asked = keys_for(later.rows.users, key_types[0])
+        if not update and not np.isin(asked, keys_for(rows.users)).any():
             raise BadValueError(f"no user of {evaluate} is in the log, so it can score nothing")
     if items:
-        known = np.append(known, keys_for(rows.items))
-        attributes = _attributes(items, flags, key_types[1], known, reading)
+        known = np.append(stored.items, keys_for(rows.items))
+        attributes = _attributes(items, flags, key_types[1], known, stored.attribute_types, reading)
     with (
         ranks.training_store(path, ram, gpu, threads, plan, timeout=timeout) as store,
         publishing(store, publish, kafka_config),
     ):
         given = store, log, settings, epochs
-        run = Update(*given, bool(later)) if update else Run(*given, resume, bool(later))
+        more = attributes, bool(later)
+        run = Update(*given, *more) if update else Run(*given, resume, *more)
         with stopping_cleanly(run), output.progress("Training", "pairs") as advance:
             for loss in run.train(checkpoint_every, advance):
                 output.note(f"Epoch {run.position.epoch}: training loss {loss:.4f}")
@@ -168,7 +202,7 @@ def two_tower(
                 else "Stopped and saved. Go on with --resume."
             )
             raise typer.Exit(130)
-        result: dict[str, Any] = run.finish(attributes, later) | sizes | {"version": store.version}
+        result: dict[str, Any] = run.finish(later) | sizes | {"version": store.version}
     tested = (
         "later events" if later else "new events, before the update," if update else "last items"
     )

@@ -1,7 +1,7 @@
 """A file of items' attributes, with their types found."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,9 @@ def _dated(text: Any, place: cells.Place) -> Any:
     return times if times.null_count == known.null_count else text
 
 
-def _column(column: Any, name: str, place: cells.Place, file: TableFile, is_list: bool) -> Any:
+def _column(
+    column: Any, name: str, place: cells.Place, file: TableFile, is_list: bool, is_text: bool
+) -> Any:
     if column.type not in cells.TEXTS:
         return column
     text, declared = column.cast(pa.string()), file.types.get(name, "")
@@ -51,7 +53,7 @@ def _column(column: Any, name: str, place: cells.Place, file: TableFile, is_list
         text = pc.utf8_trim_whitespace(text)
         text = pc.if_else(pc.is_in(text, pa.array(["", *cells.NULLS])), None, text)
     is_title = columns.plain(name) in _TITLES and cells.share(text, r".*\S\|\S.*|\[.*\]") < 0.5
-    may_be_list = not declared and not is_title
+    may_be_list = not (declared or is_title or is_text)
     is_sequence = declared.endswith("_seq")
     if is_list or is_sequence or (may_be_list and cells.kind_of(text) in (Kind.LIST, Kind.VECTOR)):
         lists = cells.text_lists(text, " " if is_sequence else cells.gap_of(text, is_list))
@@ -60,8 +62,11 @@ def _column(column: Any, name: str, place: cells.Place, file: TableFile, is_list
         parts = pc.utf8_trim_whitespace(lists.values)
         kept = np.asarray(pc.not_equal(parts, ""))
         offsets = np.append(0, np.cumsum(kept))[lists.offsets].astype(np.int32)
-        parts = _typed(parts.filter(kept), lambda _: place(0), file.decimal_commas)
+        parts = parts.filter(kept)
+        parts = parts if is_text else _typed(parts, lambda _: place(0), file.decimal_commas)
         return pa.ListArray.from_arrays(offsets, parts, mask=text.is_null())
+    if is_text:
+        return text
     if file.layout:
         typed = _typed(text, place, file.decimal_commas)
         if typed.type in cells.TEXTS and cells.kind_of(text) == Kind.FRACTION:
@@ -98,8 +103,12 @@ def read_items(
     hints: Hints = NO_HINTS,
     given_names: Sequence[str] = (),
     lists: Sequence[str] = (),
+    stored: Mapping[str, Any] | None = None,
 ) -> tuple[dict[str, Any], str]:
-    """Columns for `set_attributes`, and the ids' own name. With no usual one, they come first."""
+    """Columns for `set_attributes`, and the ids' own name. With no usual one, they come first.
+
+    A column that is among the `stored` types takes its name from there, and stays text or lists.
+    """
     file = TableFile(path, [*_ID_NAMES, *filter(None, [id_column])], hints)
     if given_names:
         file.rename(given_names)
@@ -119,9 +128,14 @@ def read_items(
     for i, (name, column) in enumerate(zip(names, sheet.columns, strict=True)):
         if i == key or (columns.is_index(name) and not re.match("Unnamed: [1-9]", name)):
             continue
+        kind = pa.null()
+        if stored and (place := columns.position(name, list(stored))) is not None:
+            name, kind = list(stored.items())[place]
         if name in result:
             raise BadValueError(f"{path} has a second column {name!r}; rename it")
-        found = _column(column.take(rows), name, sheet.place(name, rows), file, i in listed)
+        is_list = i in listed or pa.types.is_large_list(kind)
+        is_text = getattr(kind, "value_type", kind) in cells.TEXTS
+        found = _column(column.take(rows), name, sheet.place(name, rows), file, is_list, is_text)
         try:
             check_types({name: found})
             result[name] = found

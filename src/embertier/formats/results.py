@@ -28,9 +28,9 @@ def writing(path: Path, schema: Any, store: Path) -> Iterator[Callable[[list[Any
     if path.is_dir() or not path.parent.is_dir():
         raise BadValueError(f"{path} is a folder, or in one that does not exist")
     with storage_errors(path), tempfile.TemporaryDirectory("", ".out-", path.parent) as scratch:
-        draft = Path(scratch) / ("draft" + path.suffix.lower())
+        draft = Path(scratch) / "draft"
         options = csv.WriteOptions(delimiter=_SEPARATORS.get(kind, ","), include_header=False)
-        with pa.output_stream(str(draft)) as file:
+        with pa.output_stream(str(draft), CODECS.get(path.suffix.lower())) as file:
             if is_parquet:
                 writer = parquet.ParquetWriter(file, schema)
             else:

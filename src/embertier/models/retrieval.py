@@ -58,7 +58,7 @@ class Training(ABC):
     def _checkpoint(self) -> None: ...
 
     @abstractmethod
-    def finish(self, attributes: Attributes, later: Interactions | None) -> dict[str, Any]:
+    def finish(self, later: Interactions | None) -> dict[str, Any]:
         """Commit the model, and give its scores: on `later` events, if there are any."""
 
     def _make_pairs(self, lessons: Iterable[Lesson], items: Array, settings: Settings) -> None:
@@ -75,16 +75,18 @@ class Training(ABC):
     def _random(self, *more: int) -> list[int]:
         return [self.model.settings.seed % 2**64, *more, *self._salt]
 
-    def _take_in_items(self, ids: Array) -> None:
-        """Give these new items rows, and every item of the log its popularity."""
-        assert isinstance(self.model, TwoTower)
+    def _add_items(self, ids: Array) -> None:
         table, random = self._store[ITEMS], np.random.default_rng(self._random())
         for piece in _pieces(ids):
             rows = random.uniform(-_INIT_RANGE, _INIT_RANGE, (len(piece), table.dim))
             rows[:, -1], part = 0, self._team.part(len(piece))
             table.upsert(piece[part], rows[part])
-        for numbers in _pieces(np.flatnonzero(self._pairs.new_users)):
-            self.model.add_users(self._pairs.items[numbers], self._pairs.new_users[numbers])
+
+    def _count_users(self, counts: Array, are_more: bool = False) -> None:
+        """For each of the pairs' items. No step of training may follow."""
+        if isinstance(self.model, TwoTower):
+            for numbers in _pieces(np.flatnonzero(counts) if are_more else np.arange(len(counts))):
+                self.model.count_users(self._pairs.items[numbers], counts[numbers], are_more)
 
     def _step(self, loss: torch.Tensor) -> None:
         (loss * self._team.size).backward()  # since ranks average their gradients
@@ -148,7 +150,7 @@ class Training(ABC):
     def _judged_on(self, later: Interactions, ranked: Array) -> dict[str, Any]:
         """The committed model, on those users of some events whom it knows."""
         model = Recommender(self._store)
-        log = Log(later.rows, has_baskets=False)
+        log = Log(later.rows, False, [self._store[name].key_type for name in (USERS, ITEMS)])
         step = log.step_for(MOST_TESTS)
         tests = (piece.later_events(piece.every(step)) for piece in log.pieces(model.seen))
         return self._judged(model.tower, tests, ranked)

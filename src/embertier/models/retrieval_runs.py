@@ -1,6 +1,5 @@
 """A first run of the two-tower model, which can be resumed, and an update with later events."""
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
@@ -38,7 +37,7 @@ _REPEAT_SHARE, _REMEMBERED_LOGS = 0.01, 400
 
 
 def _fingerprint(log: Log) -> int:
-    return zlib.crc32(log.user_keys.data, log.checksum()) ^ log.rows.time_checksum
+    return log.checksum() ^ log.rows.time_checksum
 
 
 class Run(Training):
@@ -54,11 +53,12 @@ class Run(Training):
         given: dict[str, Any],
         epochs: int | None,
         resume: bool,
+        attributes: Attributes = None,
         has_later: bool = False,
     ) -> None:
         super().__init__(store, data)
         saved, launch = store.meta.get(META_KEY), self._team.launch()
-        self._is_old = saved is not None and saved["format"] == 1
+        self._attributes, self._is_old = attributes, saved is not None and saved["format"] == 1
         self._log = log = Log(data.rows, has_baskets=not self._is_old)
         self._tested = saved.get("holds_last", True) if saved else not has_later
         if saved:
@@ -98,8 +98,7 @@ class Run(Training):
         }
         self._store.create_table(ITEMS, settings.dim, key_type=key_type(items))
         self._make_model(settings, is_saved=False)
-        self._take_in_items(items)
-        self._optimizers = self.model.optimizers()  # the rows are theirs again
+        self._add_items(items)
 
     def _split(self, piece: Piece) -> tuple[Array, Array]:
         """For each user, how many items are learnt from, and how many are not for the test."""
@@ -122,40 +121,57 @@ class Run(Training):
     def _checkpoint(self) -> None:
         self._save({}, ready=False, position=asdict(self.position))
 
-    def finish(self, attributes: Attributes, later: Interactions | None) -> dict[str, Any]:
-        tower, counts = self.store_model(attributes), self._pairs.new_users
-        ranked = self._pairs.items[np.argsort(-counts, kind="stable")[:POPULAR_ITEMS]]
+    def finish(self, later: Interactions | None) -> dict[str, Any]:
+        tower, log = self.tuned(), self._log
         if later:
-            return self._judged_on(later, ranked)
-        step = self._log.step_for(MOST_TESTS)
-        tests = (piece.last_items(piece.every(step)) for piece in self._log.pieces())
-        return self._judged(tower, tests, ranked)
+            return self._judged_on(later, self._ranked(self.store_model(tower)))
+        tests = (piece.last_items(piece.every(log.step_for(MOST_TESTS))) for piece in log.pieces())
+        scores = self._judged(tower, tests, self._ranked(self._pairs.new_users))
+        self.store_model(tower)
+        return scores
 
-    def store_model(self, attributes: Attributes) -> Tower:
-        """A user's vector now takes in all their items."""
-        store, log, tower = self._store, self._log, self.model.tower()
+    def _ranked(self, counts: Array) -> Array:
+        return self._pairs.items[np.argsort(-counts, kind="stable")[:POPULAR_ITEMS]]
+
+    def tuned(self) -> Tower:
+        """Build the index, in which nothing that is held out counts yet."""
+        store, tower, attributes = self._store, self.model.tower(), self._attributes
         self._checkpoint()
+        self._count_users(self._pairs.new_users)
         if attributes and store._backend.indexes.metric(ITEMS):
             store.drop_index(ITEMS)  # with the attributes of an earlier file
         store.create_index(ITEMS, "cosine" if self._is_old else "dot", attributes, exist_ok=True)
-        index, users = self._settled_index(), key_type(log.rows.users)
+        index, has_repeats = self._settled_index(), self._record.get("has_repeats", False)
         if not self._is_old:
-            has_repeats = self._record["has_repeats"]
             tower = judging.tuned(tower, index, self._team, self._validation, has_repeats)
-        store.create_table(USERS, index.table.dim, key_type=users, exist_ok=True)
-        for piece in log.pieces():
-            self._put_users(tower, piece.numbers, piece.logged)
-        sample = store[USERS].lookup(log.user_keys[:: log.step_for(_SAMPLE)])
+        self._calibrate(tower)
+        return tower
+
+    def _calibrate(self, tower: Tower) -> None:
+        index, step = self._store.index(ITEMS), self._log.step_for(_SAMPLE)
+        pasts = (piece.logged.of(np.flatnonzero(piece.every(step))) for piece in self._log.pieces())
+        sample = np.concatenate([tower.vectors(index.table, past) for past in pasts])
         if index.table.dim > 1 and not sample[:, :-1].any():
             raise Error("the rows have grown out of all bounds; train anew with a lower --lr")
         index.calibrate(sample if sample.any() else sample + 1, TOP)
+
+    def store_model(self, tower: Tower) -> Array:
+        """Popularity and users' vectors now take in all events. Gives each item's users."""
+        store, log, counts = self._store, self._log, np.zeros_like(self._pairs.new_users)
+        for piece in log.pieces():
+            np.add.at(counts, self._pairs.numbers(piece.logged.keys[piece.logged.firsts()[0]]), 1)
+        self._count_users(counts)
+        index, users = self._settled_index(), key_type(log.rows.users)
+        store.create_table(USERS, index.table.dim, key_type=users, exist_ok=True)
+        for piece in log.pieces():
+            self._put_users(tower, piece.numbers, piece.logged)
         files = seen.files_for(((p.users, p.logged) for p in log.pieces()), whole=self._is_old)
         last = dict(islice(files, 1))
         for name, content in files:  # so that only two are in memory
             store.commit(files={name: content})
         last |= {} if self._is_old else {TOWER: tower.encoded()}
         self._save(last, ready=True, position=asdict(self.position))
-        return tower
+        return counts
 
 
 def _check_resumable(
@@ -171,7 +187,8 @@ def _check_resumable(
         raise BadValueError("the model has been updated since that run, so only --update goes on")
     if saved["position"]["data"] != checksum:
         raise BadValueError(
-            "the run was on other interactions; give those, or add later ones with --update"
+            "the run was on other interactions or columns; give those, or add later ones with "
+            "--update"
         )
     if not (saved.get("holds_last", True) or has_later):
         raise BadValueError("the run kept no item for a test; give its --eval again")
@@ -187,7 +204,8 @@ class Update(Training):
         data: Interactions,
         given: dict[str, Any],
         epochs: int | None,
-        has_later: bool = False,
+        attributes: Attributes,
+        has_later: bool,
     ) -> None:
         super().__init__(store, data)
         self._stored, self._log = Recommender(store), Log(data.rows)
@@ -200,14 +218,21 @@ class Update(Training):
         self._salt, settings = [run["updates"] + 1], Settings(**run["settings"])
         self.position = Position(0, epochs or _UPDATE_EPOCHS)
         self._make_model(settings, is_saved=True)
+        if attributes:
+            store.index(ITEMS).set_attributes(attributes)
         self._scores = None if has_later else self._judged_on(data, self._popular())
-        pieces = log.pieces(self._stored.seen)
-        lessons = (Lesson(p.stored.then(p.logged), p.stored.lengths) for p in pieces)
-        self._make_pairs(lessons, np.union1d(known := table.keys(), log.item_keys), settings)
-        self._take_in_items(data.rows.items[~np.isin(log.item_keys, known)])
+        items = np.union1d(known := table.keys(), log.item_keys)
+
+        def lesson(piece: Piece) -> Lesson:
+            """Without the items that were deleted, which training would bring back."""
+            keys = piece.stored.keys
+            stored = piece.stored.only(items[np.searchsorted(items, keys) % len(items)] == keys)
+            return Lesson(stored.then(piece.logged), stored.lengths)
+
+        self._make_pairs(map(lesson, log.pieces(self._stored.seen)), items, settings)
+        self._add_items(data.rows.items[~np.isin(log.item_keys, known)])
         for weights in self.model.parameters(recurse=False):
             weights.requires_grad_(False)
-        self._optimizers[0] = self.model.optimizers()[0]  # the rows are its own again
 
     def _popular(self) -> Array:
         index = self._store.index(ITEMS)
@@ -217,12 +242,11 @@ class Update(Training):
     def _checkpoint(self) -> None:
         """An update that is stopped leaves nothing."""
 
-    def finish(self, attributes: Attributes, later: Interactions | None) -> dict[str, Any]:
+    def finish(self, later: Interactions | None) -> dict[str, Any]:
         stored, log = self._stored, self._log
+        self._count_users(self._pairs.new_users, are_more=True)
         for piece in log.pieces(stored.seen):
             self._put_users(stored.tower, piece.numbers, piece.stored.then(piece.logged))
-        index = self._settled_index()
-        if attributes:
-            index.set_attributes(attributes)
+        self._settled_index()
         self._save(stored.seen.added((p.users, p.logged) for p in log.pieces(stored.seen)))
         return self._judged_on(later, self._popular()) if later else self._scores or {}

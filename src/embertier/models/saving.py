@@ -18,4 +18,4 @@ def check_same_settings(given: Mapping[str, Any], saved: Mapping[str, Any]) -> N
     for name, value in given.items():
         if value != (old := saved[name]):
             flag = "--" + name.replace("_", "-")
-            raise BadValueError(f"the run has {flag} {old}, not {value}; to resume, leave it out")
+            raise BadValueError(f"the run has {flag} {old}, not {value}; to go on, leave it out")

@@ -81,15 +81,20 @@ class TwoTower(Towers):
         ages = np.arange(self.settings.history)
         return Tower(weights[self._band(ages)], self.turn.numpy(force=True).copy())
 
-    def add_users(self, keys: Array, counts: Array) -> None:
-        """A step of SGD sets the popularity, since an upsert would drop Adagrad's state."""
+    def count_users(self, keys: Array, counts: Array, are_more: bool) -> None:
+        """Set some items' popularity by steps of SGD, since an upsert would drop Adagrad's state.
+
+        It goes by way of 0, so that the result does not depend on what it was.
+        """
         part, scale = self._team.part(len(keys)), self.settings.temperature
-        held = self.items(keys[part, None])[:, -1]
-        old = held.numpy(force=True).astype(np.float64)
-        new = scale * np.log1p(np.expm1(old / scale).round() + counts[part])
-        held.backward(self._put(np.float32(self._team.size) * (old - new).astype(np.float32)))
-        (optimizer := optim.SGD(self, lr=1)).step()
-        optimizer.zero_grad()
+        old = self.items.table.lookup(keys[part])[:, -1]
+        users = np.expm1(old.astype(np.float64) / scale).round() * are_more + counts[part]
+        optimizer = optim.SGD(self, lr=1)
+        for gradient in (old, -scale * np.log1p(users)):
+            shared = self._put((self._team.size * gradient).astype(np.float32))
+            self.items(keys[part, None])[:, -1].backward(shared)
+            optimizer.step()
+            optimizer.zero_grad()
 
     def candidates(self, batch: Batch, pairs: Pairs) -> Array:
         return np.union1d(batch.targets.keys, batch.random.choice(pairs.items, self._uniform))

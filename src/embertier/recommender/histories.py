@@ -81,6 +81,13 @@ class Histories:
     def recent(self, most: int) -> "Histories":
         return self.cut(np.maximum(self.lengths - most, 0), self.lengths)
 
+    def only(self, kept: Array) -> "Histories":
+        """Without some keys. A basket that loses all is gone."""
+        baskets = np.cumsum(self.opens)[kept]
+        return Histories(
+            self.keys[kept], np.diff(baskets, prepend=-1) > 0, cuts_for(kept)[self.cuts]
+        )
+
     def then(self, later: "Histories") -> "Histories":
         """Each history, followed by the same user's in `later`."""
         order = np.argsort(np.append(self.owners, later.owners), kind="stable")

@@ -2,12 +2,12 @@
 
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embertier.api.keys import as_keys
-from embertier.formats.ids import are_text
+from embertier.formats.ids import are_text, exact_integer
 from embertier.formats.sorting import Sorted
 from embertier.formats.spools import spans
 from embertier.kernels.layout import Array
@@ -22,8 +22,14 @@ def key_type(ids: Array) -> str:
     return "str" if are_text(ids) else "int"
 
 
-def keys_for(ids: Array) -> Array:
-    return as_keys(ids, key_type(ids)).flat
+def keys_for(ids: Any, table_type: str | None = None) -> Array:
+    """Where a table has integers, text that is none gets a key which the table will not have."""
+    keys = as_keys(ids, "str").flat
+    if table_type == "int" and len(ids) and isinstance(ids[0], str):
+        for i, number in enumerate(map(exact_integer, ids)):
+            if number is not None and -(2**63) <= number < 2**64:
+                keys.view(np.uint64)[i] = number % 2**64
+    return keys
 
 
 class Piece(NamedTuple):
@@ -48,9 +54,11 @@ class Piece(NamedTuple):
 
 
 class Log:
-    def __init__(self, rows: Sorted, has_baskets: bool = True) -> None:
+    def __init__(
+        self, rows: Sorted, has_baskets: bool = True, key_types: Any = (None, None)
+    ) -> None:
         self.rows, self._has_baskets = rows, has_baskets
-        self.user_keys, self.item_keys = keys_for(rows.users), keys_for(rows.items)
+        self.user_keys, self.item_keys = map(keys_for, (rows.users, rows.items), key_types)
 
     def step_for(self, most_users: int) -> int:
         return (len(self.user_keys) - 1) // most_users + 1
@@ -68,8 +76,8 @@ class Log:
             yield Piece(np.arange(first, last), users, stored, logged)
 
     def checksum(self) -> int:
-        """Of each user's items in order."""
-        total = 0
+        """Of each user's items in order, and of any baskets."""
+        total = zlib.crc32(self.rows.ties.data, zlib.crc32(self.user_keys.data)) * self._has_baskets
         for start in range(0, len(self.rows.taken), PIECE_EVENTS):
             total = zlib.crc32(self.item_keys[self.rows.taken[start:][:PIECE_EVENTS]].data, total)
         return zlib.crc32(self.rows.cuts.data, total)

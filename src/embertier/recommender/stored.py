@@ -63,7 +63,8 @@ class Recommender:
         if given is None:
             vectors = store[USERS].lookup(keys.flat)
         else:
-            are_known[given.owners[store[ITEMS].find(given.keys)[1]]] = True
+            given = given.only(store[ITEMS].find(given.keys)[1])
+            are_known |= given.lengths > 0
             vectors = self.tower.vectors(store[ITEMS], past := past.then(given))
         if not are_known.all():
             if self.tower.turn is None and or_popular:
