@@ -9,10 +9,12 @@ import torch
 from benchmarks import (
     disk,
     dlrm,
+    filters,
     freezes,
     learning,
     memory,
     modules,
+    one_bit,
     planning,
     ram,
     ranks,
@@ -27,7 +29,7 @@ from benchmarks.workload import Workload
 _CASES = [ram.float32, ram.int8, disk.page_cache, disk.partly_cached, disk.cold, disk.hit_rate]
 _CASES += [ram.threads, ram.small_calls, ram.many_tables, memory.memory, memory.training_memory]
 _CASES += [training.bag_step, dlrm.dlrm_step, dlrm.multi_hot, dlrm.dlrm_tiered]
-_CASES += [dlrm.click_log, search.search, starting.first_use]
+_CASES += [dlrm.click_log, search.search, filters.own_filters, one_bit.one_bit, starting.first_use]
 _CASES += [serving.http_lookups, serving.updates, modules.own_module, freezes.worst_waits]
 _CASES += [ranks.sharded_step, ranks.sharded_bytes, ranks.sharded_search, ranks.trainer_modes]
 _CASES += [planning.predicted_hits, planning.predicted_memory, planning.step_times]

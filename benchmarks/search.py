@@ -76,7 +76,7 @@ class _Contest:
             for name, points in curves.items():
                 front = [p for p in points if not any(o[0] > p[0] and o[1] < p[1] for o in points)]
                 recalls, seconds = np.array(sorted(front)).T
-                colour = {"Embertier": "C3", "ScaNN": "C0", "Faiss": "C2"}[name]
+                colour = {"Embertier": "C3", "ScaNN": "C0", "Faiss": "C2"}.get(name, "C1")
                 panel.semilogy(recalls, QUERIES / seconds, ".-", label=name, color=colour)
             panel.set(
                 title=case, xlim=(0.75, 1), xlabel="measured recall", ylabel="queries a second"
@@ -88,7 +88,7 @@ class _Contest:
 
 
 def search(_work, folder):
-    from benchmarks.searchers import Faiss, Ours, Scann
+    from benchmarks.searchers import Faiss, Hnsw, Ours, Scann
 
     contest, topics = _Contest(), items.Topics()
     rows, sample, queries = topics.items(ROWS), topics.queries(QUERIES), topics.queries(QUERIES)
@@ -101,6 +101,7 @@ def search(_work, folder):
         shared, per_query = np.full(QUERIES, 30), np.arange(QUERIES) % 91
         yield from contest("A shared 10% filter", *given, {faiss: 10}, shared)
         yield from contest("A 10% filter for each query", *given, {faiss: 1.5}, per_query)
+        yield from contest("k = 10", (rows, queries), 10, ours, {scann: 4, Hnsw(rows): 1})
         yield Result("Build time", "ScaNN", ours.build_seconds, scann.build_seconds, "s", 1, True)
         del scann, faiss
         rows = items.unit(rows)

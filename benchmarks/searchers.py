@@ -87,7 +87,8 @@ class Scann:
 
     def ladders(self, k):
         for searcher, leaves, hashed in self._searchers:
-            for factor in (1.1, 1.3, 1.6, 2.2) if hashed else (1,):
+            factors = (1.1, 1.3, 1.6, 2.2) if k > 10 else (2, 4, 8)
+            for factor in factors if hashed else (1,):
                 yield [self._setting(searcher, n, int(factor * k)) for n in _counts(leaves)]
 
     @staticmethod
@@ -136,3 +137,20 @@ class Faiss:
             return [once(row[None], k, low)[0] for row, low in zip(queries, filters, strict=True)]
 
         return search
+
+
+class Hnsw:
+    name = "Faiss HNSW"
+
+    def __init__(self, rows):
+        self._index = faiss.index_factory(rows.shape[1], "HNSW32", faiss.METRIC_INNER_PRODUCT)
+        faiss.omp_set_num_threads(2)
+        self._index.add(rows)
+        faiss.omp_set_num_threads(1)
+
+    def ladders(self, k):
+        yield [self._setting(k - 1 + breadth) for breadth in _counts(2048)]
+
+    def _setting(self, breadth):
+        params = faiss.SearchParametersHNSW(efSearch=breadth)
+        return lambda queries, k, _: self._index.search(queries, k, params=params)[1]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import embertier as et
-from embertier.search import attributes, comparisons, searching, sources, values
+from embertier.search import attributes, comparisons, masks, selecting, sources, values
 from embertier.search.masks import Masks
 from tests.searching import indexed, recall_of
 
@@ -50,11 +50,12 @@ def test_a_list_that_queries_share_is_converted_and_fitted_once(empty, count):
 
 
 def test_a_filter_for_each_query_takes_bounded_memory(empty, monkeypatch):
-    monkeypatch.setattr(searching, "_MASK_BYTES", 1 << 16)
+    monkeypatch.setattr(selecting, "_MASK_BYTES", 1 << 16)
+    monkeypatch.setattr(selecting, "_LISTED", 1 << 14)
     monkeypatch.setattr("embertier.search.masks._RECENT_BYTES", 1 << 16)
     index, size = indexed(empty, np.zeros((100_000, 1)), n=np.arange(100_000)), 600
-    index.search([1], where="n = 0")
     params, found = [{"n": n} for n in range(size)], []
+    index.search(np.ones((40, 1)), where="n = :n", params=params[:40])  # which orders the column
     peak = peak_bytes(
         lambda: found.append(index.search(np.ones((size, 1)), 1, where="n = :n", params=params))
     )
@@ -82,7 +83,7 @@ def test_a_write_costs_a_filtered_list_only_its_own_items(empty):
 def test_a_search_pays_only_for_the_columns_that_it_names(empty, count):
     index = indexed(empty, np.ones((9, 1)), a=range(9), b=range(9))
     index.search([1], where="a = b")
-    taken = count(Masks, "_values", lambda _, name, keys: (name, keys.tolist()))
+    taken = count(masks, "_values", lambda _, name, keys: (name, keys.tolist()))
     for key in (3, 5):
         empty["t"].upsert([key], [[2]])
         index.search([1])

@@ -86,3 +86,22 @@ def test_real_vectors(data, empty):
     assert index._indexes.live("t").loaded.description.calibration != calibration.UNKNOWN
     for k in (10, 1000):
         assert recall_of(index.search(rows[::40], k), rows[::40], rows) >= 0.93
+
+
+HARD = {
+    "shifted by 3": lambda rows, _: rows + 0.5,
+    "shifted by 100": lambda rows, _: rows + 18,
+    "skewed": lambda rows, random: np.exp(4 * rows) * random.lognormal(0, 1, 32),
+    "low rank": lambda rows, random: rows[:, :3] @ random.normal(size=(3, 32)),
+}
+
+
+@pytest.mark.parametrize("bits", [8, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shape", HARD)
+def test_the_default_holds_for_queries_unlike_the_rows(empty, shape, bits):
+    data, random = topics(), np.random.default_rng(1)
+    rows = HARD[shape](plain := data.items(12_000), random).astype(np.float32)
+    empty.create_table("t", 32).upsert(np.arange(len(rows)), rows)
+    index = empty.create_index("t", bits=bits)
+    for queries in (plain[:100], rows[:100], -rows[:100], random.normal(size=(100, 32))):
+        assert recall_of(index.search(queries), queries, rows) >= 0.93

@@ -72,13 +72,18 @@ class Indexes(Protocol):
     def metric(self, table: str) -> str:
         """Empty if the table has no index. This loads nothing, and needs no other rank."""
 
+    def bits(self, table: str) -> int:
+        """Likewise 0."""
+
     def attributes(self, table: str) -> "Attributes":
         """Those of all keys. This too loads nothing, and needs no other rank."""
 
     def land_within(self, frame: Frame) -> None:
         """Have each rebuild take effect inside this frame. This needs no other rank."""
 
-    def create(self, table: str, metric: str, given: Columns | None, exist_ok: bool) -> None: ...
+    def create(
+        self, table: str, metric: str, bits: int | None, given: Columns | None, exist_ok: bool
+    ) -> None: ...
     def drop(self, table: str) -> None: ...
     def load(self, table: str) -> None: ...
     def stats(self, table: str) -> IndexStats: ...

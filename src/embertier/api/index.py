@@ -82,6 +82,11 @@ class Index:
             raise NotFoundError(f"table {self.table.name!r} has no index any more")
         return metric
 
+    @property
+    def bits(self) -> int:
+        """That it keeps of each value."""
+        return self._indexes.bits(self.table.name) if self.metric else 0
+
     def set_attributes(self, attributes: Any) -> None:
         """Set the given columns for the keys in the column "key". Others keep their values.
 

@@ -1,6 +1,6 @@
 """The indexes of the store of this process. Search is imported only when one is first used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from embertier.search.loaded import LoadedIndex
     from embertier.search.memory import IndexMemory
     from embertier.search.query import Found
+    from embertier.search.saved import Description
     from embertier.search.searching import Request
 
 Frame = Callable[[], AbstractContextManager[object]]
@@ -70,13 +71,19 @@ class LocalIndexes:
     def land_within(self, frame: Frame) -> None:
         self._frame = frame
 
-    def metric(self, table: str) -> str:
+    def _description(self, table: str) -> "Description | None":
         with self._catalog.writing:
             if not (files := self._catalog.table(table).rows.files):
-                return ""
+                return None
             from embertier.search.saved import Description
 
-            return Description.among(self._engine.folder, files).metric
+            return Description.among(self._engine.folder, files)
+
+    def metric(self, table: str) -> str:
+        return known.metric if (known := self._description(table)) else ""
+
+    def bits(self, table: str) -> int:
+        return known.bits if (known := self._description(table)) else 0
 
     def attributes(self, table: str) -> "Attributes":
         """Without loading the index."""
@@ -87,13 +94,17 @@ class LocalIndexes:
             self._attributes[table] = Attributes(self._engine.folder, files, earlier)
             return self._attributes[table]
 
-    def create(self, table: str, metric: str, given: Columns | None, exist_ok: bool) -> None:
+    def create(
+        self, table: str, metric: str, bits: int | None, given: Columns | None, exist_ok: bool
+    ) -> None:
         if not (existing := self.metric(table)):
-            self.live(table).create(metric, given)
+            self.live(table).create(metric, bits or 8, given)
         elif not exist_ok:
             raise BadValueError(f"table {table!r} has an index; pass exist_ok=True to use it")
         elif existing != metric:
             raise BadValueError(f"the index of {table!r} is by {existing}, not {metric}")
+        elif bits not in (None, self.bits(table)):
+            raise BadValueError(f"the index of {table!r} has bits={self.bits(table)}, not {bits}")
         self.load(table)
         if existing and given:
             self.set_attributes(table, given)
@@ -118,23 +129,29 @@ class LocalIndexes:
         self.live(table).calibrate(queries[picks], min(k, _MAX_CALIBRATED_K))
 
     def search(self, table: str, request: "Request", device: MaybeDevice) -> Answer:
-        with self.live(table).holding(request.texts) as loaded:
+        with self.live(table).holding(self._texts(request, device)) as loaded:
             loaded.check_dim(request.vectors)
             return self._answer(loaded, request, device)
 
     def similar(self, table: str, keys: Keys, request: "Request", device: MaybeDevice) -> Answer:
-        with self.live(table).holding(request.texts) as loaded:
+        with self.live(table).holding(self._texts(request, device)) as loaded:
             loaded.check_dim(request.vectors)
             fetched = self._catalog.ram.lookup(loaded.column, keys.flat, request.vectors)
             if len(missing := np.flatnonzero(fetched.sources == ABSENT)):
                 raise NotFoundError(f"table {table!r} has no key {keys.shown(missing[0])!r}")
             return self._answer(loaded, request, device)
 
+    def _texts(self, request: "Request", device: MaybeDevice) -> Mapping[str, int]:
+        """With how many filters the host will find the rows for."""
+        is_on_gpu = self._catalog.gpu and device == self._catalog.gpu.device.where
+        return dict.fromkeys(request.texts, 0) if is_on_gpu else request.texts
+
     def _answer(self, loaded: "LoadedIndex", request: "Request", device: MaybeDevice) -> Answer:
         from embertier.search import searching
 
         gpu, found = self._catalog.gpu, None
-        if gpu and loaded.column.placement.gpu and device == gpu.device.where and self._memory:
+        suits = loaded.column.placement.gpu and loaded.description.bits == 8
+        if gpu and suits and device == gpu.device.where and self._memory:
             from embertier.search.gpu import on_device
 
             found = on_device(loaded, request, gpu, self._memory)

@@ -1,6 +1,7 @@
 """Checks of what users pass to an index: queries, filters, exclusions and attributes."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from itertools import chain, compress
@@ -14,12 +15,14 @@ from embertier.api.keys import as_keys, is_tensor
 from embertier.api.values import as_floats, real_number
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.layout import Array
+from embertier.search import syntax
 from embertier.search.attributes import KEY
 from embertier.search.searching import Request
 from embertier.search.values import Binder, Bound
 from embertier.store.options import whole_number
 
 MAX_HITS = 2**31 - 1
+_MOST_TEXTS = 16  # past which filters that differ only in their values are parsed as one
 
 
 def as_vectors(queries: Any, dim: int) -> Array:
@@ -41,11 +44,15 @@ def _one_each(given: Any, name: str, size: int) -> list[Any]:
     return list(given)
 
 
-def _bound(binder: Binder, text: Any, params: Any) -> Bound | None:
+def _bound(binder: Binder, text: Any, params: Any, by_shape: bool = False) -> Bound | None:
     if not isinstance(text, str | None):
         raise BadTypeError(f"a filter must be a string or None, not {text!r:.60}")
     if not isinstance(params, Mapping | None):
         raise BadTypeError(f"params must be a dict, or a list of them, not {params!r:.60}")
+    if text and by_shape:
+        shape, values = syntax.shape_of(text)
+        with suppress(BadValueError):  # which is to point at the text as it was written
+            return binder.bind(shape, {**params, **values} if params else values)
     return None if text is None else binder.bind(text, params or {})
 
 
@@ -82,7 +89,8 @@ def as_request(
         texts = [where] * size if one_text else _one_each(where, "where", size)
         values = [params] * size if one_params else _one_each(params, "params", size)
         binder, numbers = Binder(), dict[Bound | None, int]()  # of the distinct filters
-        bounds = map(partial(_bound, binder), texts, values)
+        are_many = len({text for text in texts if isinstance(text, str)}) > _MOST_TEXTS
+        bounds = map(partial(_bound, binder, by_shape=are_many), texts, values)
         which = np.array([numbers.setdefault(bound, len(numbers)) for bound in bounds], np.int64)
         filters = list(numbers)
     if exclude is not None:

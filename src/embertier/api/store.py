@@ -12,7 +12,7 @@ from embertier.api.backend import Backend
 from embertier.api.local import NO_PICKLE, LocalBackend
 from embertier.api.table import Table
 from embertier.errors import BadTypeError, BadValueError
-from embertier.store.options import Opening, Options, PlacementArgument
+from embertier.store.options import Opening, Options, PlacementArgument, whole_number
 from embertier.store.tiers.column import TableInfo
 
 if TYPE_CHECKING:
@@ -182,12 +182,19 @@ class Store:
         self._backend.drop_table(self._known(name))
 
     def create_index(
-        self, name: str, metric: str = "dot", attributes: Any = None, *, exist_ok: bool = False
+        self,
+        name: str,
+        metric: str = "dot",
+        attributes: Any = None,
+        *,
+        exist_ok: bool = False,
+        bits: int | None = None,
     ) -> "Index":
         """Build a table's search index, by "dot" or "cosine". It is saved with the next commit.
 
         `attributes` are as in `Index.set_attributes`. With `exist_ok`, an index by that metric is
         returned instead, and given the attributes.
+        It keeps 8 `bits` of each value, or 1 to save RAM.
 
             index = store.create_index("item", attributes={"key": keys, "year": years})
         """
@@ -198,8 +205,10 @@ class Store:
             table = self[name]
             if metric not in ("dot", "cosine"):
                 raise BadValueError(f'metric must be "dot" or "cosine", not {metric!r}')
+            if bits is not None and whole_number(bits, "bits", 1, 8) not in (1, 8):
+                raise BadValueError(f"bits must be 8 or 1, not {bits}")
             given = None if attributes is None else as_attributes(attributes, table.key_type)
-        self._backend.indexes.create(table.name, metric, given, bool(exist_ok))
+        self._backend.indexes.create(table.name, metric, bits and int(bits), given, bool(exist_ok))
         return Index(table)
 
     def index(self, name: str) -> "Index":

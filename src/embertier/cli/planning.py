@@ -59,6 +59,9 @@ def plan(
     table: Annotated[str, option(_DATA, "The name of a trace's table.", "item")] = "item",
     rows: Annotated[int | None, option(_DATA, "Its rows.", "those in the trace")] = None,
     key_type: Annotated[str, option(_DATA, "int or str.", "int")] = "int",
+    index_bits: Annotated[
+        int | None, option(_DATA, "8 or 1, if it has a search index.", "no index")
+    ] = None,
     machine: Annotated[
         Path | None, option(_CHOICE, "A TOML file, or a name such as h100.", "this one")
     ] = None,

@@ -35,7 +35,7 @@ class ShardedIndexes:
     ) -> None:
         self._shard, self._calls, self._rows, self._ranges = shard, calls, rows, ranges
         self.metric, self.land_within = shard.local.indexes.metric, shard.local.indexes.land_within
-        self.attributes = shard.local.indexes.attributes
+        self.attributes, self.bits = shard.local.indexes.attributes, shard.local.indexes.bits
 
     def _act(self, table: str, act: str, given: Columns | None, *options: Any) -> None:
         sink = pa.BufferOutputStream()
@@ -45,8 +45,10 @@ class ShardedIndexes:
                 stream.write_table(columns)
         self._calls.tell("index", [table, act, options, sink.getvalue().to_pybytes()])
 
-    def create(self, table: str, metric: str, given: Columns | None, exist_ok: bool) -> None:
-        self._act(table, "create", given, metric, exist_ok)
+    def create(
+        self, table: str, metric: str, bits: int | None, given: Columns | None, exist_ok: bool
+    ) -> None:
+        self._act(table, "create", given, metric, bits, exist_ok)
 
     def drop(self, table: str) -> None:
         self._calls.tell("drop index", [table])

@@ -134,7 +134,7 @@ class LocalShard:
         streams = dict.fromkeys(message[3] for message in mail.given())
         parts = [pa.ipc.open_stream(stream).read_all() for stream in streams if stream]
         if act == "create":
-            indexes.create(table, options[0], None, options[1])
+            indexes.create(table, options[0], options[1], None, options[2])
         indexes.load(table)
         if act == "calibrate":
             queries = pa.concat_tables(parts)[KEY].to_numpy()

@@ -91,7 +91,10 @@ class Estimate:
 def _misses(layout: Layout) -> tuple[dict[str, Array], Array, Array]:
     """By table: the hit rates, and the distinct keys in a batch that pass the GPUs, and RAM."""
     job, work = layout.job, layout.job.workload
-    sizes = job.usable(layout.gpu_cache_bytes), job.usable(layout.ram_bytes) * layout.holders
+    sizes = (
+        job.usable(layout.gpu_cache_bytes),
+        job.usable(layout.ram_bytes - layout.index_bytes) * layout.holders,
+    )
     whole, gpu = (work.curves.at(size, job.costs) for size in (math.inf, sizes[0]))
     # RAM sees only what the GPUs miss, so it drops their rows; but a first pass fills both alike.
     both = work.curves.at(sum(sizes) - bool(work.samples) * min(sizes) / 2, job.costs)

@@ -10,6 +10,7 @@ import numpy as np
 from embertier.kernels.layout import Array
 from embertier.plan.machine import Machine
 from embertier.plan.workload import Workload, width_of
+from embertier.search.build import usual_shape
 from embertier.store.options import MAX_BUDGET_BYTES, MIN_BUDGET_BYTES
 from embertier.store.tiers.sizing import cost_of, rows_in, touched_bytes
 
@@ -32,6 +33,14 @@ class Job:
     dtypes: tuple[str, ...]
     ram: int | None = None
     gpu: int | None = None
+    index_bits: int | None = None  # of the first table
+
+    def index_bytes(self, bits: int | None) -> tuple[int, int]:
+        """In RAM and on disk."""
+        if not bits:
+            return 0, 0
+        shape = usual_shape(self.workload.tables[0].rows, self.workload.tables[0].dim, bits)
+        return shape.hot_bytes, shape.size_bytes
 
     @cached_property
     def widths(self) -> Array:
@@ -50,7 +59,7 @@ class Job:
     @cached_property
     def disk_bytes(self) -> float:
         size = float(self.workload.each("rows") @ (self.widths + _RECORD_BYTES))
-        return size * (_GARBAGE if self.training else 1)
+        return size * (_GARBAGE if self.training else 1) + self.index_bytes(self.index_bits)[1]
 
     def usable(self, budget_bytes: float) -> float:
         """What rows get of a budget, which is cut into whole slabs."""
@@ -143,7 +152,17 @@ class Layout:
     def ram_bytes(self) -> int:
         """Of each rank. Rows on a GPU pass through it when they are written."""
         need = max(self._need(~self.on_gpu), bool(self.on_gpu.any()) * _LEAST_GPU_BYTES)
-        return self._budget(need, self._ram_limit, self.job.ram)
+        need += (index := self._index_need)
+        return self._budget(max(need, 2 * index), self._ram_limit, self.job.ram)
+
+    @property
+    def _index_need(self) -> int:
+        return math.ceil(self.job.index_bytes(self.job.index_bits)[0] / self.holders)
+
+    @property
+    def index_bytes(self) -> int:
+        """What an index takes of each rank's budget: nothing, if it needs more than half."""
+        return self._index_need if 2 * self._index_need <= self.ram_bytes else 0
 
     @property
     def gpu_cache_bytes(self) -> float:
@@ -156,6 +175,7 @@ class Layout:
         """A tier that is too small, and by how many bytes in all."""
         job, holders = self.job, self.holders
         in_ram = self._need(~self.on_gpu & (self.kind != "disk"))
+        in_ram += self.index_bytes * (self.kind != "disk")
         lacks = {
             "gpu": bool(self.gpus) * (self._need(self.on_gpu) - self._gpu_limit) * self.workers,
             "ram": (in_ram - self._ram_limit) * holders,

@@ -101,6 +101,22 @@ def _settings(layout: Layout, sharding: list[str]) -> dict[str, Any]:
     return {"format": plans.FORMAT, **asdict(plan)}
 
 
+def _index_bytes(layout: Layout) -> dict[str, int]:
+    disk = layout.job.index_bytes(layout.job.index_bits)[1]
+    return {"ram": layout.index_bytes * layout.holders, "disk": disk}
+
+
+def _about_index(layout: Layout) -> list[str]:
+    if not (job := layout.job).index_bits:
+        return []
+    sizes = {bits: f"{job.index_bytes(bits)[0] / 2**20:,.1f} MiB" for bits in (8, 1)}
+    fate = "It fits" if layout.index_bytes else "It is read from mapped files, as it does not fit"
+    return [
+        f"An index takes {sizes[8]} of RAM with 8 bits, and {sizes[1]} with 1. This one has "
+        f"{job.index_bits}. {fate} in half of the budget."
+    ]
+
+
 def place(job: Job, kind: str | None) -> dict[str, Any]:
     layout, work = layouts.smallest(job, kind) if kind else layouts.closest(job), job.workload
     if lack := layout.missing():
@@ -126,7 +142,8 @@ def place(job: Job, kind: str | None) -> dict[str, Any]:
         "mode": "training" if job.training else "serving",
         "batch_size": work.batch_size,
         "samples": work.samples,
-        "assumptions": work.assumptions,
+        "assumptions": work.assumptions + _about_index(layout),
+        "index": job.index_bits and {"bits": job.index_bits, "bytes": _index_bytes(layout)},
         "machine": job.machine.described(),
         **_summary(layout),
         "tables": tables,

@@ -21,9 +21,9 @@ File = str | os.PathLike[str]
 _LOG_DIM = 16
 
 
-def _one_of(value: object, name: str, known: tuple[str, ...]) -> None:
+def _one_of(value: object, name: str, known: tuple[object, ...]) -> None:
     if value is not None and value not in known:
-        raise BadValueError(f"{name} must be one of {', '.join(known)}, not {value!r}")
+        raise BadValueError(f"{name} must be one of {', '.join(map(str, known))}, not {value!r}")
 
 
 def place(
@@ -41,6 +41,7 @@ def place(
     table: str = "item",
     rows: int | None = None,
     key_type: str = "int",
+    index_bits: int | None = None,
     folder: File = ".",
     label: str | None = None,
     dense: Sequence[str] = (),
@@ -64,6 +65,7 @@ def place(
     for name, value in (("dtype", dtype), ("min_dtype", min_dtype)):
         _one_of(value, name, DTYPES)
     _one_of(choose, "choose", layouts.KINDS)
+    _one_of(index_bits, "index_bits", (8, 1))
     _one_of(key_type, "key_type", ("int", "str"))
     check_name(table, "table")
     limits = {"dim": (dim, MAX_DIM), "batch_size": (batch_size, 1 << 24), "rows": (rows, 1 << 50)}
@@ -82,8 +84,9 @@ def place(
     if is_trace and not dim:
         next(profiling.trace_batches(path, key_type, 1, hints), None)  # it may be unreadable
         raise BadValueError(f"{path} is no click log; if it is a key trace, give --dim")
-    if rows and not is_trace:
-        raise BadValueError("--rows is for a key trace, which has one table")
+    if (rows or index_bits) and not is_trace:
+        flag = "--rows" if rows else "--index-bits"
+        raise BadValueError(f"{flag} is for a key trace, which has one table")
     work = zipf.read(path, dim, batch_size) if is_described else None
     target = machines.read(as_path(machine)) if machine else probing.probe(as_path(folder))
     if gpu and not target.gpu:
@@ -108,6 +111,7 @@ def place(
         else:
             work.assumptions.append("Tables are assumed to have only the rows that the data uses.")
     job = layouts.Job(work, target, training, (dtype,) * len(work.tables), *budgets)
+    job = replace(job, index_bits=index_bits)
     return placing.place(placing.narrowed(job, min_dtype) if min_dtype else job, choose)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from embertier.kernels.layout import Array
 from embertier.recommender.histories import Histories
-from embertier.recommender.tower import best, tally
-from embertier.search.query import Found
+from embertier.recommender.tower import tally
+from embertier.search.query import Found, best
 
 TOP = 10
 MEASURES = "hit_rate_at_10", "ndcg_at_10", "precision_at_10"

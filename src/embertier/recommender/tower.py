@@ -12,7 +12,7 @@ from embertier.api.table import Table
 from embertier.kernels.layout import Array
 from embertier.recommender.histories import Histories
 from embertier.search.masks import passing
-from embertier.search.query import Found
+from embertier.search.query import best
 
 _FADING = 0.99  # what an earlier basket counts for, among a user's repeats
 
@@ -91,14 +91,3 @@ def tally(past: Histories, fading: float) -> tuple[Array, Array, Array]:
     """The users and keys of distinct pairs, each with its count, in which old baskets fade."""
     firsts, pairs = past.firsts()
     return past.owners[firsts], past.keys[firsts], np.bincount(pairs, fading**past.ages)
-
-
-def best(owners: Array, keys: Array, scores: Array, users: int, k: int) -> Found:
-    """Each user's k best among some candidates. Of equal scores, low keys win."""
-    order, found = np.lexsort([keys, -scores, owners]), Found.nothing(users, k)
-    owners = owners[order]
-    places = np.arange(len(order)) - np.searchsorted(owners, owners)
-    kept, cells = order[places < k], (owners[places < k], places[places < k])
-    found.keys[cells], found.scores[cells] = keys[kept], scores[kept]
-    found.counts[:] = np.bincount(cells[0], minlength=users)
-    return found

@@ -18,6 +18,17 @@ _SAMPLE_PER_LIST, _ROUNDS = 48, 8
 _STEP_ROWS, _GRAIN_ROWS = 1 << 15, 1024
 
 
+def _lists_for(size: int, whole: int, width: int) -> int:
+    lists = min(blocks_for(int(1.5 * math.sqrt(whole))) * LANES, _CENTRE_BYTES // (8 * width))
+    return int(lists) if size > _FLAT_ROWS else 1
+
+
+def usual_shape(rows: int, dim: int, bits: int) -> Shape:
+    """Of an index that is not built yet. Each list leaves about half a block empty."""
+    lists = _lists_for(rows, rows, -(-dim // 4) * 4)
+    return Shape(dim, lists, blocks_for(rows) + lists // 2, bits)
+
+
 class Builder:
     """Whatever grows with the table is in scratch files. `check` may raise, to give up."""
 
@@ -35,10 +46,7 @@ class Builder:
         """
         keys, coded = self._quantise(batches, most)
         size = len(keys)
-        whole = min(max(whole, size), _MOST_SHARDS * size)
-        lists = blocks_for(int(1.5 * math.sqrt(whole))) * LANES
-        lists = min(lists, _CENTRE_BYTES // (8 * self._width))
-        lists = lists if size > _FLAT_ROWS else 1
+        lists = _lists_for(size, min(max(whole, size), _MOST_SHARDS * size), self._width)
         nearest = self._memory.scratch(size, np.int32)
         sums, counts = self._assign(coded.codes, self._centres(coded.codes, lists), nearest)
         sizes = np.zeros(lists, np.int64)

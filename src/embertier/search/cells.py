@@ -1,5 +1,6 @@
 """An attribute in the order of an index's positions, as plain arrays that filters can sweep."""
 
+import copy
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -55,6 +56,8 @@ class Cells:
         self.words = pa.chunked_array([], pa.large_string())
         self.is_key = False
         self.edits = 0
+        self.order: Any = None  # a `search.orders.Order`, once enough filters have asked
+        self.asked = 0  # filters that it has swept for since it last tried to make one
         self.hashed = False  # whether the integers are the keys of strings
         self._late_words = self._dead_items = 0
 
@@ -65,7 +68,16 @@ class Cells:
 
     @property
     def arrays(self) -> list[Array]:
-        return [self.values, self.owners, self._firsts, self._lengths, self.known]
+        ordered = (
+            [self.order.buffer, *(level.values for level in self.order.levels)]
+            if self.order
+            else []
+        )
+        return [self.values, self.owners, self._firsts, self._lengths, self.known, *ordered]
+
+    @property
+    def list_arrays(self) -> dict[str, Array]:
+        return {"firsts": self._firsts, "lengths": self._lengths} if self.lists else {}
 
     @property
     def has_much_garbage(self) -> bool:
@@ -113,10 +125,35 @@ class Cells:
         self.owners[start:end] = np.where(items.is_valid(), np.repeat(positions, lengths), -1)
 
     def _forget_items(self, positions: Array) -> None:
+        self.owners[items := self._item_places(positions)] = -1
+        self._dead_items += len(items)
+
+    def _item_places(self, positions: Array) -> Array:
         lengths = self._lengths[positions]
         shifts = np.repeat(self._firsts[positions] - (np.cumsum(lengths) - lengths), lengths)
-        self.owners[shifts + np.arange(len(shifts))] = -1
-        self._dead_items += len(shifts)
+        return np.asarray(shifts + np.arange(len(shifts)))
+
+    def items_of(self, positions: Array) -> tuple[Array, Array]:
+        """Where `values` has some positions' own, but for nulls in lists; and their owners."""
+        if not self.lists:
+            return positions, positions
+        owners = self.owners[items := self._item_places(positions)]
+        return items[owners >= 0], owners[owners >= 0]
+
+    def taken(self, positions: Array) -> "Cells":
+        """A column to sweep, which has just these positions."""
+        part, size = copy.copy(self), -(-len(positions) // LANES) * LANES
+        known = np.zeros(size, bool)
+        known[: len(positions)] = self.known[positions // LANES] >> positions % LANES & 1
+        part.known = np.packbits(known, bitorder="little").view(np.int64)
+        if self.lists:
+            items = self._item_places(positions)
+            owners = np.repeat(np.arange(len(positions), dtype=np.int32), self._lengths[positions])
+            part.values, part.items = self.values[items], len(items)
+            part.owners = np.where(self.owners[items] < 0, -1, owners)
+        else:
+            part.values = self.values[np.resize(positions, size)]
+        return part
 
     def plain(self, column: Any, fresh: bool) -> Array:
         """An Arrow array in the form of `values`."""

@@ -5,7 +5,7 @@ Integers, decimals and times compare exactly. As in SQL, a float on either side 
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial, reduce
@@ -39,6 +39,11 @@ def as_float(number: Any) -> float:
 def is_unsigned(number: Any) -> bool:
     """Whether, as a key, it stands for a negative int64."""
     return bool(2**63 <= number < 2**64)
+
+
+def as_keys(found: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Of spans. A uint64 key is read bit for bit."""
+    return ((a - 2**64, b - 2**64) if is_unsigned(a) else (a, b) for a, b in found)
 
 
 def spans(cells: Cells, group: Group) -> Iterator[tuple[Any, Any]]:
@@ -126,9 +131,9 @@ def equal_spans(cells: Cells, group: Group) -> tuple[Array, Array]:
         with np.errstate(over="ignore", under="ignore"):
             numbers = numbers[numbers.astype(kind) == numbers].astype(kind)
         return numbers, numbers
-    found = (span for span in spans(cells, group) if span[0] <= span[1])
-    if cells.is_key and group.kind == DECIMAL:  # uint64 keys are read bit for bit
-        found = ((a - 2**64, b - 2**64) if is_unsigned(a) else (a, b) for a, b in found)
+    found: Iterator[tuple[int, int]] = (span for span in spans(cells, group) if span[0] <= span[1])
+    if cells.is_key and group.kind == DECIMAL:
+        found = as_keys(found)
     if decimals.is_wide(cells.values):
         ends = decimals.encoded(chain.from_iterable(found), kind.itemsize)
     else:

@@ -33,6 +33,17 @@ def evaluate(bound: Bound, columns: Columns, size: int) -> Array:
     return Evaluation(bound, columns, size).truth(syntax.parse(bound.text).root, False)
 
 
+def truths(bound: Bound, columns: Columns, count: int) -> Array:
+    """A bool for each of the first positions."""
+    bits = evaluate(bound, columns, -(-count // LANES) * LANES).view(np.uint8)
+    return np.unpackbits(bits, count=count, bitorder="little").view(bool)
+
+
+def comparable(bound: Bound, test: Test, cells: Cells, group: Group) -> Iterator[Group]:
+    """Values as a column is compared with them, unless they are null. It raises if it cannot be."""
+    return Evaluation(bound, lambda _: cells, 0).comparable(test, cells, [(test.others[0], group)])
+
+
 def _are_alike(kind: str, other: str) -> bool:
     return kind == other or (kind in NUMBERS and other in NUMBERS)
 
@@ -143,7 +154,7 @@ class Evaluation:
         if not (groups := self._groups(test)):  # nothing is in an empty list, not even a null
             return self._all(negated)
         bits: Array | None = None
-        for group in self._comparable(test, cells, groups):
+        for group in self.comparable(test, cells, groups):
             passing = self._passing(cells, sign, group)
             bits = passing if bits is None else bits | passing
         has_null = any(group.kind == NOTHING for _, group in groups)
@@ -153,7 +164,7 @@ class Evaluation:
         bits &= self._known(cells)
         return bits
 
-    def _comparable(self, test: Test, cells: Cells, groups: Groups) -> Iterator[Group]:
+    def comparable(self, test: Test, cells: Cells, groups: Groups) -> Iterator[Group]:
         """Those that are not null. One that the column cannot be compared with is refused."""
         for operand, group in groups:
             if NOTHING in (group.kind, cells.kind):
@@ -221,7 +232,7 @@ class _Reach(Evaluation):
         truths = np.zeros(self._size, bool)
         truths[0] = test.sign == "NULL"
         is_below = (test.sign[0] == "<") != negated
-        for group in self._comparable(test, cells, self._groups(test)):
+        for group in self.comparable(test, cells, self._groups(test)):
             for first, last in self._ranges(cells, group):
                 if ordered:
                     first, last = (0, last) if is_below else (first, self._size)

@@ -4,8 +4,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class LiveIndex:
         return table
 
     @contextmanager
-    def holding(self, filters: Collection[str] = ()) -> Iterator[LoadedIndex]:
+    def holding(self, filters: Mapping[str, int] = MappingProxyType({})) -> Iterator[LoadedIndex]:
         """The index, up to date and ready for these filters. No write comes during the block."""
         with ExitStack() as held:
             held.enter_context(self._catalog.reading.shared())
@@ -76,7 +77,7 @@ class LiveIndex:
             yield loaded
         self._keep_up(loaded)
 
-    def _is_ready(self, loaded: LoadedIndex, filters: Collection[str]) -> bool:
+    def _is_ready(self, loaded: LoadedIndex, filters: Mapping[str, int]) -> bool:
         return loaded.watch.quiet and self._is_ours() and loaded.masks.has(filters)
 
     def _is_ours(self) -> bool:
@@ -131,13 +132,15 @@ class LiveIndex:
                 if not self._catalog.unusable:
                     self.memory.settle()
 
-    def create(self, metric: str, attributes: tuple[Array, Mapping[str, Any]] | None) -> None:
+    def create(
+        self, metric: str, bits: int, attributes: tuple[Array, Mapping[str, Any]] | None
+    ) -> None:
         engine = self._engine
         with engine.writing():
             table = self._catalog.table(self.name)
             files = Attributes(engine.folder, {}).written(*attributes) if attributes else {}
             sample = np.empty((0, table.rows.dim), np.float32)
-            description = Description(metric, 0, LEAST_K, UNKNOWN)
+            description = Description(metric, 0, LEAST_K, UNKNOWN, bits)
             rebuild = Rebuild(engine, self.memory, table, description, sample)
         loaded = rebuild.run(self._catalog.check_usable)
         with engine.writing():

@@ -9,7 +9,7 @@ import numpy as np
 
 from embertier.errors import BadValueError, StateError
 from embertier.kernels.layout import Array
-from embertier.search import calibration, exhaustive, saved, sources
+from embertier.search import calibration, exhaustive, saved, signs, sources
 from embertier.search.attributes import Attributes
 from embertier.search.build import Builder
 from embertier.search.masks import Masks
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from embertier.search.device_copy import DeviceCopy
 
 Share = Callable[[Attributes, Array], Array]  # which keys are this rank's to search
-_ROW_QUERIES = 192
+_ROW_QUERIES = 128
 _LEAST_DRIFT, _DRIFT_SHARE = 1024, 0.1
 _SCANS_PER_BUILD = 10_000  # building a row costs about as much as scoring it so many times
 
@@ -98,14 +98,14 @@ class LoadedIndex:
 
     def settle(self) -> None:
         """Move the base into the budget if it fits there."""
-        old = self.view.base.buffer
-        if (buffer := self._memory.in_budget(len(old))) is not None:
-            buffer[:] = old
-            self._move_base(buffer)
+        base = self.view.base
+        if (hot := self._memory.in_budget(size := base.shape.hot_bytes)) is not None:
+            hot[:] = base.buffer[:size]
+            self._move_base(Part(hot) if size == len(base.buffer) else Part(base.buffer, hot=hot))
 
-    def _move_base(self, buffer: Array) -> None:
+    def _move_base(self, base: Part) -> None:
         with self._engine.catalog.reading.exclusive():
-            self.view.base = Part(buffer)
+            self.view.base = base
 
     def check_dim(self, vectors: Array) -> None:
         if vectors.shape[1] != self.column.dim:
@@ -114,6 +114,7 @@ class LoadedIndex:
     def sizes(self) -> dict[str, int]:
         view, cells = self.view, self.masks.held
         arrays = [view.base.buffer, view.delta.buffer, view.alive]
+        arrays += [copy for copy in (view.base.hot, view.base.by_row) if copy is not None]
         arrays += [array for column in cells for array in column.arrays]
         ram = sum(array.nbytes for array in arrays if self._memory.holds(array))
         copies = [self.on_device, *self.on_device.columns.values()] if self.on_device else []
@@ -141,8 +142,10 @@ class LoadedIndex:
         files |= {DESCRIPTION: description.encoded()}
         engine.catalog.attach(column, files if self.is_saved else {**files, CODES: base.data})
         self.description, self.stands_for = description, column.files[DESCRIPTION]
-        if not self.is_saved and not self._memory.holds(base):  # its scratch file can go
-            self._move_base(saved.content(engine.folder, column.files[CODES]))
+        hot = self.view.base.hot
+        if not self.is_saved and (hot is not None or not self._memory.holds(base)):
+            # Its scratch file can go.
+            self._move_base(Part(saved.content(engine.folder, column.files[CODES]), hot=hot))
         self.is_saved = True
 
 
@@ -174,6 +177,7 @@ class Rebuild:
         unit, k = self._description.metric == "cosine", self._description.k
         builder = Builder(snapshot.column.dim, unit, memory, engine.catalog.ram.workers, check)
         base = builder.build(snapshot.batches(), snapshot.most_rows, self._whole_rows)
+        base = signs.of(base, memory, check) if self._description.bits == 1 else base
         measured = _calibration(View(base, unit, memory), snapshot.fetch, sample, k, check)
         description = replace(self._description, calibration=measured)
         loaded = LoadedIndex(engine, memory, self._table, base, description, sample, snapshot.watch)
@@ -185,13 +189,20 @@ class Rebuild:
 def _calibration(
     view: View, fetch: Fetch, sample: Array, k: int, check: Callable[[], None]
 ) -> calibration.Calibration:
-    """With no sample, queries may be like its rows, or like sums of them as a user's often is."""
+    """With no sample, queries may be like its rows, or like sums of them as a user's often is.
+
+    They may also lack what all rows share, as differences of rows do, or have any direction.
+    """
     if len(sample) or view.base.shape.lists == 1 or view.rows < 2:
         return calibration.measure(view, fetch, sample, k, check)
     random = np.random.default_rng(0)
     words = random.choice(np.flatnonzero(view.alive), 4 * _ROW_QUERIES)
     positions = [64 * i + random.choice(positions_in(view.alive[i : i + 1])) for i in words]
-    keys = view.base.keys[positions]
-    singles, *others = np.split(exhaustive.precise(fetch(keys), True).astype(np.float32), 4)
-    alone = calibration.measure(view, fetch, singles, k, check, keys[: len(singles)])
-    return alone.or_safer(calibration.measure(view, fetch, np.sum(others, axis=0), k, check))
+    rows = fetch(view.base.keys[positions])
+    singles, *others = np.split(exhaustive.precise(rows, True), 4)
+    differences = np.subtract(*np.split(exhaustive.precise(rows, view.unit), 4)[1:3])
+    made = singles, np.sum(others, 0), differences, random.standard_normal(singles.shape)
+    vectors = exhaustive.precise(np.concatenate(made), True).astype(np.float32)
+    kinds = np.repeat(np.arange(len(made)), _ROW_QUERIES)
+    own_rows = np.where(kinds, -1, positions)
+    return calibration.measure(view, fetch, vectors, k, check, kinds, own_rows)

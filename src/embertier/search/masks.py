@@ -2,7 +2,7 @@
 
 import difflib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from embertier.search import filters, syntax
 from embertier.search.attributes import KEY, Attributes
 from embertier.search.cells import Cells
 from embertier.search.memory import IndexMemory
+from embertier.search.orders import Order
 from embertier.search.part import blocks_for
 from embertier.search.values import Bound
 from embertier.search.view import Eligible, View, positions_in
@@ -21,6 +22,8 @@ from embertier.search.view import Eligible, View, positions_in
 _STEP_BLOCKS = 1 << 14
 _LEAST_BEHIND = 4096  # changed keys that a column of any size may wait with
 _RECENT_BYTES, _RECENT, _RECENT_VALUES = 8 << 20, 256, 64
+_SWEEPS_PER_ORDER = 32
+_RETRY = 1 << 16  # more filters, before a column that got no order tries again
 _HINTED_LENGTH = 100  # difflib is quadratic
 
 
@@ -32,8 +35,7 @@ def passing(bound: Bound, attributes: Attributes, keys: Array, text_keys: bool) 
         columns[spelling] = cells = _cells(attributes, name, text_keys, np.zeros)
         cells.fit(size)
         cells.put(np.arange(len(keys)), _values(attributes, name, keys), fresh=True)
-    bits = filters.evaluate(bound, columns.get, size).view(np.uint8)
-    return np.unpackbits(bits, count=len(keys), bitorder="little").view(bool)
+    return filters.truths(bound, columns.get, len(keys))
 
 
 def _type(attributes: Attributes, name: str) -> Any:
@@ -50,8 +52,13 @@ def _cells(attributes: Attributes, name: str, text_keys: bool, zeros: Any) -> Ce
     return cells
 
 
+def _is_due(cells: Cells, filters: int) -> bool:
+    """Whether to make its order, which costs about as much as so many sweeps."""
+    return not cells.order and cells.asked + filters >= _SWEEPS_PER_ORDER
+
+
 class Masks:
-    """`has` and `of` only read. The other methods are called with `writing` held."""
+    """`load` and `follow` are called with `writing` held. Searches may call the others."""
 
     def __init__(
         self, view: View, attributes: Attributes, memory: IndexMemory, text_keys: bool
@@ -71,10 +78,22 @@ class Masks:
         name = self.attributes.named(spelling)
         return None if name is None else self.cells.get(name)
 
-    def has(self, texts: Iterable[str]) -> bool:
+    def _named(self, text: str) -> list[Cells | None]:
+        return [self.spelled(column.value) for column in syntax.parse(text).columns]
+
+    def has(self, texts: Mapping[str, int]) -> bool:
+        """`texts` says how many filters have each."""
         return all(
-            self.spelled(column.value) for text in texts for column in syntax.parse(text).columns
+            cells and not _is_due(cells, count)
+            for text, count in texts.items()
+            for cells in self._named(text)
         )
+
+    def has_order(self, text: str) -> bool:
+        return any(cells and cells.order for cells in self._named(text))
+
+    def recent(self, bound: Bound | None) -> Eligible | None:
+        return self._recent.get(bound)
 
     def of(self, bound: Bound | None) -> Eligible:
         view = self._view
@@ -83,21 +102,29 @@ class Masks:
             if bound:
                 bits = filters.evaluate(bound, self.spelled, view.size)
                 bits &= view.alive[: len(bits)]
-            known = view.eligible(bits)
-            if len(self._recent) >= min(_RECENT_BYTES // bits.nbytes + 2, _RECENT):
-                self._recent.clear()
-            if not bound or sum(given.weight for _, given in bound.parameters) < _RECENT_VALUES:
-                self._recent[bound] = known
+            self.remember(bound, known := view.eligible(bits))
+        for cells in filter(None, self._named(bound.text) if bound else ()):
+            cells.asked += 1
         return known
 
-    def load(self, texts: Iterable[str]) -> None:
-        """Have the columns that these filters name."""
-        for text in texts:
+    def remember(self, bound: Bound | None, rows: Eligible) -> None:
+        if len(self._recent) >= min(_RECENT_BYTES // self._view.alive.nbytes + 2, _RECENT):
+            self._recent.clear()
+        if not bound or sum(given.weight for _, given in bound.parameters) < _RECENT_VALUES:
+            self._recent[bound] = rows
+
+    def load(self, texts: Mapping[str, int]) -> None:
+        """Have the columns that these filters name, with their orders if those are due."""
+        for text, count in texts.items():
             for _, spelling, place in syntax.parse(text).columns:
                 if (name := self.attributes.named(spelling)) is None:
                     raise self._unknown(spelling, text, place)
                 if name not in self.cells:
                     self.cells[name] = self._caught_up(name) or self._read(name)
+                if _is_due(cells := self.cells[name], count):
+                    cells.order, cells.asked = Order.of(cells, self._memory), -_RETRY
+                    if cells.order:
+                        self._view.base.copy_by_row(self._memory.in_budget)
 
     def follow(self, attributes: Attributes) -> None:
         """Take on the view's new positions, and other attributes. No search is running.
@@ -126,6 +153,8 @@ class Masks:
         cells.fit(self._view.size)
         if (found := positions >= 0).any():
             cells.put(positions[found], _values(self.attributes, name, keys[found]))
+        if cells.order and not cells.order.follow(cells, positions[found], self._memory):
+            cells.order, cells.asked = None, 0
         return cells
 
     def _unknown(self, spelling: str, text: str, place: int) -> BadValueError:

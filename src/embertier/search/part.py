@@ -1,17 +1,20 @@
-"""Rows as int8 codes in one buffer, which is also their file. docs/format.md gives the bytes."""
+"""Rows as int8 codes or signs in one buffer, which is also their file; see docs/format.md."""
 
 import math
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embertier.kernels.cpu import bitmaps, codes, scan
+from embertier.kernels.cpu.lanes import ROW_ALIGN
 from embertier.kernels.layout import LANES, Array
 
 MAX_ROWS = 1 << 29  # twice as many positions still fit an int32
 _HEADER = struct.Struct("<8sIIQQ32x")
-_MAGIC, _FORMAT = b"EMBTRIDX", 1
+_MAGIC, _FORMATS = b"EMBTRIDX", {8: 1, 1: 2}  # by bits
+_ROTATED = 256  # values at once
 
 
 def blocks_for(rows: Any) -> Any:
@@ -37,11 +40,12 @@ class Shape(NamedTuple):
     dim: int
     lists: int
     blocks: int
+    bits: int = 8
 
     def arrays(self) -> dict[str, tuple[Any, tuple[int, ...]]]:
         block = -(-self.dim // 4), LANES, 4
         size, guide = self.blocks * LANES, blocks_for(self.lists) + scan.PROBES // LANES
-        return {
+        arrays: dict[str, tuple[Any, tuple[int, ...]]] = {
             "codes": (np.uint8, (self.blocks, *block)),
             "scales": (np.float32, (size,)),
             "keys": (np.int64, (size,)),
@@ -54,6 +58,13 @@ class Shape(NamedTuple):
             # Each list's spread around its centre, its highest norm and its lowest.
             "spans": (np.float32, (3, blocks_for(self.lists) * LANES)),
         }
+        if self.bits == 8:
+            return arrays
+        width, cold = -(-self.dim // 8) * 8, {name: arrays.pop(name) for name in ("keys", "cells")}
+        arrays["codes"] = np.uint8, (self.blocks, width // 8, LANES)
+        arrays["ratios"] = np.float32, (size,)
+        arrays["rotation"] = np.float32, (width, min(width, _ROTATED))
+        return arrays | cold
 
     def offsets(self) -> list[int]:
         """Of each array, on a cache line, and of the end."""
@@ -63,6 +74,11 @@ class Shape(NamedTuple):
     @property
     def size_bytes(self) -> int:
         return self.offsets()[-1]
+
+    @property
+    def hot_bytes(self) -> int:
+        """Of the buffer's start, which is worth holding in RAM. Signs leave their keys out."""
+        return self.offsets()[-1 if self.bits == 8 else -3]
 
 
 class Part:
@@ -76,20 +92,37 @@ class Part:
     guide: Array
     guide_scales: Array
     spans: Array
+    ratios: Array
+    rotation: Array
 
-    def __init__(self, buffer: Array, shape: Shape | None = None) -> None:
-        """With a `shape`, this makes an empty part in a uint8 buffer of zeros."""
+    def __init__(self, buffer: Array, shape: Shape | None = None, hot: Array | None = None) -> None:
+        """With a `shape`, this makes an empty part in a uint8 buffer of zeros.
+
+        `hot` is a copy of the buffer's start, which is read in its place.
+        """
         if shape:
-            _HEADER.pack_into(buffer.data, 0, _MAGIC, _FORMAT, *shape)
-        self.buffer, self.shape = buffer, Shape(*_HEADER.unpack_from(buffer.data)[2:])
-        self.size = self.shape.blocks * LANES  # positions
-        arrays = self.shape.arrays().items()
+            _HEADER.pack_into(buffer.data, 0, _MAGIC, _FORMATS[shape.bits], *shape[:3])
+        _, version, dim, lists, blocks = _HEADER.unpack_from(buffer.data)
+        self.shape = Shape(dim, lists, blocks, 1 if version == _FORMATS[1] else 8)
+        self.buffer, self.hot = buffer, hot
+        self.size: int = blocks * LANES  # positions
+        arrays, addresses = self.shape.arrays().items(), dict.fromkeys(codes.ARRAYS, 0)
         for (name, (kind, dims)), start in zip(arrays, self.shape.offsets(), strict=False):
-            setattr(self, name, np.ndarray(dims, kind, buffer, start))
-        addresses = [getattr(self, name).ctypes.data for name in codes.ARRAYS]
-        sizes = self.codes.shape[1], self.shape.lists, self.size
-        self._record = np.array([(*addresses, 0, *sizes)], codes.PART)
+            holder = hot if hot is not None and start < len(hot) else buffer
+            setattr(self, name, array := np.ndarray(dims, kind, holder, start))
+            addresses[name] = array.ctypes.data
+        fields = *(addresses[name] for name in codes.ARRAYS), 0, 0, -(-dim // 4), lists, self.size
+        self._record = np.array([fields], codes.PART)
         self.address: int = self._record.ctypes.data
+        self.by_row: Array | None = None
+
+    def copy_by_row(self, allocate: Callable[[int], Array | None]) -> None:
+        """Keep each row's codes together too, if there is room, to score few rows quickly."""
+        width = -(-self.shape.dim // ROW_ALIGN) * ROW_ALIGN
+        is_wanted = self.shape.bits == 8 and self.by_row is None
+        if is_wanted and (rows := allocate(self.size * width)) is not None:
+            codes.copy_by_row(self.codes, rows.reshape(-1, width))
+            self.by_row, self._record["by_row"] = rows, rows.ctypes.data
 
     def locate(self, keys: Array) -> Array:
         """Each key's position, or -1."""

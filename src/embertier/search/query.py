@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embertier.kernels.cpu import scan, select
+from embertier.kernels.cpu.lanes import ROW_ALIGN
 from embertier.kernels.layout import LANES, Array
+from embertier.search import signs
 from embertier.search.part import Part, blocks_for
-from embertier.search.view import View
+from embertier.search.view import View, is_listed
 
 _WORK_BYTES, _ROW_BYTES = 16 << 20, 256 << 10
 _MOST_QUERIES = 512
@@ -31,9 +33,23 @@ class Found(NamedTuple):
         return cls(np.zeros((queries, k), np.int64), scores, np.zeros(queries, np.int64))
 
 
+def best(owners: Array, keys: Array, scores: Array, size: int, k: int) -> Found:
+    """Each query's k best among some candidates. Of equal scores, low keys win."""
+    order, found = np.lexsort([keys, -scores, owners]), Found.nothing(size, k)
+    owners = owners[order]
+    places = np.arange(len(order)) - np.searchsorted(owners, owners)
+    kept, cells = order[places < k], (owners[places < k], places[places < k])
+    found.keys[cells], found.scores[cells] = keys[kept], scores[kept]
+    found.counts[:] = np.bincount(cells[0], minlength=size)
+    return found
+
+
 @dataclass
 class Task:
-    """Query i may have the positions in masks[which[i]], except excluded[cuts[i]:cuts[i + 1]]."""
+    """Query i may have the positions in masks[which[i]], except excluded[cuts[i]:cuts[i + 1]].
+
+    A mask is a bitmap, or an int32 list of positions.
+    """
 
     vectors: Array
     k: int
@@ -44,12 +60,14 @@ class Task:
     excluded: Array | None = None  # sorted for each query
     cuts: Array | None = None
     extract: Part | None = None  # of the base, for the only mask
+    sign_bands: Array | None = None  # for each query, if they are not `band`
 
 
 def prepared(vectors: Array, unit: bool, band: float) -> tuple[Array, Array]:
     """The QUERY records of some vectors, and the int8 codes that they point to."""
     queries = np.zeros(len(vectors), select.QUERY)
-    codes = np.empty((len(vectors), -(-vectors.shape[1] // 4) * 4), np.int8)
+    width = -(-vectors.shape[1] // 4) * 4
+    codes = np.empty(len(vectors) * width + ROW_ALIGN, np.int8)[:-ROW_ALIGN].reshape(-1, width)
     scan.prepare(vectors, unit, band, codes, queries)
     return queries, codes
 
@@ -66,6 +84,7 @@ def run(
     It gives the places of those that are left once each would keep more than `most_kept`.
     """
     kept = (4 if task.band else 2) * task.k + 4 * LANES
+    kept *= 4 if task.band and view.base.shape.bits == 1 else 1
     most_kept = max(most_kept, kept)
     while len(places) and kept <= most_kept:
         cost = 12 * kept + 24 * view.base.shape.lists
@@ -87,7 +106,11 @@ def _work(size_bytes: int) -> Array:
 def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, kept: int) -> Array:
     size, lists, base = len(places), blocks_for(view.base.shape.lists) * LANES, view.base.address
     vectors = task.vectors[places]
-    queries, _codes = prepared(vectors, view.unit, task.band)
+    has_signs = view.base.shape.bits == 1  # whose delta has int8 codes, with their worst error
+    queries, codes = prepared(vectors, view.unit, float(task.band > 0) if has_signs else task.band)
+    if has_signs:
+        bands = task.band if task.sign_bands is None else task.sign_bands[places]
+        _tables = signs.prepare(view.base, queries, codes, bands)
     cell = size * lists
     work = _work(24 * cell + 8 * lists + 12 * size * (kept + LANES))
     visits = np.ndarray((lists, size), scan.VISIT, work)
@@ -95,13 +118,15 @@ def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, k
     taken = np.ndarray((size, lists), np.int32, work, 20 * cell)
     hopes = np.ndarray(lists, np.float32, work, 24 * cell)
     booked = np.ndarray(lists, np.int32, work, 24 * cell + 4 * lists)
-    masks = np.array([mask.ctypes.data for mask in task.masks])
+    masks = np.array([(m.ctypes.data, len(m) if is_listed(m) else -1) for m in task.masks])
     excluded = (_NONE, _NONE) if task.excluded is None else (task.excluded, task.cuts)
     given: Any = task.z, masks, task.which, *excluded
     buffers = work[24 * cell + 8 * lists :]
     select.equip(queries, places, given, task.k, kept, buffers)
     scan.orient(base, queries, means)
     parts = base, view.delta.address
+    if masks[:, 1].max() >= 0:
+        scan.score_listed(parts, queries)
     scanned = (task.extract or view.base).address
     delta = (view.base.shape.blocks, blocks_for(view.delta_rows))
     most = scan.search((scanned, parts[1]), delta, queries, means, (taken, hopes, visits, booked))

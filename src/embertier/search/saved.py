@@ -13,7 +13,7 @@ from embertier.store.files.folder import Folder
 from embertier.store.files.manifest import Blob
 from embertier.store.tiers.column import Column
 
-FORMAT = 1
+FORMAT = 2  # that of an index of signs. One of int8 codes is of format 1
 DESCRIPTION, CODES, CHANGED, SAMPLE = "index.json", "index.codes", "index.changed", "index.sample"
 
 
@@ -31,6 +31,7 @@ class Description:
     since: int  # the codes have the rows of this version, but for the keys in CHANGED
     k: int  # that the sample was given with
     calibration: Calibration
+    bits: int = 8
 
     @classmethod
     def among(cls, folder: Folder, files: Mapping[str, Blob]) -> "Description":
@@ -39,4 +40,8 @@ class Description:
         return cls(**fields | {"calibration": Calibration(**fields["calibration"])})
 
     def encoded(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}).encode()
+        fields = {"format": FORMAT, **asdict(self)}
+        if self.bits == 8:
+            del fields["bits"], fields["calibration"]["bands"]
+            fields["format"] = 1
+        return json.dumps(fields).encode()

@@ -14,11 +14,19 @@ from embertier.errors import BadValueError
 MAX_LENGTH, MAX_DEPTH = 65_536, 64
 A_TIME = "a time such as '2024-05-31' or '2024-05-31 18:30'"
 # No repeat gives back what it has taken, so a token costs no more than its length.
+_NUMBER = r"[-+]?\s*+(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?+(?![\w.])"
+_STRING, _QUOTED = r"'(?:[^']|'')*+'", r'"(?:[^"]|"")*+"'
 _TOKEN = re.compile(
-    r"""\s*+(?:(?P<number>[-+]?\s*+(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?+(?![\w.]))
-    |(?P<string>'(?:[^']|'')*+')|(?P<quoted>"(?:[^"]|"")*+")|(?P<parameter>:\w+)
-    |(?P<word>[^\W\d]\w*)|(?P<sign><=|>=|<>|!=|==|[=<>(),])|(?P<end>\Z)|(?P<other>.))""",
+    rf"""\s*+(?:(?P<number>{_NUMBER})|(?P<string>{_STRING})|(?P<quoted>{_QUOTED})
+    |(?P<parameter>:\w+)|(?P<word>[^\W\d]\w*)|(?P<sign><=|>=|<>|!=|==|[=<>(),])|(?P<end>\Z)
+    |(?P<other>.))""",
     re.VERBOSE | re.DOTALL,
+)
+# Those that a parameter could stand for. What merely looks like one is matched and left.
+_LITERAL = re.compile(
+    rf"""(?i:IN|DATE|TIMESTAMP(?:TZ)?)\b\s*+(?:{_NUMBER}|{_STRING})|{_QUOTED}|[:a-zA-Z_]\w*+
+    |(?P<number>{_NUMBER})|(?P<string>{_STRING})|[\w.]++""",
+    re.VERBOSE,
 )
 _CONSTANTS = {"TRUE": True, "FALSE": False, "NULL": None}
 _KEYWORDS = {"AND", "OR", "NOT", "IN", "BETWEEN", "IS", *_CONSTANTS}
@@ -88,6 +96,13 @@ def pointing(text: str, place: int, problem: str) -> str:
     shown = "".join(c if c.isprintable() else " " for c in text[start : place + 40])
     mark = " " * (place - start) + "^"
     return f"{problem}, at character {place + 1} of the filter:\n  {shown}\n  {mark}"
+
+
+def _literal(kind: str, token: str) -> Any:
+    if kind != "number":
+        return token[1:-1].replace(2 * token[0], token[0])
+    digits = "".join(token.split())  # as in SQL, an exponent makes it a float
+    return float(digits) if "e" in digits.lower() else Decimal(digits)
 
 
 class _Parser:
@@ -194,12 +209,8 @@ class _Parser:
     def _operand(self) -> Operand:
         kind, token, symbol, place = self._kind, self._token, self._symbol, self._place
         value: Any
-        if kind == "number":
-            digits = "".join(token.split())  # as in SQL, an exponent makes it a float
-            role, value = CONSTANT, float(digits) if "e" in digits.lower() else Decimal(digits)
-        elif kind in ("string", "quoted"):
-            role = CONSTANT if kind == "string" else COLUMN
-            value = token[1:-1].replace(2 * token[0], token[0])
+        if kind in ("number", "string", "quoted"):
+            role, value = COLUMN if kind == "quoted" else CONSTANT, _literal(kind, token)
         elif kind == "parameter":
             role, value = PARAMETER, token[1:]
         elif symbol in _CONSTANTS:
@@ -241,3 +252,17 @@ def parse(text: str) -> Filter:
         f"the filter has {len(text)} characters, and the most is {MAX_LENGTH}; give a long "
         "list as a parameter, as in `id IN :ids`"
     )
+
+
+def shape_of(text: str) -> tuple[str, dict[str, Any]]:
+    """A filter with parameters in the place of its numbers and strings, and their values."""
+    values: dict[str, Any] = {}
+
+    def replaced(match: re.Match[str]) -> str:
+        if not match.lastgroup:
+            return match[0]
+        values[name := f"_{len(values) + 1}"] = _literal(match.lastgroup, match[0])
+        return f" :{name} "
+
+    is_safe = len(text) <= 1024 and ":_" not in text and text.isascii()
+    return (_LITERAL.sub(replaced, text) if is_safe else text), values

@@ -24,8 +24,13 @@ def positions_in(bits: Array) -> Array:
     return positions
 
 
+def is_listed(rows: Array) -> bool:
+    """Whether they are a list of positions, and no bitmap."""
+    return rows.itemsize == 4
+
+
 class Eligible(NamedTuple):
-    bits: Array
+    bits: Array  # or a list
     rows: int
     share: float  # of the base's rows
     is_fair: bool  # whether they are spread over its blocks as if by chance
@@ -59,10 +64,20 @@ class View:
 
     def eligible(self, bits: Array) -> Eligible:
         """Describe some of the positions that are alive."""
+        if is_listed(bits):
+            return Eligible(bits, len(bits), 0.0, False)
         count, in_base, scatter = bitmaps.survey(bits, self.base.filled)
         share, blocks = in_base / max(self.base_rows, 1), self.base.shape.blocks
         by_chance = in_base * (1 - share) * (1.05 + 6 / blocks**0.5)
         return Eligible(bits, count, share, share > 0 and scatter <= by_chance + 1)
+
+    def as_bits(self, rows: Array) -> Array:
+        if not is_listed(rows):
+            return rows
+        bitmaps.set_bits(
+            bits := np.zeros(self.size // LANES, np.int64), rows.astype(np.int64), True
+        )
+        return bits
 
     def locate(self, keys: Array) -> Array:
         """Each key's newest position, which may not be alive, or -1."""

@@ -24,6 +24,9 @@ _HELP = {
     "rows": "Rows in a table",
     "version": "The store's version in view",
     "refresh_failures_total": "Tries to follow the store that failed",
+    "recall": "The mean share of the true best rows that recently checked queries found",
+    "recall_asked": "The mean recall that those queries asked for",
+    "recall_checks_total": "Queries that were checked against an exact search",
     "remote_up": "Whether Redis is in use",
     "remote_failures_total": "Calls to Redis that failed",
     "queue_depth": "Requests that wait for their batch",
@@ -49,6 +52,11 @@ def _of_store(served: Served) -> Iterator[Sample]:
     yield "refresh_failures_total", model, served.failures
     if served.model.module:
         yield "update_alarm", model, bool(served.problem)
+    for name, *values in served.recall.results():
+        for title, value in zip(
+            ("recall_checks_total", "recall", "recall_asked"), values, strict=True
+        ):
+            yield title, {**model, "table": name}, value
     if redis := served.status.redis:
         yield "remote_up", model, redis.is_up
         yield "remote_failures_total", model, redis.failures

@@ -2,7 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
+from random import randrange
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -101,11 +103,17 @@ class Ranking(Operation):
         )
         filters = {text: text or None for text in where}
         values = {text: _params(text) for text in set(params)}
-        (find, more), found = self.finder(jobs, queries, self.store.index(table)), []
+        (find, more), found = self.finder(jobs, queries, index := self.store.index(table)), []
         for part in self._slices(len(asked)):
             text, given = _shared(where[part], filters), _shared(params[part], values)
             hits = find(part, k=k, recall=recall, where=text, params=given)
             found.append((hits.keys, hits.scores, hits.counts))
+        if len(asked):
+            i = randrange(len(asked))
+            one = partial(
+                find, slice(i, i + 1), k=k, where=filters[where[i]], params=values[params[i]]
+            )
+            self.served.recall.offer(index, recall, lambda wanted: one(recall=wanted))
         keys, scores, counts = map(joined, zip(*found, strict=True))
         sizes = [len(job.given.asked) for job in jobs]
         replies = split({"KEYS": keys, "SCORES": scores, "COUNTS": counts, **more}, sizes)

@@ -13,6 +13,7 @@ import numpy as np
 from embertier.api.store import Store
 from embertier.errors import Error
 from embertier.serve.loading import Trained
+from embertier.serve.recall import RecallChecks
 from embertier.serve.settings import Model
 from embertier.serve.turns import Kind, Turn, Turns
 
@@ -33,6 +34,7 @@ class Served:
         self.status = store._backend.status
         self._shards: Any = store._backend if store._backend.is_sharded else None
         self.trained, self.turns = Trained(model.name, store), Turns()
+        self.recall = RecallChecks(self.turns.new(Kind.SEARCH, is_long=True))
         self.failures = 0
         self.hits_before: dict[str, dict[str, int]] = {}  # those of warming up
         self.problem, self._retry_at = "", math.inf

@@ -148,6 +148,7 @@ async def work(
             thread.join()
         for served in stores:
             if served.model.ranks is not None and service.warm.is_set():
+                served.recall.close()
                 served.store.close()  # which ends the other ranks
 
 

@@ -162,19 +162,26 @@ class Incoming:
         for name, form in self.progress.tables.items():
             if not after_loss:  # of a column that was sent whole, all other rows were deleted
                 self._records.drop_older(name, form["whole"], self.progress.began_at)
-            self._finish_index(name, form["index"], changes.get(name) or {})
+            self._finish_index(
+                name,
+                form["index"],
+                1 if form.get("index_bits") == 1 else 8,
+                changes.get(name) or {},
+            )
         self.attach |= changes[""]
         self.meta, self.progress.version = header["meta"], header["commit"]
         self.files.clear()
         self._records.arrange(list(self._store))  # so that even an empty publish is committed
 
-    def _finish_index(self, name: str, wanted: str, files: dict[str, Any]) -> None:
+    def _finish_index(self, name: str, wanted: str, bits: int, files: dict[str, Any]) -> None:
         store, backend = self._store, self._store._backend
-        if (metric := backend.indexes.metric(name)) not in ("", wanted):
+        metric = backend.indexes.metric(name)
+        is_alike = (metric, backend.indexes.bits(name)) == (wanted, bits)
+        if metric and not is_alike:
             attributes = files_of(store)[name]
             files = {n: bytes(backend.status.read(blob)) for n, blob in attributes.items()} | files
             store.drop_index(name)
         if wanted:
-            if metric != wanted:
-                store.create_index(name, wanted)
+            if not is_alike:
+                store.create_index(name, wanted, bits=bits)
             self._records.attach(name, files)

@@ -86,6 +86,7 @@ class Outgoing:
         table, columns = self._store[name], self._version.tables[name].columns
         form = {field: getattr(table, field) for field in ("dim", "dtype", "default", "key_type")}
         whole = [role for role, column in columns.items() if self._since < column.horizon]
+        form |= {"index_bits": 1} if self._backend.indexes.bits(name) == 1 else {}
         return {**form, "index": self._backend.indexes.metric(name), "whole": whole}
 
     def _records(self, table: str, role: str) -> Iterator[tuple[Any, ...]]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from embertier.kernels.cpu import machine
-from embertier.kernels.cpu.arrays import Blocks, Codes, Floats1D, Floats2D, Ints1D
+from embertier.kernels.cpu.arrays import Blocks, Bytes2D, Codes, Floats1D, Floats2D, Ints1D
 from embertier.kernels.cpu.hashing import cache_hash
 from embertier.kernels.cpu.jit import inline, kernel
 from embertier.kernels.cpu.lanes import at_least, dots, highest
@@ -19,9 +19,10 @@ from embertier.kernels.layout import LANES, SHRINK, Array
 
 # The addresses of a part's arrays, and then its sizes. `search.part` describes them.
 _OF_ROWS = "codes", "scales", "keys", "norms", "filled", "cells"
-ARRAYS = (*_OF_ROWS, "starts", "guide", "guide_scales", "spans")
+ARRAYS = (*_OF_ROWS, "starts", "guide", "guide_scales", "spans", "ratios")
 PART = np.dtype(
-    [(name, np.int64) for name in (*ARRAYS, "origins", "quads", "lists", "size")], align=True
+    [(name, np.int64) for name in (*ARRAYS, "origins", "by_row", "quads", "lists", "size")],
+    align=True,
 )
 _LEAST_SCALE = 2.0**-100  # it is still a normal float32 once it is shrunk
 _ASSIGN_ROWS = 128
@@ -187,3 +188,14 @@ def locate(part: int, keys: Ints1D, positions: Ints1D) -> None:
     for i in range(len(keys)):
         _ask_for_cell(fields, keys, i)
         positions[i] = np.int64(at(fields.cells, np.uint32)[_cell(fields, keys[i])]) - 1
+
+
+@kernel
+def copy_by_row(blocks: Blocks, rows: Bytes2D) -> None:
+    """Copy uint8 blocks [n, quads, LANES, 4] to the starts of rows [n * LANES, width]."""
+    quads = blocks.shape[1]
+    for position in range(len(rows)):
+        block, lane = position // LANES, position % LANES
+        source = at(address_of(blocks) + 4 * (block * quads * LANES + lane), np.uint32)
+        for j in range(quads):
+            at(address_of(rows) + rows.shape[1] * position, np.uint32)[j] = source[j * LANES]

@@ -7,11 +7,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from embertier.kernels.cpu.machine import I16, I32, I64, INT, call, has_feature, instruction
+from embertier.kernels.cpu.machine import I8, I16, I32, I64, INT, call, has_feature, instruction
 from embertier.kernels.cpu.vector import F32, Floats, constant, fold, load, splat
 from embertier.kernels.layout import LANES
 
 _SCORES = Floats(LANES)
+ROW_ALIGN = 32  # bytes that `row_dot` takes at once
 
 
 def _add_products(builder: Any, sums: Any, codes: Any, query: Any) -> Any:
@@ -66,6 +67,51 @@ def dots(builder: Any, block: Any, query: Any, quads: Any, excess: Any) -> Any:
         order = ir.VectorType(I32, lanes := 2 * lanes)([*range(lanes)])
         parts = [builder.shuffle_vector(*parts[i : i + 2], order) for i in range(0, len(parts), 2)]
     return builder.sitofp(parts[0], ir.VectorType(F32, LANES))
+
+
+@instruction(types.float32, INT, INT, INT, INT)
+def row_dot(builder: Any, row: Any, query: Any, width: Any, excess: Any) -> Any:
+    """As `dots`, for one row whose codes lie together. Zeros pad it to `width` bytes."""
+    sums = cgutils.alloca_once_value(builder, constant(I32, lanes := ROW_ALIGN // 4, 0))
+    with cgutils.for_range_slice(builder, I64(0), width, I64(ROW_ALIGN)) as (start, _):
+        pair = (load(builder, builder.add(side, start), I32, lanes) for side in (row, query))
+        builder.store(_add_products(builder, builder.load(sums), *pair), sums)
+    total = fold(builder, builder.load(sums), builder.add)
+    return builder.sitofp(builder.sub(total, builder.trunc(excess, I32)), F32)
+
+
+def _looked_up(builder: Any, table: Any, nibbles: Any) -> Any:
+    """Entries of a table of 16 bytes, for 32 lanes."""
+    if has_feature("avx2"):
+        twice = builder.shuffle_vector(table, table, ir.VectorType(I32, 32)([*range(16)] * 2))
+        return call(builder, "llvm.x86.avx2.pshuf.b", nibbles.type, twice, nibbles)
+    found = nibbles
+    for lane in map(I32, range(32)):
+        entry = builder.extract_element(table, builder.extract_element(nibbles, lane))
+        found = builder.insert_element(found, entry, lane)
+    return found
+
+
+@instruction(_SCORES, INT, INT, INT)
+def table_sums(builder: Any, block: Any, tables: Any, octets: Any) -> Any:
+    """For a block [octets, LANES] of signs: each row's sum of the entries that its nibbles pick."""
+    halves = [cgutils.alloca_once_value(builder, constant(I32, 32, 0)) for _ in range(LANES // 32)]
+    with cgutils.for_range(builder, octets) as loop:
+        pair = builder.add(tables, builder.mul(loop.index, I64(32)))
+        low, high = (load(builder, builder.add(pair, I64(at)), I8, 16) for at in (0, 16))
+        line = builder.add(block, builder.mul(loop.index, I64(LANES)))
+        for i, sums in enumerate(halves):
+            signs = load(builder, builder.add(line, I64(32 * i)), I8, 32)
+            both = builder.add(
+                _looked_up(builder, low, builder.and_(signs, constant(I8, 32, 15))),
+                _looked_up(builder, high, builder.lshr(signs, constant(I8, 32, 4))),
+            )
+            builder.store(
+                builder.add(builder.load(sums), builder.zext(both, ir.VectorType(I32, 32))), sums
+            )
+    order = ir.VectorType(I32, LANES)([*range(LANES)])
+    whole = builder.shuffle_vector(*map(builder.load, halves), order)
+    return builder.sitofp(whole, ir.VectorType(F32, LANES))
 
 
 @instruction(INT, _SCORES, types.float32)

@@ -10,12 +10,21 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from embertier.kernels.cpu.arrays import Codes, Floats1D, Floats2D
+from embertier.kernels.cpu.arrays import Codes, Floats1D, Floats2D, Ints2D
 from embertier.kernels.cpu.codes import PART, excess_of, quantise_row
 from embertier.kernels.cpu.jit import inline, kernel, outline
-from embertier.kernels.cpu.lanes import at_least, count_bits, dots, higher, highest
-from embertier.kernels.cpu.machine import address_of, at, lowest_bit, record, scratch_row
-from embertier.kernels.cpu.select import Queries, offer, tighten
+from embertier.kernels.cpu.lanes import (
+    ROW_ALIGN,
+    at_least,
+    count_bits,
+    dots,
+    higher,
+    highest,
+    row_dot,
+    table_sums,
+)
+from embertier.kernels.cpu.machine import address_of, at, lowest_bit, prefetch, record, scratch_row
+from embertier.kernels.cpu.select import Queries, offer, offer_one, tighten
 from embertier.kernels.cpu.vector import load_float32, spread, store, sum_of, zeros64
 from embertier.kernels.layout import LANES, MAX_DIM, SHRINK, Array
 
@@ -24,7 +33,8 @@ LEAST_DEVIATION = np.float32(0.002)  # as a share of the query's length: what in
 # A query's steps `start` to `stop` in a list, counted from its better end.
 VISIT = np.dtype([("query", "i4"), ("start", "i4"), ("stop", "i4"), ("reach", "f4")], align=True)
 _VISIT_BYTES = VISIT.itemsize
-_DELTA_BLOCKS = 4
+_DELTA_BLOCKS, _AHEAD = 4, 12
+_SPARSE_ROWS = 8  # up to so many of a block are quicker to score one by one
 _SEED_Z, _LIKELY_Z, _LIKELY_GAP = np.float32(1), np.float32(2), np.float32(0.8)
 _NEVER = np.float32(-np.inf)
 
@@ -45,7 +55,7 @@ def prepare(vectors: Floats2D, unit: bool, band: float, codes: Codes, queries: Q
         query.slack = band * (1.001 * error + 0.01 * dim)  # with some to spare for float32
         query.excess, query.length = excess_of(query.codes, quads), 1.0001 * norm * factor
         query.unit = (scale / norm if unit and scale else scale) / SHRINK
-        query.count = query.checked = 0
+        query.count, query.checked, query.listed = 0, 0, -1
         query.threshold = np.finfo(np.float32).min
 
 
@@ -62,9 +72,11 @@ def orient(part: int, queries: Queries, means: Floats2D) -> None:
     base, blocks = record(part, PART), means.shape[1] // LANES
     for q in range(len(queries)):
         query, squares = queries[q], zeros64()
+        query.means = address_of(means) + 4 * means.shape[1] * q
+        if query.listed >= 0 and not base.ratios:
+            continue
         for block in range(blocks):
-            row = address_of(means) + 4 * means.shape[1] * q
-            store(row, LANES * block, _guide(base, query, block))
+            store(query.means, LANES * block, _guide(base, query, block))
         for block in range(blocks, blocks + PROBES // LANES):
             products = _guide(base, query, block)
             squares = squares + products * products
@@ -185,14 +197,93 @@ def _extend(base: Any, query: Any, q: int, row_pair: Any, z: Any, agenda: Any) -
 
 
 @inline
-def _scan(part: Any, block: int, before: int, query: Any) -> None:
+def _by_signs(base: Any, block: int, number: int, query: Any) -> Any:
+    """The products of a block of list `number`, as `search.signs` estimates them."""
+    octets = base.quads + 1 >> 1
+    sums = table_sums(base.codes + LANES * octets * block, query.tables, octets)
+    centre = spread(at(query.means, np.float32)[number], sums)
+    products = sums * spread(query.sign_step, sums) + spread(query.sign_offset, sums)
+    return products + centre * load_float32(base.ratios, LANES * block, sums)
+
+
+@inline
+def _row_width(part: Any) -> int:
+    return int(4 * part.quads + ROW_ALIGN - 1 & -ROW_ALIGN)
+
+
+@inline
+def _offer_by_row(base: Any, by_row: int, position: int, query: Any) -> None:
+    width = _row_width(base)
+    product = row_dot(by_row + width * position, query.codes, width, query.excess)
+    offer_one(query, product, query.slack, at(base.scales, np.float32)[position], position)
+
+
+@outline
+def _scan(part: Any, block: int, before: int, number: int, query: Any) -> None:
     """`before` counts the blocks of earlier parts."""
-    eligible = _eligible(part, before + block, query)
-    if eligible:
-        codes = part.codes + 4 * LANES * part.quads * block
-        products = dots(codes, query.codes, part.quads, query.excess)
+    eligible, first = _eligible(part, before + block, query), LANES * (before + block)
+    if part.by_row and count_bits(eligible) <= _SPARSE_ROWS:
+        while eligible:
+            _offer_by_row(part, part.by_row, first + lowest_bit(eligible), query)
+            eligible &= eligible - 1
+    elif eligible:
+        if part.ratios:
+            products, slack = _by_signs(part, block, number, query), query.sign_slack
+        else:
+            codes = part.codes + 4 * LANES * part.quads * block
+            products, slack = dots(codes, query.codes, part.quads, query.excess), query.slack
         scales = load_float32(part.scales, LANES * block, products)
-        offer(query, products, scales, eligible, LANES * (before + block), part.origins)
+        offer(query, (products, slack, scales), eligible, first, part.origins)
+
+
+@outline
+def _row_product(part: Any, position: int, query: Any) -> Any:
+    """Of one row, from its block."""
+    block, lane = position // LANES, position % LANES
+    if part.ratios:
+        starts, number, span = at(part.starts, np.int64), 0, part.lists
+        while span > 1:
+            number += span >> 1 if starts[number + (span >> 1)] <= block else 0
+            span -= span >> 1
+        products = scratch_row()
+        store(products, 0, _by_signs(part, block, number, query))
+        return at(products, np.float32)[lane]
+    codes, total = at(part.codes + 4 * (LANES * part.quads * block + lane), np.uint8), 0
+    for j in range(4 * part.quads):
+        total += np.int64(codes[LANES * (j & -4) + (j & 3)]) * at(query.codes, np.int8)[j]
+    return np.float32(total - query.excess)
+
+
+@kernel
+def score_listed(parts: tuple[int, int], queries: Queries) -> None:
+    """Offer each query that has a list of positions all of them."""
+    base, delta = record(parts[0], PART), record(parts[1], PART)
+    for q in range(len(queries)):
+        query = queries[q]
+        listed = at(query.mask, np.int32)
+        for i in range(query.listed):
+            position, soon = int(listed[i]), listed[min(i + _AHEAD, query.listed - 1)]
+
+            prefetch(base.scales + 4 * soon)
+            if base.by_row and position < base.size:
+                for line in range(0, _row_width(base), 64):
+                    prefetch(base.by_row + _row_width(base) * soon + line)
+                _offer_by_row(base, base.by_row, position, query)
+                continue
+            part, place = (
+                (base, position) if position < base.size else (delta, position - base.size)
+            )
+            slack = query.sign_slack if part.ratios else query.slack
+            scale = at(part.scales, np.float32)[place]
+            offer_one(query, _row_product(part, place, query), slack, scale, position)
+
+
+@kernel
+def estimate(part: int, queries: Queries, positions: Ints2D, products: Floats2D) -> None:
+    """Each oriented query's products with the rows at some positions."""
+    for q in range(len(queries)):
+        for i in range(positions.shape[1]):
+            products[q, i] = _row_product(record(part, PART), positions[q, i], queries[q])
 
 
 @outline
@@ -206,7 +297,7 @@ def _keep_agenda(base: Any, queries: Array, agenda: Any) -> None:
                 block = _block(base, number, step, visit.reach)
                 if _bound(base, block, visit.reach) < query.threshold:
                     break
-                _scan(base, block, 0, query)
+                _scan(base, block, 0, number, query)
         booked[number] = 0
 
 
@@ -214,8 +305,9 @@ def _keep_agenda(base: Any, queries: Array, agenda: Any) -> None:
 def _scan_delta(delta: Any, blocks: int, before: int, queries: Array) -> None:
     for first in range(0, blocks, _DELTA_BLOCKS):
         for q in range(len(queries)):
-            for block in range(first, min(first + _DELTA_BLOCKS, blocks)):
-                _scan(delta, block, before, queries[q])
+            last = first if queries[q].listed >= 0 else min(first + _DELTA_BLOCKS, blocks)
+            for block in range(first, last):
+                _scan(delta, block, before, 0, queries[q])
 
 
 @kernel
@@ -246,6 +338,8 @@ def search(
         for q in range(len(queries)):
             query = queries[q]
             row_pair = address_of(means) + width * q, address_of(taken) + width * q
+            if query.listed >= 0:
+                continue
             if turn:
                 z = query.z if turn == 2 else min(query.z - _LIKELY_GAP, _LIKELY_Z)
                 _extend(base, query, q, row_pair, z, agenda)

@@ -23,10 +23,11 @@ from embertier.kernels.cpu.machine import (
 from embertier.kernels.cpu.vector import load_float32, spread, zeros64
 from embertier.kernels.layout import LANES, Array
 
-_ADDRESSES = ("codes", "mask", "excluded", "uppers", "lowers", "positions")
+_ADDRESSES = ("codes", "tables", "means", "mask", "excluded", "uppers", "lowers", "positions")
 _COUNTS = (
     "excess",  # of its codes, for `dots`
     "exclusions",  # sorted int64 positions at `excluded`
+    "listed",  # int32 positions at `mask`, or -1 if that is a bitmap
     "k",
     "room",  # for candidates
     "count",  # of candidates, or -1 once they have overflowed
@@ -38,6 +39,9 @@ _MEASURES = (
     "slack",  # a row's score is within this many of its scales of the estimate
     "z",  # standard deviations to allow for in a list
     "deviation",  # of the query's product with what the centres leave unexplained
+    "sign_step",  # times the sum of its tables' entries,
+    "sign_offset",  # plus this, is its product with a row's signs
+    "sign_slack",  # as `slack`, for signs
 )
 QUERY = np.dtype(
     [(name, np.int64) for name in (*_ADDRESSES, *_COUNTS)]
@@ -54,20 +58,22 @@ _LOW = 0xFFFFFFFF
 def equip(
     queries: Queries,
     places: Ints1D,
-    task: tuple[Annotated[Array, np.float64, 1], Ints1D, Ints1D, Ints1D, Ints1D],
+    task: tuple[Annotated[Array, np.float64, 1], Ints2D, Ints1D, Ints1D, Ints1D],
     k: int,
     room: int,
     buffers: Bytes1D,
 ) -> None:
-    """Query q is number places[q] of a task: (z, mask addresses, which, excluded, cuts).
+    """Query q is number places[q] of a task: (z, masks, which, excluded, cuts).
 
-    Each takes 12 * (room + LANES) bytes of `buffers`. With no `cuts`, nothing is excluded.
+    A mask is (address, `listed`). Each query takes 12 * (room + LANES) bytes of `buffers`.
+    With no `cuts`, nothing is excluded.
     """
     z, masks, which, excluded, cuts = task
     size = 4 * (room + LANES)
     for q in range(len(queries)):
         query, i = queries[q], places[q]
-        query.k, query.room, query.z, query.mask = k, room, z[i], masks[which[i]]
+        query.k, query.room, query.z, query.mask = k, room, z[i], masks[which[i], 0]
+        query.listed = masks[which[i], 1]
         query.uppers = address_of(buffers) + 3 * size * q
         query.lowers, query.positions = query.uppers + size, query.uppers + 2 * size
         if len(cuts):
@@ -140,12 +146,31 @@ def tighten(query: Any) -> None:
 
 
 @inline
-def offer(query: Any, products: Any, scales: Any, eligible: int, first: int, origins: int) -> None:
+def _make_room(query: Any) -> None:
+    if query.count > query.room - LANES:
+        tighten(query)
+        if query.count > query.room - query.room // 8 - LANES:
+            query.count, query.threshold = -1, np.inf
+
+
+@inline
+def offer_one(query: Any, product: Any, slack: Any, scale: Any, position: int) -> None:
+    upper = (product + slack) * scale
+    if upper >= query.threshold and query.count >= 0:
+        at(query.uppers, np.float32)[query.count] = upper
+        at(query.lowers, np.float32)[query.count] = (product - slack) * scale
+        at(query.positions, np.int32)[query.count] = position
+        query.count += 1
+        _make_room(query)
+
+
+@inline
+def offer(query: Any, estimates: Any, eligible: int, first: int, origins: int) -> None:
     """Take the eligible rows of a block that may matter. `first` is the position of its first.
 
-    In an extract, positions are read from `origins`.
+    `estimates` is (products, slack, scales). In an extract, positions are read from `origins`.
     """
-    slack = spread(query.slack, products)
+    products, slack, scales = estimates[0], spread(estimates[1], estimates[0]), estimates[2]
     uppers = (products + slack) * scales
     chosen = at_least(uppers, query.threshold) & eligible
     if chosen:
@@ -155,10 +180,7 @@ def offer(query: Any, products: Any, scales: Any, eligible: int, first: int, ori
         positions = load_float32(origins, first, scales) if origins else counting_from(first)
         store_chosen(query.positions + end, positions, chosen)
         query.count += count_bits(chosen)
-        if query.count > query.room - LANES:
-            tighten(query)
-            if query.count > query.room - query.room // 8 - LANES:
-                query.count, query.threshold = -1, np.inf
+        _make_room(query)
 
 
 @inline
