@@ -52,6 +52,7 @@ def test_a_list_that_queries_share_is_converted_and_fitted_once(empty, count):
 def test_a_filter_for_each_query_takes_bounded_memory(empty, monkeypatch):
     monkeypatch.setattr(selecting, "_MASK_BYTES", 1 << 16)
     monkeypatch.setattr(selecting, "_LISTED", 1 << 14)
+    monkeypatch.setattr("embertier.search.query._WORK_BYTES", 1 << 18)
     monkeypatch.setattr("embertier.search.masks._RECENT_BYTES", 1 << 16)
     index, size = indexed(empty, np.zeros((100_000, 1)), n=np.arange(100_000)), 600
     params, found = [{"n": n} for n in range(size)], []

@@ -22,6 +22,7 @@ from embertier.search.values import Binder, Bound
 from embertier.store.options import whole_number
 
 MAX_HITS = 2**31 - 1
+_MAPPINGS = dict, Mapping  # the first is much quicker to check
 _MOST_TEXTS = 16  # past which filters that differ only in their values are parsed as one
 
 
@@ -45,9 +46,9 @@ def _one_each(given: Any, name: str, size: int) -> list[Any]:
 
 
 def _bound(binder: Binder, text: Any, params: Any, by_shape: bool = False) -> Bound | None:
-    if not isinstance(text, str | None):
+    if not (text is None or isinstance(text, str)):
         raise BadTypeError(f"a filter must be a string or None, not {text!r:.60}")
-    if not isinstance(params, Mapping | None):
+    if not (params is None or isinstance(params, _MAPPINGS)):
         raise BadTypeError(f"params must be a dict, or a list of them, not {params!r:.60}")
     if text and by_shape:
         shape, values = syntax.shape_of(text)

@@ -69,15 +69,11 @@ class Cells:
     @property
     def arrays(self) -> list[Array]:
         ordered = (
-            [self.order.buffer, *(level.values for level in self.order.levels)]
+            [*self.order.buffers, *(level.values for level in self.order.levels)]
             if self.order
             else []
         )
         return [self.values, self.owners, self._firsts, self._lengths, self.known, *ordered]
-
-    @property
-    def list_arrays(self) -> dict[str, Array]:
-        return {"firsts": self._firsts, "lengths": self._lengths} if self.lists else {}
 
     @property
     def has_much_garbage(self) -> bool:

@@ -19,7 +19,7 @@ from embertier.search.cells import FLOAT, NOTHING, STRING, Cells
 from embertier.search.memory import IndexMemory
 from embertier.search.view import positions_in
 
-_MARKS = 32  # for as many entries as there are positions
+_MARKS, _LIST_MARKS = 64, 128  # a run is long if it has one in so many positions
 _STALE_SHARE, _LEAST_STALE = 16, 4096
 _MOST_WORDS = 1 << 20  # which a dict has, outside the budget
 _STEP_WORDS, _STEP_VALUES = 256, 1 << 14
@@ -76,8 +76,8 @@ class Order:
 
     positions: Array  # of the entries
     starts: Array  # each value's first entry
-    numbers: Array  # of the values of the cells; -1 for null
-    marks: Array  # bitmaps, from which that of a long run of entries is quick to make
+    numbers: Array  # of each position's value, or -1; not for lists
+    cuts: Array  # entries that have a *mark*: a bitmap, from two of which a run's is quick to make
     stale: Array
 
     @classmethod
@@ -91,39 +91,57 @@ class Order:
             return None
         size = cells.items if cells.lists else LANES * len(cells.known)
         words, spare = len(cells.known), max(size // _STALE_SHARE, _LEAST_STALE)
-        level, step = _level(cells, cells.known, 0, memory), max(LANES * words // _MARKS, 1)
+        level = _level(cells, cells.known, 0, memory)
+        long = max(LANES * words // (_LIST_MARKS if cells.lists else _MARKS), 1)
         forms = {
             "starts": (np.int64, level.size + spare + 1),
-            "marks": (np.int64, (size // step + 1) * words),
+            "cuts": (np.int64, 2 * (size // long) + 1),
             "stale": (np.int64, words + spare // LANES),
             "positions": (np.int32, size + spare),
-            "numbers": (np.int32, size + spare),
-        }
+        } | ({} if cells.lists else {"numbers": (np.int32, size + spare)})
         cuts = np.cumsum([0, *(np.dtype(kind).itemsize * n for kind, n in forms.values())])
         if size + spare >= 2**31 or (buffer := memory.in_budget(int(cuts[-1]))) is None:
             return None
         parts = zip(forms.items(), np.split(buffer, cuts[1:-1]), strict=True)
         order = cls(cells, buffer, {name: part.view(kind) for (name, (kind, _)), part in parts})
-        order._record[["values", "words", "step"]] = level.size, words, step
         order._add(cells, cells.known, level, memory)
-        postings.make_marks(order.address, int(order.starts[level.size]) // step + 1)
+        starts = order.starts[: level.size + 1]
+        runs = np.flatnonzero(np.diff(starts) >= long) if cells.lists else None
+        at = np.arange(0, starts[-1] + 1, long) if runs is None else starts[[0, *runs, *runs + 1]]
+        marks = len(at := np.unique(at))
+        order.cuts[:marks] = at
+        if (bitmaps := memory.in_budget(8 * marks * words)) is None:
+            return None
+        order.buffers.append(bitmaps)
+        order._record[["marks", "values", "words", "marked", "long"]] = (
+            bitmaps.ctypes.data,
+            level.size,
+            words,
+            marks,
+            long,
+        )
+        postings.make_marks(order.address)
         return order
 
     def __init__(self, cells: Cells, buffer: Array, arrays: dict[str, Array]) -> None:
         vars(self).update(arrays)
-        self.buffer, self._dtype, self.levels = buffer, cells.values.dtype, list[Level]()
+        self.buffers, self._dtype, self.levels = [buffer], cells.values.dtype, list[Level]()
         self._record = np.zeros(1, postings.ORDER)
         self.address: int = self._record.ctypes.data
-        self.numbers[:] = -1
+        for name in arrays.keys() - {"stale"}:
+            self._record[name] = arrays[name].ctypes.data
+        if not cells.lists:
+            self.numbers[:] = -1
 
     def follow(self, cells: Cells, changed: Array, memory: IndexMemory) -> bool:
         """Take on the new values of some positions. False if too many have changed."""
-        needed = cells.items if cells.lists else changed.max(initial=0) + 1
-        is_roomy = len(cells.known) <= len(self.stale) and needed <= len(self.numbers)
-        if not is_roomy or cells.values.dtype != self._dtype:
+        is_roomy = len(cells.known) <= len(self.stale) and cells.values.dtype == self._dtype
+        if not is_roomy or not (cells.lists or changed.max(initial=0) < len(self.numbers)):
             return False
         set_bits(self.stale, changed, True)
-        self.numbers[cells.items_of(changed)[0]] = -1
+        self._record["stale"] = self.stale.ctypes.data
+        if not cells.lists:
+            self.numbers[changed] = -1
         bits, first = self.stale[: len(cells.known)] & cells.known, self.levels[0].size
         level, count = (
             _level(cells, bits, first, memory),
@@ -140,7 +158,8 @@ class Order:
     def _add(self, cells: Cells, bits: Array, level: Level, memory: IndexMemory) -> None:
         def entries_of(items: Array, owners: Array) -> Array:
             numbers = level.numbers(cells.values[items]).astype(np.int64)
-            self.numbers[items] = level.first + numbers
+            if not cells.lists:
+                self.numbers[items] = level.first + numbers
             return _distinct(numbers << 32 | owners)  # a list may have an item twice
 
         entries, begin = (
@@ -153,10 +172,6 @@ class Order:
             numbers = np.arange(start, min(start + _STEP_VALUES, level.size + 1))
             self.starts[level.first + numbers] = begin + entries.searchsorted(numbers << 32)
         self.levels.append(level)
-        arrays = {**vars(self), **cells.list_arrays}
-        for name in postings.ARRAYS:
-            is_used = name in arrays and (name != "stale" or len(self.levels) > 1)
-            self._record[name] = arrays[name].ctypes.data if is_used else 0
 
 
 def _items(cells: Cells, bits: Array) -> Iterator[tuple[Array, Array]]:

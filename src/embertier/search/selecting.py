@@ -111,12 +111,14 @@ def _intervals(term: Term, cells: Cells, order: Order, bounds: list[Bound]) -> t
     """Sorted intervals [n, 2] that lie apart, and for each filter where its own start and end."""
     names = {other.value for test in term for other in test.others if other.role == PARAMETER}
     places = [i for i, (name, _) in enumerate(bounds[0].parameters) if name in names]
-    alike: dict[tuple[int, ...], tuple[int, Bound]] = {}  # so that a shared list is found once
-    which = [
-        alike.setdefault(tuple([id(b.parameters[i][1]) for i in places]), (len(alike), b))[0]
-        for b in bounds
-    ]
-    bounds = [bound for _, bound in alike.values()]
+    which: Any = slice(None)
+    if any(test.sign == "IN" for test in term):  # so that a shared list is found once
+        alike: dict[tuple[int, ...], tuple[int, Bound]] = {}
+        identities = (tuple([id(bound.parameters[i][1]) for i in places]) for bound in bounds)
+        which = [
+            alike.setdefault(i, (len(alike), b))[0] for i, b in zip(identities, bounds, strict=True)
+        ]
+        bounds = [bound for _, bound in alike.values()]
     found = [_spans(test, cells, order, bounds) for test in term]
     if term[0].sign in ("=", "IN"):
         whose, spans = (np.concatenate(parts, -1) for parts in zip(*found, strict=True))
@@ -162,7 +164,7 @@ def _plan(masks: Masks, branch: _Branch, bounds: list[Bound]) -> _Plan | None:
 def _room(words: int, few: int) -> tuple[Array, Array, Array]:
     """Memory that is kept between calls, since fresh pages cost as much as a search."""
     listed, bitmaps = max(_LISTED, 2 * few) // 2, max(_MASK_BYTES // (8 * words), 1)
-    if len(room := getattr(_local, "room", ())) < (size := listed + words * (bitmaps + 2)):
+    if len(room := getattr(_local, "room", ())) < (size := listed + words * (bitmaps + 3)):
         room = np.empty(size, np.int64)
         if 8 * size <= 2 * _MASK_BYTES:
             _local.room = room
@@ -237,8 +239,10 @@ def shares(masks: Masks, view: View, bounds: Sequence[Bound | None], few: int) -
     """
     by_text, swept = defaultdict[str, list[int]](list), list[int]()
     for number, bound in enumerate(bounds):
-        is_known = not bound or masks.recent(bound) or not masks.has_order(bound.text)
-        (swept if is_known or not bound else by_text[bound.text]).append(number)
+        (by_text[bound.text] if bound else swept).append(number)
+    for text, numbers in list(by_text.items()):
+        if not masks.has_order(text) or (len(numbers) == 1 and masks.recent(bounds[numbers[0]])):
+            swept += by_text.pop(text)
     for start in range(0, len(swept), step := max(_MASK_BYTES // view.alive.nbytes, 1)):
         numbers = swept[start : start + step]
         yield numbers, [_in_form(view, masks.of(bounds[number]), few) for number in numbers]

@@ -23,6 +23,7 @@ _CHARACTERS_PER_VALUE = 256
 # shorter number, so none passes a value that a column can hold, or a midpoint of two floats.
 _DIGITS = decimal.Context(1000, decimal.ROUND_05UP, -1000, 1000, traps=[])
 _HUGE = 10**1000
+_TINY = -_HUGE
 _NUMPY_TICKS = NANOSECONDS | {"W": 7 * NANOSECONDS["D"], "h": 3600 * 10**9, "m": 60 * 10**9}
 _FINER_DIGITS = {"ps": 3, "fs": 6, "as": 9}
 
@@ -72,6 +73,10 @@ class _NoValue(Exception):
 
 
 def value_of(given: Any) -> Value:
+    if type(given) is int and _TINY < given < _HUGE:  # the usual ones first
+        return Value(DECIMAL, given)
+    if type(given) is float and given == given:
+        return Value(FLOAT, given)
     if isinstance(given, str):
         given.encode()
         return Value(STRING, given)
@@ -82,7 +87,7 @@ def value_of(given: Any) -> Value:
     if isinstance(given, Decimal):
         return _decimal(given)
     if isinstance(given, int | Integral) and not isinstance(given, np.timedelta64):
-        return Value(DECIMAL, min(max(int(given), -_HUGE), _HUGE))
+        return Value(DECIMAL, min(max(int(given), _TINY), _HUGE))
     if given is None or type(given).__name__ in ("NAType", "NaTType"):
         return NULL
     if isinstance(given, float | Real) and not isinstance(given, np.timedelta64):
@@ -157,17 +162,23 @@ class Binder:
     """It serves one call, and converts each object once, however many filters are given it."""
 
     def __init__(self) -> None:
-        self._converted: dict[int, tuple[Any, Value | ValueList]] = {}  # it keeps each id in use
+        # Each object, which keeps its id in use, with its value and weight.
+        self._converted: dict[int, tuple[Any, Value | ValueList, int]] = {}
+        self._named: dict[str, list[tuple[syntax.Operand, int]]] = {}
 
     def bind(self, text: str, params: Mapping[str, Any]) -> Bound:
-        parameters, weight = [], 0
-        for (_, name, place), uses in syntax.parse(text).parameters:
+        parameters, weight, converted = [], 0, self._converted
+        if (named := self._named.get(text)) is None:
+            named = self._named[text] = syntax.parse(text).parameters
+        for (_, name, place), uses in named:
             if name not in params:
                 raise BadValueError(syntax.pointing(text, place, f"params has no {name!r:.60}"))
-            if not (known := self._converted.get(id(given := params[name]))):
-                known = self._converted[id(given)] = given, _converted(given, text, place)
+            if not (known := converted.get(id(given := params[name]))):
+                is_plain = type(given) in (int, float)
+                value = value_of(given) if is_plain else _converted(given, text, place)
+                known = converted[id(given)] = given, value, 1 if is_plain else value.weight
             parameters.append((name, known[1]))
-            if (weight := weight + uses * known[1].weight) > MAX_FILTER_VALUES:
+            if (weight := weight + uses * known[2]) > MAX_FILTER_VALUES:
                 problem = (
                     f"the parameters of a filter may have {MAX_FILTER_VALUES} values in all, and "
                     "each counts as often as it is named"

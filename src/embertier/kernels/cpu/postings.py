@@ -14,10 +14,11 @@ from embertier.kernels.cpu.lanes import count_bits
 from embertier.kernels.cpu.machine import address_of, at, lowest_bit, prefetch, record, zero_bytes
 from embertier.kernels.layout import LANES, Array
 
-ARRAYS = "positions", "starts", "numbers", "marks", "stale", "firsts", "lengths"
-ORDER = np.dtype([(name, np.int64) for name in (*ARRAYS, "values", "words", "step")], align=True)
+ARRAYS = "positions", "starts", "numbers", "marks", "cuts", "stale"  # lists have no `numbers`
+_SIZES = "values", "words", "marked", "long"  # a run of `long` entries is read from its marks
+ORDER = np.dtype([(name, np.int64) for name in (*ARRAYS, *_SIZES)], align=True)
 Positions = Annotated[Array, np.int32, 1]
-_AHEAD = 16
+_AHEAD = 32
 
 
 @inline
@@ -32,8 +33,8 @@ def _entries(order: Any, intervals: Array, i: int) -> Any:
 
 
 @inline
-def _is_among(number: int, intervals: Array, first: int, end: int) -> bool:
-    span = end - first
+def _is_among(number: int, intervals: Array) -> bool:
+    first, span = 0, len(intervals)
     while span > 1:
         first += span >> 1 if intervals[first + (span >> 1), 0] <= number else 0
         span -= span >> 1
@@ -41,48 +42,80 @@ def _is_among(number: int, intervals: Array, first: int, end: int) -> bool:
 
 
 @inline
-def _least_match(order: Any, position: int, intervals: Array, first: int, end: int) -> int:
-    """The lowest number among a list's items that the term has, or 2**31."""
-    start, least = at(order.firsts, np.int64)[position], 1 << 31
-    for item in range(start, start + at(order.lengths, np.int32)[position]):
-        number = int(at(order.numbers, np.int32)[item])
-        least = min(least, number if _is_among(number, intervals, first, end) else least)
-    return int(least)
+def _nearest_mark(order: Any, entry: int) -> Any:
+    """Its address, and its cut."""
+    cuts, m, span = at(order.cuts, np.int64), 0, order.marked
+    while span > 1:
+        m += span >> 1 if cuts[m + (span >> 1)] <= entry else 0
+        span -= span >> 1
+    m += m + 1 < order.marked and cuts[m + 1] - entry < entry - cuts[m]
+    return order.marks + 8 * order.words * m, cuts[m]
 
 
 @outline
-def _list(order: Any, intervals: Array, first: int, end: int, alive: int, out: int) -> int:
+def _list(order: Any, intervals: Array, alive: int, out: int, zeros: int) -> int:
+    """`zeros` is a bitmap to work in, which is left as it was."""
     positions, listed, size = at(order.positions, np.int32), at(out, np.int32), 0
-    for i in range(first, end):
+    may_repeat = not order.numbers and len(intervals) > 1
+    for i in range(len(intervals)):
         start, stop = _entries(order, intervals, i)
-        is_base, may_repeat = intervals[i, 0] < order.values, order.firsts and end - first > 1
+        stale = order.stale if intervals[i, 0] < order.values else 0
         for entry in range(start, stop):
             position = listed[size] = positions[entry]
             kept = _has(alive, position)
-            if is_base and order.stale:
-                kept &= ~_has(order.stale, position)
-            if may_repeat and kept:
-                kept = _least_match(order, position, intervals, first, end) >= intervals[i, 0]
+            if stale:
+                kept &= ~_has(stale, position)
+            if may_repeat:
+                kept &= ~_has(zeros, position)
+                at(zeros, np.int64)[position >> 6] |= kept << (position & 63)
             size += kept
+    for i in range(size if may_repeat else 0):
+        at(zeros, np.int64)[listed[i] >> 6] = 0
     return size
 
 
 @outline
-def _keep(order: Any, intervals: Array, first: int, end: int, out: int, count: int) -> int:
+def _keep_by_value(order: Any, intervals: Array, out: int, count: int) -> int:
     """Keep the listed positions that pass a term."""
-    listed, size = at(out, np.int32), 0
+    listed, numbers, size = at(out, np.int32), at(order.numbers, np.int32), 0
     for i in range(count):
-        position, soon = listed[i], listed[min(i + _AHEAD, count - 1)]
-        listed[size] = position
-        if order.firsts:
-            later = listed[min(i + 2 * _AHEAD, count - 1)]
-            prefetch(order.firsts + 8 * later)
-            prefetch(order.lengths + 4 * later)
-            prefetch(order.numbers + 4 * at(order.firsts, np.int64)[soon])
-            size += _least_match(order, position, intervals, first, end) < 1 << 31
-        else:
-            prefetch(order.numbers + 4 * soon)
-            size += _is_among(at(order.numbers, np.int32)[position], intervals, first, end)
+        prefetch(order.numbers + 4 * listed[min(i + _AHEAD, count - 1)])
+        position = listed[size] = listed[i]
+        size += _is_among(numbers[position], intervals)
+    return size
+
+
+@outline
+def _keep_by_items(order: Any, intervals: Array, out: int, count: int, zeros: int) -> int:
+    """The same for a column of lists, each of whose long runs lies between two marks."""
+    listed, words, size, has_short = at(out, np.int32), at(zeros, np.int64), 0, False
+    for i in range(len(intervals)):
+        start, stop = _entries(order, intervals, i)
+        stale = order.stale if intervals[i, 0] < order.values else 0
+        if stop - start < order.long or intervals[i, 0] >= order.values:
+            for entry in range(start, stop):
+                position = at(order.positions, np.int32)[entry]
+                is_live = 1 - _has(stale, position) if stale else 1
+                words[position >> 6] |= is_live << (position & 63)
+            has_short = True
+            continue
+        low, high = _nearest_mark(order, start)[0], _nearest_mark(order, stop)[0]
+        for n in range(size, count):  # those that pass move to the front
+            position = listed[n]
+            inside = min(position, LANES * order.words - 1)
+            kept = (_has(low, inside) ^ _has(high, inside)) & (inside == position)
+            if stale:
+                kept &= ~_has(stale, inside)
+            listed[n], listed[size] = listed[size], position
+            size += kept
+    for n in range(size, count if has_short else 0):
+        position = listed[size] = listed[n]
+        size += _has(zeros, position)
+    for i in range(len(intervals)):
+        start, stop = _entries(order, intervals, i)
+        if stop - start < order.long or intervals[i, 0] >= order.values:
+            for entry in range(start, stop):
+                words[at(order.positions, np.int32)[entry] >> 6] = 0
     return size
 
 
@@ -103,34 +136,31 @@ def _set(order: Any, start: int, stop: int, bits: int) -> None:
 @inline
 def _by_marks(order: Any, start: int, stop: int, bits: int, size: int) -> None:
     """Fill a bitmap from the two nearest marks, and mend their ends."""
-    last, half = at(order.starts, np.int64)[order.values] // order.step, order.step // 2
-    low, high = min((start + half) // order.step, last), min((stop + half) // order.step, last)
-    lows = at(order.marks + 8 * order.words * low, np.int64)
-    highs = at(order.marks + 8 * order.words * high, np.int64)
+    (low, low_cut), (high, high_cut) = _nearest_mark(order, start), _nearest_mark(order, stop)
     for word in range(size):
-        at(bits, np.int64)[word] = lows[word] ^ highs[word]
-    _flip(order, min(start, low * order.step), max(start, low * order.step), bits)
-    _flip(order, min(stop, high * order.step), max(stop, high * order.step), bits)
+        at(bits, np.int64)[word] = at(low, np.int64)[word] ^ at(high, np.int64)[word]
+    _flip(order, min(start, low_cut), max(start, low_cut), bits)
+    _flip(order, min(stop, high_cut), max(stop, high_cut), bits)
 
 
 @outline
-def _mark(order: Any, intervals: Array, first: int, end: int, bits: int, spare: Array) -> None:
+def _mark(order: Any, intervals: Array, bits: int, spare: Array) -> None:
     """Make the bitmap of a term, which is as long as `spare`."""
-    words, other = at(bits, np.int64), address_of(spare)
+    words, other, size = at(bits, np.int64), address_of(spare), min(order.words, len(spare))
     zero_bytes(bits, 8 * len(spare))
-    later, size = first, min(order.words, len(spare))
-    while later < end and intervals[later, 0] < order.values:
+    later = 0
+    while later < len(intervals) and intervals[later, 0] < order.values:
         start, stop = _entries(order, intervals, later)
-        if stop - start < order.step:
+        if stop - start < order.long:
             _set(order, start, stop, bits)
         else:
-            _by_marks(order, start, stop, bits if later == first else other, size)
-            for word in range(0 if later == first else size):
+            _by_marks(order, start, stop, other if later else bits, size)
+            for word in range(size if later else 0):
                 words[word] |= at(other, np.int64)[word]
         later += 1
     for word in range(size if order.stale else 0):
         words[word] &= ~at(order.stale, np.int64)[word]
-    for i in range(later, end):
+    for i in range(later, len(intervals)):
         start, stop = _entries(order, intervals, i)
         _set(order, start, stop, bits)
 
@@ -149,7 +179,7 @@ def _intersect(terms: Array, intervals: Array, alive: Array, bits: int, spare: A
     words, total = at(bits, np.int64), 0
     for t in range(len(terms)):
         target = address_of(spare[1]) if t else bits
-        _mark(record(terms[t, 0], ORDER), intervals, terms[t, 1], terms[t, 2], target, spare[0])
+        _mark(record(terms[t, 0], ORDER), intervals[terms[t, 1] : terms[t, 2]], target, spare[0])
         others = at(target if t else address_of(alive), np.int64)
         for word in range(len(alive)):
             words[word] &= others[word]
@@ -169,11 +199,12 @@ def select(
 ) -> int:
     """For filters [n, terms, 3], as far as there is room. Returns how many are done.
 
-    `work` is (room for lists of positions, bitmaps to fill, two spare ones). A result is (the
+    `work` is (room for lists of positions, bitmaps to fill, three spare ones). A result is (the
     positions that pass, where their list starts) if they are `few`, or else (that, its bitmap).
     """
     listed, bitmaps, spare = work
-    used = made = 0
+    used, made, zeros = 0, 0, address_of(spare[2])
+    zero_bytes(zeros, 8 * len(alive))
     for n in range(len(filters)):
         if used + few >= len(listed) or made == len(bitmaps):
             return n
@@ -182,12 +213,17 @@ def select(
             count = _count(terms[t], intervals)
             driver, size = (t, count) if count < size else (driver, size)
         if size <= few:
-            order, first, end = record(terms[driver, 0], ORDER), terms[driver, 1], terms[driver, 2]
-            size = _list(order, intervals, first, end, address_of(alive), out)
+            order, own = (
+                record(terms[driver, 0], ORDER),
+                intervals[terms[driver, 1] : terms[driver, 2]],
+            )
+            size = _list(order, own, address_of(alive), out, zeros)
             for t in range(len(terms)):
-                if t != driver:
-                    order = record(terms[t, 0], ORDER)
-                    size = _keep(order, intervals, terms[t, 1], terms[t, 2], out, size)
+                order, own = record(terms[t, 0], ORDER), intervals[terms[t, 1] : terms[t, 2]]
+                if t != driver and order.numbers:
+                    size = _keep_by_value(order, own, out, size)
+                elif t != driver:
+                    size = _keep_by_items(order, own, out, size, zeros)
         else:
             size = _intersect(terms, intervals, alive, address_of(bitmaps[made]), spare)
             place = 0
@@ -202,11 +238,11 @@ def select(
 
 
 @kernel
-def make_marks(order: int, count: int) -> None:
-    """Mark m has a bit for each position that comes an odd number of times in m steps' entries."""
+def make_marks(order: int) -> None:
+    """A mark has the positions that come an odd number of times among the entries before its cut."""
     fields = record(order, ORDER)
-    for m in range(1, count):
-        mark = fields.marks + 8 * fields.words * m
+    for m in range(1, fields.marked):
+        mark, cuts = fields.marks + 8 * fields.words * m, at(fields.cuts, np.int64)
         for word in range(fields.words):
             at(mark, np.int64)[word] = at(mark, np.int64)[word - fields.words]
-        _flip(fields, (m - 1) * fields.step, m * fields.step, mark)
+        _flip(fields, cuts[m - 1], cuts[m], mark)

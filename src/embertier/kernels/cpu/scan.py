@@ -23,7 +23,14 @@ from embertier.kernels.cpu.lanes import (
     row_dot,
     table_sums,
 )
-from embertier.kernels.cpu.machine import address_of, at, lowest_bit, prefetch, record, scratch_row
+from embertier.kernels.cpu.machine import (
+    address_of,
+    at,
+    lowest_bit,
+    prefetch_far,
+    record,
+    scratch_row,
+)
 from embertier.kernels.cpu.select import Queries, offer, offer_one, tighten
 from embertier.kernels.cpu.vector import load_float32, spread, store, sum_of, zeros64
 from embertier.kernels.layout import LANES, MAX_DIM, SHRINK, Array
@@ -33,7 +40,7 @@ LEAST_DEVIATION = np.float32(0.002)  # as a share of the query's length: what in
 # A query's steps `start` to `stop` in a list, counted from its better end.
 VISIT = np.dtype([("query", "i4"), ("start", "i4"), ("stop", "i4"), ("reach", "f4")], align=True)
 _VISIT_BYTES = VISIT.itemsize
-_DELTA_BLOCKS, _AHEAD = 4, 12
+_DELTA_BLOCKS, _AHEAD = 4, 24
 _SPARSE_ROWS = 8  # up to so many of a block are quicker to score one by one
 _SEED_Z, _LIKELY_Z, _LIKELY_GAP = np.float32(1), np.float32(2), np.float32(0.8)
 _NEVER = np.float32(-np.inf)
@@ -264,10 +271,10 @@ def score_listed(parts: tuple[int, int], queries: Queries) -> None:
         for i in range(query.listed):
             position, soon = int(listed[i]), listed[min(i + _AHEAD, query.listed - 1)]
 
-            prefetch(base.scales + 4 * soon)
+            prefetch_far(base.scales + 4 * soon)
             if base.by_row and position < base.size:
                 for line in range(0, _row_width(base), 64):
-                    prefetch(base.by_row + _row_width(base) * soon + line)
+                    prefetch_far(base.by_row + _row_width(base) * soon + line)
                 _offer_by_row(base, base.by_row, position, query)
                 continue
             part, place = (
