@@ -6,7 +6,7 @@ import pytest
 import embertier as et
 from benchmarks.launching import on_ranks
 from embertier import distributed
-from tests.searching import assert_exact
+from tests.searching import assert_exact, recall_of
 
 KEYS = np.arange(-1500, 1500)
 ROWS = np.random.default_rng(0).integers(-2, 1, (len(KEYS), 6)).astype(np.float32)  # many ties
@@ -142,6 +142,14 @@ def recalls(_rank, _size, path):
             assert np.mean(found) >= recall
         store.drop_index("t")
         assert store.create_index("t", "cosine").search(rows[:50], 900, 0.5).scores.max() == 1
+        store["t"].upsert(np.arange(len(rows)), shifted := (rows + 30).astype(np.float32))
+        store.drop_index("t")
+        index = store.create_index("t", "dot", {"key": range(40_000), "n": range(40_000)}, bits=1)
+        assert (index.bits, recall_of(index.search(queries), queries, shifted) >= 0.93) == (1, True)
+        params = [{"n": n} for n in range(len(queries))]
+        assert index.search(queries, where="n = :n", params=params).keys[:, 0].tolist() == [
+            *range(400)
+        ]
 
 
 def test_recall_is_met_over_shards(path):

@@ -314,3 +314,19 @@ def test_ranks_take_long_requests_in_pieces_and_give_the_same_answers(path):
             found = client.infer("store.search", tensors, parameters={"recall": 1})["KEYS"]
             assert np.array_equal(found, index.search(queries, recall=1, where=where).keys)
             server.terminate()
+
+
+@pytest.mark.slow
+def test_the_recall_of_live_queries_is_measured(path):
+    random = np.random.default_rng(0)
+    with et.open(path) as store:
+        store.create_table("t", 16).upsert(np.arange(20_000), random.normal(size=(20_000, 16)))
+        index, query = store.create_index("t"), random.standard_normal((1, 16), np.float32)
+        share = np.isin(*(index.search(query, 200, recall).keys for recall in (1, 0.5))).mean()
+    with services.server(path) as server:
+        Client(server).infer(
+            "store.search", {"QUERIES": query}, parameters={"k": 200, "recall": 0.5}
+        )
+        until(lambda: metric(server, "recall_checks_total", table="t") == 1)
+        assert metric(server, "recall") == pytest.approx(share) != 1
+        assert metric(server, "recall_asked") == 0.5

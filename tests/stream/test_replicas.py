@@ -331,7 +331,7 @@ def test_tables_keep_their_rows_if_an_index_is_saved_while_their_order_changes(
         replica.compact()
 
     fill(source, "u", range(50))
-    source.create_index("u")
+    source.create_index("u", bits=1)
     with Subscriber(replica, brokers) as subscriber:
 
         def send_all():
@@ -340,6 +340,7 @@ def test_tables_keep_their_rows_if_an_index_is_saved_while_their_order_changes(
             catch_up(subscriber, source)
 
         send_all()
+        assert replica.index("u").bits == 1
         source["u"].delete([1])
         send_all()
         monkeypatch.setattr(incoming.Incoming, "_begin", begin_and_compact)

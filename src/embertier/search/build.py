@@ -24,9 +24,9 @@ def _lists_for(size: int, whole: int, width: int) -> int:
 
 
 def usual_shape(rows: int, dim: int, bits: int) -> Shape:
-    """Of an index that is not built yet. Each list leaves about half a block empty."""
+    """Of an index that is not built yet. Each list leaves over half a block empty."""
     lists = _lists_for(rows, rows, -(-dim // 4) * 4)
-    return Shape(dim, lists, blocks_for(rows) + lists // 2, bits)
+    return Shape(dim, lists, blocks_for(rows) + 2 * lists // 3, bits)
 
 
 class Builder:

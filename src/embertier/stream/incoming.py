@@ -129,6 +129,7 @@ class Incoming:
         self._records.arrange(list(header["tables"]))  # NUMKEYS goes by their order
         self.progress.tables = {  # only what is known, since it must be saved
             name: {n: form[n] for n in _FORM}
+            | ({"index_bits": 1} if form.get("index_bits") == 1 else {})
             | {"whole": [role for role in (ROWS, IDS) if role in form["whole"]]}
             for name, form in header["tables"].items()
         }
@@ -165,7 +166,7 @@ class Incoming:
             self._finish_index(
                 name,
                 form["index"],
-                1 if form.get("index_bits") == 1 else 8,
+                form.get("index_bits", 8),
                 changes.get(name) or {},
             )
         self.attach |= changes[""]

@@ -239,7 +239,7 @@ def select(
 
 @kernel
 def make_marks(order: int) -> None:
-    """A mark has the positions that come an odd number of times among the entries before its cut."""
+    """A mark has the positions that the entries before its cut have an odd number of times."""
     fields = record(order, ORDER)
     for m in range(1, fields.marked):
         mark, cuts = fields.marks + 8 * fields.words * m, at(fields.cuts, np.int64)
