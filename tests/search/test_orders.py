@@ -90,3 +90,22 @@ def test_an_answer_is_the_same_with_an_order_and_without(empty, monkeypatch):
         index.set_attributes({"key": [-1], "n": [0.5]})  # so that no bitmap is remembered
     assert answers[0] == answers[1]
     assert index._indexes.live("t").loaded.view.base.by_row is not None
+
+
+def test_what_an_order_cannot_do_is_left_to_a_sweep(empty, monkeypatch):
+    monkeypatch.setattr(masks, "_SWEEPS_PER_ORDER", 1)
+    monkeypatch.setattr(selecting, "_MOST_VALUES", 5)
+    keys, ones = np.arange(-5, 5), np.ones((2, 1))
+    empty.create_table("t", 1).upsert(keys, np.ones((10, 1)))
+    given = {"key": keys, "n": keys, "u": np.uint64(keys + 5), "big": [[2**60, 2**60 + 1]] * 10}
+    index = empty.create_index("t", attributes=given)
+    for where, params, counts in [
+        ("big = :x AND n < 3", {"x": float(2**60)}, [8, 8]),
+        ("n = 999 AND key < u", None, [0, 0]),
+        ("n IN :ids OR n = :a", [{"ids": range(n), "a": -1} for n in (3, 9)], [4, 6]),
+    ]:
+        assert index.search(ones, 20, where=where, params=params).counts.tolist() == counts
+    with pytest.raises(TypeError, match="keys are ordered as int64"):
+        index.search(ones, where="key < :a", params=[{"a": 1}, {"a": 2**63 + 5}])
+    with pytest.raises(TypeError, match=":_1 is oops"):
+        index.search(np.ones((21, 1)), where=[*(f"n = {n}" for n in range(20)), "n = 'oops'"])

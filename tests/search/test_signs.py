@@ -62,3 +62,11 @@ def test_any_dim_and_metric(empty, dim, metric):
     index = empty.create_index("t", metric, bits=1)
     assert recall_of(index.search(queries), queries, rows, metric) >= 0.93
     assert index.search(0 * queries[0], 3).keys.tolist() == [[0, 1, 2]]
+
+
+def test_estimates_beyond_any_cosine_do_not_end_a_search(empty):
+    rows = (np.random.default_rng(1).normal(size=(9100, 32)) + 30).astype(np.float32)
+    empty.create_table("t", 32).upsert(np.arange(9000), rows[:9000])
+    index = empty.create_index("t", "cosine", bits=1)
+    for k in (1, 2000):
+        assert recall_of(index.search(rows[9000:], k), rows[9000:], rows[:9000], "cosine") >= 0.93

@@ -129,21 +129,23 @@ class LocalIndexes:
         self.live(table).calibrate(queries[picks], min(k, _MAX_CALIBRATED_K))
 
     def search(self, table: str, request: "Request", device: MaybeDevice) -> Answer:
-        with self.live(table).holding(self._texts(request, device)) as loaded:
+        with self.live(table).holding(self._texts(table, request, device)) as loaded:
             loaded.check_dim(request.vectors)
             return self._answer(loaded, request, device)
 
     def similar(self, table: str, keys: Keys, request: "Request", device: MaybeDevice) -> Answer:
-        with self.live(table).holding(self._texts(request, device)) as loaded:
+        with self.live(table).holding(self._texts(table, request, device)) as loaded:
             loaded.check_dim(request.vectors)
             fetched = self._catalog.ram.lookup(loaded.column, keys.flat, request.vectors)
             if len(missing := np.flatnonzero(fetched.sources == ABSENT)):
                 raise NotFoundError(f"table {table!r} has no key {keys.shown(missing[0])!r}")
             return self._answer(loaded, request, device)
 
-    def _texts(self, request: "Request", device: MaybeDevice) -> Mapping[str, int]:
+    def _texts(self, table: str, request: "Request", device: MaybeDevice) -> Mapping[str, int]:
         """With how many filters the host will find the rows for."""
         is_on_gpu = self._catalog.gpu and device == self._catalog.gpu.device.where
+        loaded = self.live(table).loaded
+        is_on_gpu = is_on_gpu and not (loaded and loaded.description.bits == 1)
         return dict.fromkeys(request.texts, 0) if is_on_gpu else request.texts
 
     def _answer(self, loaded: "LoadedIndex", request: "Request", device: MaybeDevice) -> Answer:

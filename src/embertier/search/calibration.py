@@ -209,12 +209,15 @@ class _Trial:
 
         It must also bring the threshold down to their true cut, which is what `needs` goes by.
         """
-        cut, scales = self._rough.scores[:, k - 1 : k] / self._of("unit"), self._scales[:, :k]
+        cut, scales = self._scores[:, k - 1 : k], self._scales[:, :k]
         rivals = np.quantile(self._rough_scales[:, :k], 0.25, axis=1, keepdims=True)
         with np.errstate(all="ignore"):
-            to_keep = (cut - self._products[:, :k] * scales) / (scales + rivals)
-            bands = np.maximum(to_keep, (cut - self._scores[:, k - 1 : k]) / rivals)
-            bands /= self._of("sign_slack")
+            excesses = np.nan_to_num(
+                (self._rough.scores / self._of("unit") - cut) / self._rough_scales
+            )
+            to_cut = np.partition(excesses, -k)[:, -k, None]
+            to_keep = (cut + to_cut * rivals - self._products[:, :k] * scales) / (scales + rivals)
+            bands = np.maximum(to_keep, to_cut) / self._of("sign_slack")
         return np.asarray(np.nan_to_num(bands, nan=0, neginf=0).clip(0, _MOST_BAND))
 
     def lost(self, k: int) -> Array:

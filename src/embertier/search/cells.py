@@ -56,6 +56,7 @@ class Cells:
         self.words = pa.chunked_array([], pa.large_string())
         self.is_key = False
         self.edits = 0
+        self.source: Cells | None = None  # the whole column, if this was `taken` from one
         self.order: Any = None  # a `search.orders.Order`, once enough filters have asked
         self.asked = 0  # filters that it has swept for since it last tried to make one
         self.hashed = False  # whether the integers are the keys of strings
@@ -139,7 +140,7 @@ class Cells:
     def taken(self, positions: Array) -> "Cells":
         """A column to sweep, which has just these positions."""
         part, size = copy.copy(self), -(-len(positions) // LANES) * LANES
-        known = np.zeros(size, bool)
+        part.source, known = self, np.zeros(size, bool)
         known[: len(positions)] = self.known[positions // LANES] >> positions % LANES & 1
         part.known = np.packbits(known, bitorder="little").view(np.int64)
         if self.lists:

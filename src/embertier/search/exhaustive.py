@@ -9,16 +9,20 @@ import numpy as np
 
 from embertier.kernels.layout import LANES, Array
 from embertier.search.query import Fetch, Found, Task, best, pieces
-from embertier.search.view import View, positions_in
+from embertier.search.view import View, is_listed, positions_in
 
 _STEP_VALUES, _MOST_QUERIES, _MOST_HITS = 1 << 20, 512, 1 << 19
+_MASK_BYTES = 16 << 20
 
 
 def run(
     view: View, task: Task, fetch: Fetch, found: Found, places: Array, check: Callable[[], None]
 ) -> None:
     """As `query.run`."""
-    for piece in pieces(places, min(max(_MOST_HITS // task.k, 1), _MOST_QUERIES)):
+    step = min(_MOST_HITS // task.k, _MOST_QUERIES)
+    if sum(map(is_listed, task.masks)) > 1:  # each becomes a bitmap
+        step = min(step, _MASK_BYTES // view.alive.nbytes)
+    for piece in pieces(places, max(step, 1)):
         keys, scores, counts = _best(view, task, fetch, piece, check)
         found.keys[piece, : task.k], found.scores[piece, : task.k] = keys, scores
         found.counts[piece] = counts

@@ -48,6 +48,10 @@ def _are_alike(kind: str, other: str) -> bool:
     return kind == other or (kind in NUMBERS and other in NUMBERS)
 
 
+def _all_values(cells: Cells) -> Array:
+    return (cells.source or cells).values
+
+
 def _mismatch(test: Test, cells: Cells, group: Group) -> str:
     """Why a column cannot be compared with some values, if it cannot."""
     if not (_are_alike(cells.kind, group.kind) or (cells.hashed and group.kind == STRING)):
@@ -56,7 +60,7 @@ def _mismatch(test: Test, cells: Cells, group: Group) -> str:
     if cells.hashed and group.kind in NUMBERS and all(0 < n < 2**32 for n in group.values):
         return "this table has string keys, and these numbers are no hashes; give them as text"
     is_order_of_keys = cells.is_key and test.sign[0] in "<>" and group.kind == DECIMAL
-    if is_order_of_keys and is_unsigned(group.values[0]) and cells.values.min(initial=0) < 0:
+    if is_order_of_keys and is_unsigned(group.values[0]) and _all_values(cells).min(initial=0) < 0:
         return _NO_ORDER_OF_KEYS
     return ""
 
@@ -69,6 +73,9 @@ class Evaluation:
         self._parameters = dict(bound.parameters)
 
     def _wrong(self, operand: Operand, problem: str) -> BadTypeError:
+        given = self._parameters.get(operand.value) if operand.role == PARAMETER else None
+        if isinstance(given, Value) and operand.value[0] == "_":  # as `syntax.shape_of` names them
+            problem += f" (:{operand.value} is {given.value!s:.60})"
         return BadTypeError(syntax.pointing(self._text, operand.place, problem))
 
     def _all(self, truth: bool) -> Array:
@@ -197,7 +204,8 @@ class Evaluation:
             if keys.hashed:
                 raise self._wrong(right, f"string keys take =, != and IN, and not {sign}")
             is_uint64 = other.values.dtype == np.uint64
-            if is_uint64 and is_unsigned(int(other.values.max())) and keys.values.min() < 0:
+            is_large = is_uint64 and is_unsigned(int(_all_values(other).max(initial=0)))
+            if is_large and _all_values(keys).min(initial=0) < 0:
                 raise self._wrong(right, _NO_ORDER_OF_KEYS)
         try:
             bits = self._compared(a, sign, b)

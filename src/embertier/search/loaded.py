@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from embertier.search.device_copy import DeviceCopy
 
 Share = Callable[[Attributes, Array], Array]  # which keys are this rank's to search
-_ROW_QUERIES = 128
+_ROW_QUERIES = 100
 _LEAST_DRIFT, _DRIFT_SHARE = 1024, 0.1
 _SCANS_PER_BUILD = 10_000  # building a row costs about as much as scoring it so many times
 
@@ -191,7 +191,7 @@ def _calibration(
 ) -> calibration.Calibration:
     """With no sample, queries may be like its rows, or like sums of them as a user's often is.
 
-    They may also lack what all rows share, as differences of rows do, or have any direction.
+    They may also lack what all rows share, as differences of rows do, oppose it, or point anywhere.
     """
     if len(sample) or view.base.shape.lists == 1 or view.rows < 2:
         return calibration.measure(view, fetch, sample, k, check)
@@ -201,8 +201,14 @@ def _calibration(
     rows = fetch(view.base.keys[positions])
     singles, *others = np.split(exhaustive.precise(rows, True), 4)
     differences = np.subtract(*np.split(exhaustive.precise(rows, view.unit), 4)[1:3])
-    made = singles, np.sum(others, 0), differences, random.standard_normal(singles.shape)
+    made = (
+        singles,
+        np.sum(others, 0),
+        differences,
+        -others[2],
+        random.standard_normal(singles.shape),
+    )
     vectors = exhaustive.precise(np.concatenate(made), True).astype(np.float32)
     kinds = np.repeat(np.arange(len(made)), _ROW_QUERIES)
-    own_rows = np.where(kinds, -1, positions)
+    own_rows = np.where(kinds, -1, np.resize(positions, len(kinds)))
     return calibration.measure(view, fetch, vectors, k, check, kinds, own_rows)

@@ -3,12 +3,13 @@
 import difflib
 from array import array
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from embertier.errors import BadValueError
+from embertier.errors import BadValueError, StorageError
 from embertier.kernels.layout import LANES, Array
 from embertier.search import filters, syntax
 from embertier.search.attributes import KEY, Attributes
@@ -122,7 +123,9 @@ class Masks:
                 if name not in self.cells:
                     self.cells[name] = self._caught_up(name) or self._read(name)
                 if _is_due(cells := self.cells[name], count):
-                    cells.order, cells.asked = Order.of(cells, self._memory), -_RETRY
+                    cells.asked = -_RETRY
+                    with suppress(StorageError):  # of a scratch file; sweeps need none
+                        cells.order = Order.of(cells, self._memory)
                     if cells.order:
                         self._view.base.copy_by_row(self._memory.in_budget)
 
@@ -153,8 +156,10 @@ class Masks:
         cells.fit(self._view.size)
         if (found := positions >= 0).any():
             cells.put(positions[found], _values(self.attributes, name, keys[found]))
-        if cells.order and not cells.order.follow(cells, positions[found], self._memory):
+        if order := cells.order:
             cells.order, cells.asked = None, 0
+            with suppress(StorageError):
+                cells.order = order if order.follow(cells, positions[found], self._memory) else None
         return cells
 
     def _unknown(self, spelling: str, text: str, place: int) -> BadValueError:

@@ -58,10 +58,13 @@ class Level:
             found = np.array([self._words.get(word, -1) for word in asked], np.int64)
             return np.asarray(np.stack([found, found + 1]) * (found >= 0) + self.first)
         lows, highs = zip(*asked, strict=True)
-        return np.array([self._rank(lows, "left"), self._rank(highs, "right")]) + self.first
+        return np.asarray(
+            np.add([self._rank(lows, "left"), self._rank(highs, "right")], self.first)
+        )
 
     def _rank(self, bounds: Sequence[Any], side: Any) -> Array:
-        if (kind := self.values.dtype).kind == "f":
+        kind: Any = self.values.dtype
+        if kind.kind == "f":
             return np.asarray(self.values.searchsorted(bounds, side))
         least, most = np.iinfo(kind).min, np.iinfo(kind).max
         if least <= min(bounds) and max(bounds) <= most:

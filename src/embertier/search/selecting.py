@@ -17,7 +17,7 @@ from embertier.errors import BadTypeError
 from embertier.kernels.cpu import postings
 from embertier.kernels.layout import LANES, Array
 from embertier.search import comparisons, filters, syntax
-from embertier.search.cells import DECIMAL, STRING, Cells
+from embertier.search.cells import DECIMAL, NUMBERS, STRING, Cells
 from embertier.search.masks import Masks
 from embertier.search.orders import Order
 from embertier.search.syntax import COLUMN, PARAMETER, Joined, Node, Test
@@ -25,10 +25,18 @@ from embertier.search.values import Bound, Group, ValueList, value_of
 from embertier.search.view import Eligible, View, is_listed, positions_in
 
 _MASK_BYTES, _LISTED = 16 << 20, 1 << 21
-_MOST_BRANCHES = 8
+_MOST_BRANCHES, _MOST_VALUES = 8, 1 << 17
 _local = threading.local()
 Term = list[Test]  # of one column: orders that must all hold, or equalities of which one must
 Share = tuple[list[int], list[Eligible]]  # some filters' numbers, and their rows
+
+
+class _Unsuited(Exception):
+    """These filters are left to a sweep, which also says what is wrong with one."""
+
+
+class _TooMany(_Unsuited):
+    """Their values would take too much memory at once."""
 
 
 class _Branch(NamedTuple):
@@ -75,6 +83,10 @@ def _order_for(term: Term, cells: Cells) -> Order | None:
     return None if has_no_ranges and term[0].sign[0] in "<>" else cells.order
 
 
+def _may_be_refused(test: Test, keys: Cells, number: Any) -> bool:
+    return 0 < number < 2**32 if keys.hashed else test.sign[0] in "<>" and number >= 2**63
+
+
 def _spans(test: Test, cells: Cells, order: Order, bounds: list[Bound]) -> tuple[Array, Array]:
     """For the values that a test has in some filters: whose, and their numbers [levels, 2, n]."""
     names = [name for name, _ in bounds[0].parameters]
@@ -92,12 +104,18 @@ def _spans(test: Test, cells: Cells, order: Order, bounds: list[Bound]) -> tuple
                 values.append(given.value)
                 continue
             if test.sign != "IN":
-                raise BadTypeError("a list goes only after IN")
+                raise _Unsuited
             for group in given.groups:
                 by_kind[group.kind][0].extend([i] * len(group.values))
                 by_kind[group.kind][1].extend(group.values)
     whose, spans = list[int](), [np.empty((len(order.levels), 2, 0), np.int64)]
     for kind, (owners, values) in by_kind.items():
+        if (
+            cells.is_key
+            and kind in NUMBERS
+            and any(_may_be_refused(test, cells, n) for n in values)
+        ):
+            raise _Unsuited
         for group in filters.comparable(bounds[0], test, cells, Group(kind, values)):
             asked = group.values if cells.kind == STRING else list(comparisons.spans(cells, group))
             if cells.is_key and kind == DECIMAL and test.sign in ("=", "IN"):
@@ -119,9 +137,13 @@ def _intervals(term: Term, cells: Cells, order: Order, bounds: list[Bound]) -> t
             alike.setdefault(i, (len(alike), b))[0] for i, b in zip(identities, bounds, strict=True)
         ]
         bounds = [bound for _, bound in alike.values()]
+        if sum(b.parameters[i][1].weight for b in bounds for i in places) > _MOST_VALUES:
+            raise _TooMany
     found = [_spans(test, cells, order, bounds) for test in term]
     if term[0].sign in ("=", "IN"):
         whose, spans = (np.concatenate(parts, -1) for parts in zip(*found, strict=True))
+        if cells.lists and (spans[:, 1] - spans[:, 0] > 1).any():  # a float equals several items
+            raise _Unsuited
     else:
         ends = np.array([(level.first, level.first + level.size) for level in order.levels])
         whose, spans = np.arange(len(bounds)), np.repeat(ends[:, :, None], len(bounds), 2)
@@ -208,8 +230,14 @@ def _of_text(masks: Masks, view: View, bounds: list[Bound], few: int) -> Iterato
     """For some of the filters at a time."""
     try:
         plans = [_plan(masks, branch, bounds) for branch in _branches(bounds[0].text)]
-    except (BadTypeError, UnicodeError):  # the sweep says which filter is wrong, and where
+    except (_Unsuited, BadTypeError, UnicodeError) as error:
         plans = [None]
+        if isinstance(error, _TooMany) and (half := len(bounds) // 2):
+            plans = []
+    if not plans:
+        for part in bounds[:half], bounds[half:]:
+            yield from _of_text(masks, view, part, few)
+        return
     start, step = 0, max(_MASK_BYTES // view.alive.nbytes, 1)
     while start < len(bounds):
         if None in plans or not plans[0]:

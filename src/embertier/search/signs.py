@@ -76,4 +76,6 @@ def prepare(part: Part, queries: Array, codes: Array, bands: Array | float) -> A
     queries["sign_step"] = 2 * steps[:, 0]
     queries["sign_offset"] = -steps[:, 0] * np.abs(fours).sum((1, 2))
     queries["sign_slack"] = SLACK * bands * queries["length"]
+    if not np.any(bands):  # an estimate may lie beyond what its row's norm allows
+        queries["length"] *= 1024
     return np.asarray(tables)

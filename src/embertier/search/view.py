@@ -92,14 +92,13 @@ class View:
         return np.concatenate([self.base.keys[start:stop], self.delta.keys[slice(*ends)]])
 
     def lowest(self, bits: Array, count: int) -> Array:
-        """The bitmap of the lowest keys in another."""
-        keys, kept = np.empty(0, np.int64), np.zeros_like(bits)
+        """The list of the positions of the lowest keys in a bitmap."""
+        keys = np.empty(0, np.int64)
         for start in range(0, self.size, _STEP):
             places = positions_in(bits[start // LANES : (start + _STEP) // LANES])
             keys = np.append(keys, self.keys_between(start, start + _STEP)[places])
             keys = np.partition(keys, count)[:count] if len(keys) > count else keys
-        bitmaps.set_bits(kept, self.locate(keys), True)
-        return kept
+        return self.locate(keys).astype(np.int32)
 
     def changed_keys(self) -> Array:
         """Those whose rows are not as the base has them."""

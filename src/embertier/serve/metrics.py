@@ -26,7 +26,7 @@ _HELP = {
     "refresh_failures_total": "Tries to follow the store that failed",
     "recall": "The mean share of the true best rows that recently checked queries found",
     "recall_asked": "The mean recall that those queries asked for",
-    "recall_checks_total": "Queries that were checked against an exact search",
+    "recall_checks_total": "Queries whose recall was checked",
     "remote_up": "Whether Redis is in use",
     "remote_failures_total": "Calls to Redis that failed",
     "queue_depth": "Requests that wait for their batch",

@@ -28,7 +28,10 @@ class RecallChecks:
         """`search` answers one query at a given recall. This does not wait."""
         if recall < 1 and time.monotonic() > self._due and self._free.acquire(blocking=False):
             work = index, recall, search
-            threading.Thread(None, self._check, "embertier-recall", work, daemon=True).start()
+            try:
+                threading.Thread(None, self._check, "embertier-recall", work, daemon=True).start()
+            except RuntimeError:  # no thread is to be had, which must not fail a request
+                self._free.release()
 
     def _check(self, index: Index, recall: float, search: Callable[[float], Hits]) -> None:
         began = time.monotonic()

@@ -147,8 +147,8 @@ async def work(
         for thread in threads:
             thread.join()
         for served in stores:
+            served.recall.close()
             if served.model.ranks is not None and service.warm.is_set():
-                served.recall.close()
                 served.store.close()  # which ends the other ranks
 
 
