@@ -179,7 +179,7 @@ def test_an_index_takes_its_share_of_the_budget(tmp_path, empty, bits):
     np.save(trace := tmp_path / "keys.npy", random.integers(20_000, size=100_000))
     empty.create_table("t", 64).upsert(np.arange(20_000), random.normal(size=(20_000, 64)))
     real = empty.create_index("t", bits=bits).stats()["bytes"]
-    given = {"dim": 64, "rows": 20_000, "ram": "5MiB", "machine": "cpu-server"}
+    given = {"dim": 64, "rows": 20_000, "ram": "6MiB", "machine": "cpu-server"}
     plain, indexed = (plan.place(trace, index_bits=n, **given) for n in (None, bits))
     assert indexed["index"]["bytes"] == pytest.approx({t: real[t] for t in ("ram", "disk")}, 0.1)
     assert indexed["hit_rate"]["ram"] < plain["hit_rate"]["ram"]

@@ -35,13 +35,15 @@ PLACES = {
 }
 # Each of those functions notes that it is called, and waits while a file of its name exists.
 _GATED = """
-import json, pkgutil, sys, time
+import json, pkgutil, sys, threading, time
 from pathlib import Path
 from embertier.cli.main import main
 
 def gate(file, owner, name):
     function = getattr(owner, name)
     def gated(*given, **named):
+        if threading.current_thread().name == "embertier-recall":  # which is no request
+            return function(*given, **named)
         file.with_suffix(".entered").touch()
         while file.exists():
             time.sleep(0.005)
