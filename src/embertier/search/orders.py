@@ -86,11 +86,8 @@ class Order:
     @classmethod
     def of(cls, cells: Cells, memory: IndexMemory) -> "Order | None":
         """None if the column is of no suitable kind, or if the budget has no room."""
-        if (
-            cells.kind == NOTHING
-            or decimals.is_wide(cells.values)
-            or len(cells.words) > _MOST_WORDS
-        ):
+        is_unsuited = cells.kind == NOTHING or decimals.is_wide(cells.values)
+        if is_unsuited or len(cells.words) > _MOST_WORDS:
             return None
         size = cells.items if cells.lists else LANES * len(cells.known)
         words, spare = len(cells.known), max(size // _STALE_SHARE, _LEAST_STALE)
@@ -116,13 +113,8 @@ class Order:
         if (bitmaps := memory.in_budget(8 * marks * words)) is None:
             return None
         order.buffers.append(bitmaps)
-        order._record[["marks", "values", "words", "marked", "long"]] = (
-            bitmaps.ctypes.data,
-            level.size,
-            words,
-            marks,
-            long,
-        )
+        fields = ["marks", "values", "words", "marked", "long"]
+        order._record[fields] = bitmaps.ctypes.data, level.size, words, marks, long
         postings.make_marks(order.address)
         return order
 
@@ -146,13 +138,9 @@ class Order:
         if not cells.lists:
             self.numbers[changed] = -1
         bits, first = self.stale[: len(cells.known)] & cells.known, self.levels[0].size
-        level, count = (
-            _level(cells, bits, first, memory),
-            sum(len(i) for i, _ in _items(cells, bits)),
-        )
-        if first + level.size >= len(self.starts) or self.starts[first] + count > len(
-            self.positions
-        ):
+        level = _level(cells, bits, first, memory)
+        end = self.starts[first] + sum(len(items) for items, _ in _items(cells, bits))
+        if first + level.size >= len(self.starts) or end > len(self.positions):
             return False
         del self.levels[1:]
         self._add(cells, bits, level, memory)
@@ -165,10 +153,8 @@ class Order:
                 self.numbers[items] = level.first + numbers
             return _distinct(numbers << 32 | owners)  # a list may have an item twice
 
-        entries, begin = (
-            _gathered(cells, bits, entries_of, np.int64, memory),
-            self.starts[level.first],
-        )
+        entries = _gathered(cells, bits, entries_of, np.int64, memory)
+        begin = self.starts[level.first]
         entries.sort()
         self.positions[begin : begin + len(entries)] = entries  # which keeps their low halves
         for start in range(0, level.size + 1, _STEP_VALUES):
