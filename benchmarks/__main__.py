@@ -40,7 +40,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument(
-        "--folder", help="a folder on the disk to test, with 10 GB free", default="."
+        "--folder", help="a folder on the disk to test, with 40 GB free", default="."
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
