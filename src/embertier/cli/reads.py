@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from embertier.api.store import Store
+from embertier.api.table import Table
 from embertier.cli import options, output
 from embertier.cli.options import hints, reader
 from embertier.errors import BadValueError
@@ -32,8 +33,7 @@ def lookup(
     if "--" not in sys.argv and (flags := [key for key in keys if key.startswith("--")]):
         raise BadValueError(f"there is no option {flags[0]}; put -- before keys that begin so")
     with reader(path, ram, gpu, threads, at) as store:
-        is_text = store[table].key_type == "str"
-        rows, found = store[table].find(keys if is_text else list(map(integer_key, keys)))
+        rows, found = store[table].find(typed_keys(store[table], keys))
     lines = [
         f"{one_field(key)}\t{' '.join(map(str, row)) if known else 'missing'}"
         for key, row, known in zip(keys, rows, found, strict=True)
@@ -41,7 +41,11 @@ def lookup(
     output.show(as_json, {"rows": rows.tolist(), "found": found.tolist()}, *lines)
 
 
-def integer_key(key: str) -> int:
+def typed_keys(table: Table, texts: list[str]) -> list[Any]:
+    return texts if table.key_type == "str" else list(map(_integer_key, texts))
+
+
+def _integer_key(key: str) -> int:
     try:
         return int(key)
     except ValueError:

@@ -8,10 +8,9 @@ import numpy as np
 from typer import Argument, Option
 
 from embertier.api.store import Store
-from embertier.api.table import Table
 from embertier.cli import options, output
 from embertier.cli.options import reader
-from embertier.cli.reads import integer_key
+from embertier.cli.reads import typed_keys
 from embertier.errors import BadValueError
 
 if TYPE_CHECKING:
@@ -40,17 +39,13 @@ def _show(hits: "Hits", as_json: bool, when_empty: str, **more: Any) -> None:
         output.note(when_empty)
 
 
-def _ids(table: Table, texts: list[str]) -> list[Any]:
-    return texts if table.key_type == "str" else list(map(integer_key, texts))
-
-
 def _for_all(store: Store, out: Path, k: int, **asked: Any) -> dict[str, int]:
     import pyarrow as pa
 
     from embertier.formats.results import writing
-    from embertier.formats.spools import spans
     from embertier.recommender.histories import cuts_for
     from embertier.recommender.stored import ITEMS, USERS, Recommender
+    from embertier.store.tiers.pieces import spans
 
     model, users, index = Recommender(store), store[USERS], store.index(ITEMS)
     kinds = [pa.string() if t.key_type == "str" else pa.int64() for t in (users, index.table)]
@@ -121,7 +116,9 @@ def recommend(
         users: Any = None
         if user is not None:
             may_be_unknown, table = or_popular or history is not None, store[USERS]
-            users = keys_for([user], table.key_type) if may_be_unknown else _ids(table, [user])
+            users = (
+                keys_for([user], table.key_type) if may_be_unknown else typed_keys(table, [user])
+            )
         vector, past, (is_stranger,) = model.askers(users, given, or_popular, "pass --or-popular")
         if is_stranger:
             output.note("The model does not know who this is, so these are the popular items.")
@@ -149,7 +146,7 @@ def similar(
     with reader(path, ram, gpu, threads, at) as store:
         index = store.index(table)
         k = min(k, len(index.table) + 1)
-        hits = index.similar(_ids(index.table, [item]), k, recall, where=where)
+        hits = index.similar(typed_keys(index.table, [item]), k, recall, where=where)
         _show(
             hits,
             as_json,

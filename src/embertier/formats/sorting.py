@@ -15,9 +15,10 @@ import pyarrow as pa
 from embertier.api.keys import hash_keys
 from embertier.errors import BadValueError
 from embertier.formats import cells, ids, times
-from embertier.formats.spools import Scratch, Spool, Tables, spans
+from embertier.formats.spools import Scratch, Spool, Tables
 from embertier.formats.tabular import Block, Sheet
 from embertier.kernels.layout import Array
+from embertier.store.tiers.pieces import spans
 
 Blocks = Iterable[tuple[Path, Block]]
 

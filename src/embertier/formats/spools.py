@@ -75,12 +75,3 @@ class Tables:
         content = pa.py_buffer(self._spool.whole())
         for start, stop in pairwise(self._cuts):
             yield pa.ipc.open_stream(content[start:stop]).read_next_batch().columns
-
-
-def spans(cuts: Array, most: int) -> Iterator[tuple[int, int]]:
-    """Runs of the lists that `cuts` describe, each with up to `most` values or else one list."""
-    first = 0
-    while first < len(cuts) - 1:
-        last = max(int(np.searchsorted(cuts, cuts[first] + most, "right")) - 1, first + 1)
-        yield first, last
-        first = last

@@ -90,10 +90,10 @@ class Training(ABC):
 
     def _step(self, loss: torch.Tensor) -> None:
         (loss * self._team.size).backward()  # since ranks average their gradients
+        for weights in self.model.parameters(recurse=False):
+            if weights.grad is not None:
+                self._team.average(weights.grad)
         for optimizer in self._optimizers:
-            for weights in (w for group in optimizer.param_groups for w in group["params"]):
-                if optimizer is not self._optimizers[0] and weights.grad is not None:
-                    self._team.average(weights.grad)
             optimizer.step()
             optimizer.zero_grad()
 

@@ -9,11 +9,11 @@ import numpy as np
 from embertier.api.keys import as_keys
 from embertier.formats.ids import are_text, exact_integer
 from embertier.formats.sorting import Sorted
-from embertier.formats.spools import spans
 from embertier.kernels.layout import Array
-from embertier.recommender.histories import Histories
+from embertier.recommender.histories import Histories, cuts_for
 from embertier.recommender.scores import Cases
 from embertier.recommender.seen import Seen
+from embertier.store.tiers.pieces import spans
 
 PIECE_EVENTS = 1 << 15
 
@@ -66,7 +66,7 @@ class Log:
     def pieces(self, seen: Seen | None = None) -> Iterator[Piece]:
         """Each has a bounded number of events, with those that `seen` has of its users."""
         rows, cuts = self.rows, self.rows.cuts
-        sizes = cuts + np.append(0, np.cumsum(seen.lengths(self.user_keys))) if seen else cuts
+        sizes = cuts + cuts_for(seen.lengths(self.user_keys)) if seen else cuts
         for first, last in spans(sizes, PIECE_EVENTS):
             users, span = self.user_keys[first:last], slice(cuts[first], cuts[last])
             stored = seen.of(users) if seen else Histories.nothing(len(users))

@@ -229,30 +229,27 @@ def _in_form(view: View, rows: Eligible, few: int) -> Eligible:
 def _of_text(masks: Masks, view: View, bounds: list[Bound], few: int) -> Iterator[list[Eligible]]:
     """For some of the filters at a time."""
     try:
-        plans = [_plan(masks, branch, bounds) for branch in _branches(bounds[0].text)]
+        planned = [_plan(masks, branch, bounds) for branch in _branches(bounds[0].text)]
     except (_Unsuited, BadTypeError, UnicodeError) as error:
-        plans = [None]
         if isinstance(error, _TooMany) and (half := len(bounds) // 2):
-            plans = []
-    if not plans:
-        for part in bounds[:half], bounds[half:]:
-            yield from _of_text(masks, view, part, few)
-        return
+            for part in bounds[:half], bounds[half:]:
+                yield from _of_text(masks, view, part, few)
+            return
+        planned = [None]
     start, step = 0, max(_MASK_BYTES // view.alive.nbytes, 1)
+    plans = list(filter(None, planned))
     while start < len(bounds):
-        if None in plans or not plans[0]:
+        if len(plans) < len(planned):
             yield list(map(masks.of, bounds[start : (start := start + step)]))
             continue
         if len(plans) == 1:
             found = _found(view, plans[0], few, start, len(bounds))
         else:
             found = [
-                _united(
-                    view, [_found(view, plan, few, i, i + 1)[0].copy() for plan in plans if plan]
-                )
+                _united(view, [_found(view, plan, few, i, i + 1)[0].copy() for plan in plans])
                 for i in range(start, min(start + step, len(bounds)))
             ]
-        if any(plan and plan.has_rest for plan in plans):
+        if any(plan.has_rest for plan in plans):
             found = [
                 _finished(masks, view, *pair) for pair in zip(bounds[start:], found, strict=False)
             ]

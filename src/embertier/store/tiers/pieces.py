@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -11,14 +10,19 @@ from embertier.kernels.layout import Array
 HELD_BYTES = 32 << 20  # of rows: the most that a read holds beside its result, or pools in one go
 
 
+def spans(cuts: Array, most: int) -> Iterator[tuple[int, int]]:
+    """Runs of the lists that `cuts` describe, each with up to `most` values or else one list."""
+    first = 0
+    while first < len(cuts) - 1:
+        last = max(int(np.searchsorted(cuts, cuts[first] + most, "right")) - 1, first + 1)
+        yield first, last
+        first = last
+
+
 def bag_spans(offsets: Array, most_keys: int) -> list[tuple[int, int]]:
     """Ranges of bags with up to so many keys each. There are none if one bag has more."""
-    cuts = [0]
-    while cuts[-1] < len(offsets) - 1:
-        cuts.append(int(np.searchsorted(offsets, offsets[cuts[-1]] + most_keys, "right")) - 1)
-        if cuts[-1] == cuts[-2]:
-            return []
-    return list(pairwise(cuts))
+    found = list(spans(offsets, most_keys))
+    return [] if any(offsets[last] - offsets[first] > most_keys for first, last in found) else found
 
 
 @dataclass(frozen=True)
