@@ -1,6 +1,7 @@
-"""Real servers on loopback, for benchmarks and tests: ours, Redis, and librdkafka's own cluster."""
+"""Real servers on loopback, for benchmarks and tests: ours, Redis, MinIO and librdkafka's own."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -61,6 +62,37 @@ def redis_server(folder, *options, port=None):
     with running(*line, *options, stdout=subprocess.DEVNULL) as process:
         until(lambda: is_listening(port))
         process.port, process.url = port, f"redis://127.0.0.1:{port}"
+        yield process
+
+
+@contextmanager
+def s3_server(folder):
+    """With the bucket `models`, a `client`, and the `variables` that lead only to it."""
+    import boto3
+    from botocore.config import Config
+
+    port, key, secret = free_port(), "dummy-key", "dummy-secret"
+    settings = {"MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret}
+    settings |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
+    line = "minio", "server", folder, "--address", f"127.0.0.1:{port}", "--certs-dir", folder / ".c"
+    with running(
+        *line, env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
+    ) as process:
+        until(lambda: is_listening(port))
+        process.port, endpoint = port, f"http://127.0.0.1:{port}"
+        process.variables = {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ACCESS_KEY_ID": key,
+            "AWS_SECRET_ACCESS_KEY": secret,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "no_proxy": "127.0.0.1",
+        }
+        config = Config(proxies={}, retries={"max_attempts": 9})
+        session = boto3.Session(key, secret, region_name="us-east-1")
+        process.client = session.client("s3", endpoint_url=endpoint, config=config)
+        process.client.create_bucket(Bucket="models")
         yield process
 
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import secrets
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from hypothesis import HealthCheck, settings
 import embertier as et
 from benchmarks import services
 from embertier.kernels.cpu import jit
-from tests import fake_device
+from tests import buckets, fake_device
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, where spinning threads cost dearly
 torch.set_num_threads(1)
@@ -100,6 +101,30 @@ def start_redis(tmp_path):
         yield lambda *options, **more: servers.enter_context(
             services.redis_server(tmp_path, *options, **more)
         )
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    _need("minio")
+    with services.s3_server(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """All clients of this test, and of the processes that it starts, go through it."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    with buckets.proxy_for(s3.port) as proxy:
+        proxy.variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}"}
+        for name, value in (s3.variables | proxy.variables).items():
+            monkeypatch.setenv(name, value)
+        yield proxy
+
+
+@pytest.fixture
+def url(proxy):
+    return f"s3://models/{secrets.token_hex(4)}"
 
 
 @pytest.fixture

@@ -7,15 +7,17 @@ On a sharded store every rank runs the same history, and brings its share of eac
 import errno
 import random
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import embertier as et
 from embertier import distributed, nn, optim
+from embertier.store.files import listings, segment
 from embertier.store.files.local import LocalStorage
 from embertier.store.options import Options
 from tests.disks import Faulty, MemoryDisk
@@ -293,12 +295,23 @@ class History:
         self.check_all()
 
 
+@contextmanager
+def in_pages():
+    """As in a very large store, runs have many segments and several pages."""
+    with (
+        patch.multiple(listings, PAGE_SEGMENTS=3, INLINE_SEGMENTS=1),
+        patch.multiple(segment, MAX_RECORDS=100, _BATCH_BYTES=1 << 16),
+    ):
+        yield
+
+
 def live(rank, size, path, seeds, in_memory, moves):
     """Gives how often each move was made, and how many changes a crash undid."""
     storage, seen = Options.storage, Counter()
     try:
         for seed in seeds:
-            seen += History(path / str(seed) / "store", seed, in_memory, rank, size).live(moves)
+            with in_pages() if seed % 2 else nullcontext():
+                seen += History(path / str(seed) / "store", seed, in_memory, rank, size).live(moves)
     finally:
         Options.storage = storage
     return seen

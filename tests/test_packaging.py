@@ -56,6 +56,7 @@ def test_the_installed_core_runs_without_torch(tmp_path, source):
         ("serve", "grpc", "serve"),
         ("store.tiers.redis_node", "redis", "redis"),
         ("stream.kafka", "confluent_kafka", "kafka"),
+        ("store.bucket.client", "obstore", "s3"),
         ("plan.report", "matplotlib", "plot"),
     ],
 )
@@ -80,6 +81,16 @@ sys.exit(pytest.main(["-q", "-m", "gpu", "--collect-only", "-p", "no:cacheprovid
 @pytest.mark.slow
 def test_the_gpu_check_needs_no_extra_but_torch():
     absent = "pandas redis confluent_kafka grpc uvicorn tritonclient matplotlib torchrec fbgemm_gpu"
-    line = sys.executable, "-c", _BARE, *absent.split(), "xxhash", "sklearn", "scipy"
+    line = (
+        sys.executable,
+        "-c",
+        _BARE,
+        *absent.split(),
+        "boto3",
+        "obstore",
+        "xxhash",
+        "sklearn",
+        "scipy",
+    )
     done = subprocess.run(line, cwd=ROOT, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from embertier.api.keys import hash_keys
+from embertier.api.shipping import fetch
 from embertier.api.store import Store, open  # noqa: A004
 from embertier.api.table import Table
 from embertier.errors import (
@@ -38,6 +39,7 @@ __all__ = [
     "StorageError",
     "Store",
     "Table",
+    "fetch",
     "hash_keys",
     "open",
 ]

@@ -60,7 +60,7 @@ class NotFoundError(Error, KeyError):
         return str(self.args[0])  # KeyError would print the message in quotes
 
 
-def damaged(path: Path, how: str) -> CorruptionError:
+def damaged(path: object, how: str) -> CorruptionError:
     return CorruptionError(
         f"{path} is damaged: {how}. "
         "Recover it from a backup, or from a snapshot that does not share the file"

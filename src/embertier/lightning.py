@@ -25,7 +25,7 @@ from embertier.api.store import Store
 from embertier.errors import BadTypeError, BadValueError, NotFoundError
 from embertier.nn import checkpoint as checkpoints
 from embertier.nn import packing
-from embertier.store.files.manifest import Blob
+from embertier.store.files.listings import Blob
 from embertier.store.system.locations import check_local
 
 __all__ = ["CheckpointIO"]

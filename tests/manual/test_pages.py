@@ -28,10 +28,10 @@ STORES = {
     "compression": {"ctr": given.write_click_model, "model": given.write_tables},
     "deployment": {"model": given.write_click_model},
     "kafka": {"model": given.write_click_model},
-    **{name: {"model": given.write_tables} for name in ("serving", "store")},
+    **{name: {"model": given.write_tables} for name in ("object-storage", "serving", "store")},
 }
 # These install, run the tests, or need other hosts. Triton's model.py has a test of its own.
-_NOT_RUN = "pip install", "make ", "GLOO_SOCKET_IFNAME=eth0", "# model.py"
+_NOT_RUN = "pip install", "make ", "docker ", "kubectl ", "GLOO_SOCKET_IFNAME=eth0", "# model.py"
 
 
 def _on_a_rank(_rank, _size, code, folder):
@@ -50,6 +50,8 @@ class Reader:
             self._changes["broker:9092"] = self._fixture("brokers")
         if "redis://cache:6379" in text:
             self._changes["redis://cache:6379"] = self._fixture("start_redis")().url
+        if "s3://bucket/" in text:
+            self._changes["s3://bucket/"] = self._fixture("url") + "/"
         for old, new in self._changes.items():
             text = text.replace(old, new)
         assert "127.0.0.1:8000" not in text

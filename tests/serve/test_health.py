@@ -125,9 +125,9 @@ def test_a_replica_that_cannot_read_says_so_and_serves_on(path):
 def test_a_process_that_applies_updates_and_falls_silent_is_trouble(tmp_path, monkeypatch):
     with (tmp_path / "0").open("w+") as first, (tmp_path / "1").open("w+") as last:
         worker, updates = (StatusFiles([first.fileno(), last.fileno()], place) for place in (0, 1))
-        assert worker.troubles(["m"]) == {"m": ""}
-        updates.post(b"metrics\n", {"m": "one\ntwo"})
-        assert worker.troubles(["m"]) == {"m": "one\ntwo"}
+        assert worker.news(["m"])[0] == {"m": ""}
+        updates.post(b"metrics\n", {"m": "one\ntwo"}, {})
+        assert worker.news(["m"])[0] == {"m": "one\ntwo"}
         assert list(worker.metrics_of_others()) == [b"metrics\n"]
         monkeypatch.setattr("embertier.serve.status._SILENCE_SECONDS", -1)
-        assert "does not answer" in worker.troubles(["m"])["m"]
+        assert "does not answer" in worker.news(["m"])[0]["m"]

@@ -88,8 +88,8 @@ def test_compaction_does_not_launder_damage(folder):
 
 def test_a_newer_format_is_refused_by_name(folder):
     body = (folder / "MANIFEST").read_bytes().partition(b"\n")[2]
-    (folder / "MANIFEST").write_bytes(b"embertier 2 %08x\n" % zlib.crc32(b"2" + body) + body)
-    with pytest.raises(et.Error, match="format version 2"):
+    (folder / "MANIFEST").write_bytes(b"embertier 3 %08x\n" % zlib.crc32(b"3" + body) + body)
+    with pytest.raises(et.Error, match="format version 3"):
         et.open(folder)
 
 

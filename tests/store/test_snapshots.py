@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import embertier as et
-from embertier.cli import upkeep
+from embertier.cli import snapshots, upkeep
 from embertier.store.files import folder, manifest, shards
 from tests.expected import assert_holds, assert_same_bits, content, files_in, fill
 
@@ -45,10 +45,10 @@ def test_a_true_copy_shares_nothing_even_over_a_linked_snapshot(path, tmp_path):
         store.drop_table("old")
         fill(store, "t", KEYS)
         store.commit()
-    upkeep.snapshot(path, backup, copy=True)
+    snapshots.snapshot(path, backup, copy=True)
     assert links(backup) == links(path) == {1}
     inodes = {file: file.stat().st_ino for file in (backup / "data").iterdir()}
-    upkeep.snapshot(path, backup, copy=True)
+    snapshots.snapshot(path, backup, copy=True)
     assert {file: file.stat().st_ino for file in (backup / "data").iterdir()} == inodes
     damage(path)
     et.open(backup, readonly=True).verify()
@@ -108,7 +108,7 @@ def test_shards_are_joined_where_there_are_no_hard_links(sharded, monkeypatch):
             assert_same_bits(store[name].lookup(keys), rows)
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x", Path("gs://b/x"), Path("s3://"), "file:///x"])
+@pytest.mark.parametrize("url", ["hdfs://host/x", Path("gs://b/x"), Path("s3://"), "file:///x"])
 def test_a_url_is_never_a_path(path, tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     with et.open(path) as store:

@@ -92,7 +92,7 @@ def test_on_nfs_a_file_that_another_host_removed_is_an_error(path, kernel, caplo
         (path / "LOCK").write_text("process 1 on another-host\n")
         reader = et.open(path, readonly=True)
         assert "is on NFS" in caplog.text
-        kept = store._backend._catalog.table("here").rows.disk.files[0].file.path
+        kept = store._backend._catalog.table("here").rows.disk.pages[0].files[0].file.path
         os.link(kept, path / "data" / ".nfs0001")  # as NFS does on the host that has it mapped
         fill(store, "here", KEYS, salt=1)
         fill(store, "there", KEYS, salt=1)
@@ -100,7 +100,7 @@ def test_on_nfs_a_file_that_another_host_removed_is_an_error(path, kernel, caplo
         store.compact()
     assert_holds(reader["here"], KEYS)
     with pytest.raises(et.CorruptionError, match=r"another host.*refresh\(\)"):
-        reader["there"].lookup(KEYS)
+        reader["there"].keys()
     reader.refresh()
     assert_holds(reader["there"], KEYS, salt=1)
 

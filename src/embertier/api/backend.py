@@ -17,7 +17,9 @@ from embertier.api.records import Records
 from embertier.api.status import Status
 from embertier.api.values import Files, Meta
 from embertier.kernels.layout import Array
+from embertier.store.bucket.transfers import Progress
 from embertier.store.files.manifest import Version
+from embertier.store.options import SnapshotOptions
 from embertier.store.tiers.column import FeedBatch, TableInfo, TableStats
 from embertier.store.tiers.tier import Fetched, Values
 from embertier.train.stepping import Update
@@ -151,11 +153,20 @@ class Backend(Protocol):
     def refresh(self) -> int: ...
     def set_tag(self, name: str, keep: bool) -> None: ...
     def restore(self, name: str) -> int: ...
-    def snapshot(self, path: Path, optimizer_state: bool, copy: bool) -> None: ...
+    def snapshot(self, path: Path, options: SnapshotOptions) -> None: ...
     def compact(self) -> None: ...
     def verify(self) -> None: ...
     def warm(self) -> None: ...
     def stats(self) -> dict[str, TableStats]: ...
+
+    def send(self, url: str, options: SnapshotOptions, progress: Progress) -> int:
+        """A snapshot to a URL. Gives the bytes that it took. This ends `send_commits`."""
+
+    def send_commits(self, url: str, options: SnapshotOptions) -> None:
+        """From now on, in the background. It refuses a URL that this store cannot go on from."""
+
+    def stop_sending(self, finish: bool) -> None:
+        """This needs no other rank."""
 
     def refresh_if(self, accept: Callable[[Version], bool]) -> bool:
         """Of a reader: show the newest version if `accept` says so. It may be asked again."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from embertier.api.indexes import LocalIndexes, Share
 from embertier.api.records import Records
@@ -17,14 +17,17 @@ from embertier.api.values import Files, Meta
 from embertier.errors import BadTypeError, StateError
 from embertier.kernels.cpu.jit import is_compiling
 from embertier.store import ids, tables
+from embertier.store.bucket.transfers import Progress
 from embertier.store.engine import Engine
 from embertier.store.files.folder import Action
 from embertier.store.files.manifest import IDS, ROWS, Version
-from embertier.store.options import Opening, Options
+from embertier.store.options import Opening, Options, SnapshotOptions
 from embertier.store.tiers.column import TableInfo, TableStats
-from embertier.store.upkeep import history
 from embertier.store.upkeep.warming import Chooser
 from embertier.train.training import LocalTraining
+
+if TYPE_CHECKING:
+    from embertier.store.bucket.background import Background
 
 NO_PICKLE = "a store cannot be pickled; open it in the other process with readonly=True"
 
@@ -54,7 +57,8 @@ class LocalBackend:
         self.rows, self.training = LocalRows(engine), LocalTraining(engine)
         self.indexes = LocalIndexes(engine, share)
         self.records = Records(engine, self.indexes)
-        self.writing, self.verify = engine.writing, engine.verify
+        self.writing, self.verify, self.parcel = engine.writing, engine.verify, engine.parcel
+        self.sender: Background | None = None
 
     def __reduce__(self) -> NoReturn:
         raise BadTypeError(NO_PICKLE)  # as when a table or a layer is pickled
@@ -73,7 +77,10 @@ class LocalBackend:
         self.indexes.tidy()
 
     def commit(self, meta: Meta, files: Files, tag: str | None, agree: Action | None = None) -> int:
-        return self._engine.commit(meta, files, tag, agree)
+        version = self._engine.commit(meta, files, tag, agree)
+        if self.sender and not agree:  # shards decide that together
+            self.sender.send(self.parcel(self.sender.options))
+        return version
 
     def rollback(self) -> None:
         self._engine.rollback()
@@ -97,8 +104,26 @@ class LocalBackend:
         self.indexes.tidy()
         return version
 
-    def snapshot(self, path: Path, optimizer_state: bool, copy: bool) -> None:
-        history.snapshot(self._catalog, path, optimizer_state, copy)
+    def snapshot(self, path: Path, options: SnapshotOptions) -> None:
+        self.parcel(options).put_in(path)
+
+    def send(self, url: str, options: SnapshotOptions, progress: Progress) -> int:
+        from embertier.store.bucket.client import Bucket
+        from embertier.store.bucket.sending import Sending
+
+        self.stop_sending(finish=False)
+        self._engine.have_hot_set()
+        return Sending(self.parcel(options), Bucket(url), progress).run()
+
+    def send_commits(self, url: str, options: SnapshotOptions, publishes: bool = True) -> None:
+        from embertier.store.bucket.background import Background
+
+        self.sender = Background(url, self.parcel(options), publishes)
+
+    def stop_sending(self, finish: bool) -> None:
+        sender, self.sender = self.sender, None
+        if sender:
+            sender.close(finish)
 
     def compact(self) -> None:
         try:

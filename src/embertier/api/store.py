@@ -12,7 +12,9 @@ from embertier.api.backend import Backend
 from embertier.api.local import NO_PICKLE, LocalBackend
 from embertier.api.table import Table
 from embertier.errors import BadTypeError, BadValueError
-from embertier.store.options import Opening, Options, PlacementArgument, whole_number
+from embertier.store.bucket.transfers import silently
+from embertier.store.options import GRACE_SECONDS, Opening, Options, PlacementArgument, whole_number
+from embertier.store.system.locations import is_bucket, split_url
 from embertier.store.tiers.column import TableInfo
 
 if TYPE_CHECKING:
@@ -288,17 +290,31 @@ class Store:
         return self._backend.restore(name)
 
     def snapshot(
-        self, path: str | os.PathLike[str], *, optimizer_state: bool = True, copy: bool = False
+        self,
+        path: str | os.PathLike[str],
+        *,
+        optimizer_state: bool = True,
+        copy: bool = False,
+        tags: bool = False,
+        replace: bool = False,
+        grace: float = GRACE_SECONDS,
     ) -> None:
-        """Put the last commit in a folder, as a store of its own.
+        """Put the last commit in a folder, as a store of its own, or at a URL like "s3://b/model".
 
         Done again, it adds only what is new, and that folder's readers can `refresh` to it. On one
         file system the two share their files, and so any damage to them. For a backup, pass
         `copy=True`: it checks and copies every file that would be shared.
+
+        `tags` takes the tags along. A target that has other commits is refused, unless it is to
+        `replace` them. A URL keeps a file for `grace` seconds after it has gone out of use.
         """
         with self._backend.checking():
-            target = values.as_path(path)
-        self._backend.snapshot(target, bool(optimizer_state), bool(copy))
+            options = values.as_snapshot_options(optimizer_state, copy, tags, replace, grace)
+            folder = None if is_bucket(path) and split_url(path) else values.as_path(path)
+        if folder:
+            self._backend.snapshot(folder, options)
+        else:
+            self._backend.send(str(path), options, silently)
 
     def compact(self) -> None:
         """Reclaim all the space of committed deletions and overwrites, except what tags keep."""

@@ -13,7 +13,7 @@ from embertier.api.keys import is_tensor, on_host, plain
 from embertier.errors import BadTypeError, BadValueError
 from embertier.kernels.cpu.checks import first_not_finite
 from embertier.kernels.layout import DTYPES, MAX_DIM, Array
-from embertier.store.options import whole_number
+from embertier.store.options import SnapshotOptions, whole_number
 from embertier.store.system.locations import check_local
 from embertier.store.tiers.column import TableInfo
 
@@ -73,6 +73,13 @@ def as_path(path: object) -> Path:
         raise BadValueError(f"{path!r} is not a path")
     check_local(path)
     return Path(path).expanduser()
+
+
+def as_snapshot_options(
+    optimizer_state: object, copy: object, tags: object, replace: object, grace: object
+) -> SnapshotOptions:
+    seconds = real_number(grace, "grace", 0, 1e9)
+    return SnapshotOptions(bool(optimizer_state), bool(copy), bool(tags), bool(replace), seconds)
 
 
 def check_name(name: object, what: str) -> None:

@@ -22,6 +22,7 @@ from embertier.cli import (
     reads,
     recommend,
     serve,
+    snapshots,
     streams,
     towers,
     train,
@@ -64,7 +65,7 @@ app.command()(compiling.warm_up)
 for command in (
     *(planning.plan, planning.sweep, planning.compress),
     *(upkeep.info, upkeep.verify, upkeep.compact),
-    *(upkeep.tag, upkeep.restore, upkeep.snapshot),
+    *(upkeep.tag, upkeep.restore, snapshots.snapshot),
 ):
     app.command()(command)
 for registered in (*app.registered_commands, *train.app.registered_commands):

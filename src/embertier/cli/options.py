@@ -30,6 +30,9 @@ def named(flag: str, panel: str, text: str, **more: Any) -> Any:
 
 Names = list[str] | None
 StorePath = Annotated[Path, Argument(metavar="STORE", help="The store's folder.")]
+StoreOrUrl = Annotated[
+    str, Argument(metavar="STORE", help="The store's folder, or a snapshot's URL.")
+]
 TableName = Annotated[str, Argument(metavar="TABLE", help="The table's name.")]
 Ram = Annotated[
     str | None,

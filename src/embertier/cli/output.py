@@ -81,3 +81,10 @@ def progress(what: str, unit: str) -> Iterator[Advance]:
     with bar:
         yield advance
     log("")
+
+
+@contextmanager
+def transfer(what: str) -> Iterator[Callable[[int, int], None]]:
+    """As `progress`, for bytes."""
+    with progress(what, "MiB") as advance:
+        yield lambda done, total: advance(done >> 20, max(total >> 20, 1))

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from embertier.api.values import check_name
+from embertier.api.values import as_path, check_name
 from embertier.cli import options, output, ranks
 from embertier.cli.options import named, option
 from embertier.cli.streams import HpsKeys, KafkaConfig, Topic
 from embertier.errors import BadValueError
 from embertier.store.options import Options, default_threads, parse_budget
+from embertier.store.system.locations import is_bucket, joined_url, split_url
 
 if TYPE_CHECKING:
     from embertier.serve.settings import Model, Settings
@@ -64,7 +65,9 @@ def _token(file: Path | None) -> str | None:
 
 
 def serve(
-    path: Annotated[Path | None, Argument(metavar="[STORE]", help="The store's folder.")] = None,
+    path: Annotated[
+        str | None, Argument(metavar="[STORE]", help="The store's folder, or a snapshot's URL.")
+    ] = None,
     model: Annotated[
         str | None, Option(help="The model's name.", show_default="the folder's")
     ] = None,
@@ -113,7 +116,9 @@ def serve(
     kafka_config: KafkaConfig = None,
     skip_lost: Annotated[bool, named("--skip-lost", _KAFKA, "Go on past lost updates.")] = False,
     hps_config: Annotated[Path | None, option(_HPS, "Serve this config's models.")] = None,
-    store_dir: Annotated[Path | None, option(_HPS, "Where to import them.")] = None,
+    store_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Where to keep a URL's snapshot, or HPS's models.")
+    ] = None,
     shard_by: Annotated[
         list[str] | None, option(ranks.PANEL, "Share out search by TABLE.ATTRIBUTE.", "by hash")
     ] = None,
@@ -135,12 +140,16 @@ def serve(
     from embertier.serve import processes
     from embertier.serve.settings import Limits, Model, Settings
 
-    has_stray_flags = (model or at or plan or module) if hps_config else store_dir
+    url = joined_url(*split_url(path)) if is_bucket(path) else None
+    has_stray_flags = (model or at or plan or module) if hps_config else store_dir and not url
     if bool(path) == bool(hps_config) or has_stray_flags:
         raise BadValueError(
-            "give a STORE, with any --model, --at, --plan and --module; or --hps-config, with any "
-            "--store-dir"
+            "give a STORE, with any --model, --at, --plan and --module; or --hps-config. "
+            "--store-dir goes with that, or with a URL"
         )
+    if url and not store_dir:
+        raise BadValueError("a URL is served from a local copy; name its folder with --store-dir")
+    folder = store_dir if url else as_path(path) if path else None
     if module is not None and not re.fullmatch(r"\w+(\.\w+)*:\w+", module):
         raise BadValueError(
             f"--module takes a module and its function, as a.b:build, not {module!r}"
@@ -167,18 +176,21 @@ def serve(
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if ranks.is_launched() else 1
     if hps_config:
         models = _hps_models(hps_config, store_dir, ram_bytes, gpu_bytes, skips)
-    elif path:
-        check_name(name := model or path.resolve().name, "model")
+    elif folder:
+        check_name(
+            name := model or (url.rpartition("/")[2] if url else folder.resolve().name), "model"
+        )
         chosen = Options(ram_bytes, gpu_bytes, None, None, plan, threads)
         opening: dict[str, Any] = {
             "ram": chosen.ram_bytes // (1 if ram_bytes or chosen.plan.ram else neighbours),
             "gpu": chosen.gpu_bytes or None,
-            "at": at,
+            "at": None if url else at,
             "placement": plan and str(plan),
         }
         source = {"hps_keys": hps_keys}
-        models = [Model(name, str(path), opening, None, _USUAL_THRESHOLD, None, source)]
+        models = [Model(name, str(folder), opening, None, _USUAL_THRESHOLD, None, source)]
         models[0].module, models[0].joins_requests = module, not no_batching
+        models[0].url, models[0].url_tag = url, at
     for served in models:
         served.options["threads"] = threads or max(default_threads() // neighbours, 1)
         served.options["remote"] = remote or served.options.get("remote")
@@ -204,7 +216,7 @@ def serve(
         grpc_port = 8001 if port == 8000 else 0
     files = (str(file) if file else None for file in (tls_cert, tls_key))
     settings = Settings(models, host, port, grpc_port, workers, limits, token, *files)
-    return processes.serve(settings, lambda chosen: _announce(chosen, as_json))
+    return processes.serve(settings, lambda chosen: _announce(chosen, as_json), output.transfer)
 
 
 def _announce(settings: "Settings", as_json: bool) -> None:

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from embertier.api.keys import as_keys
 from embertier.cli import options, output, ranks
 from embertier.cli.options import hints, option, reader
+from embertier.cli.snapshots import SnapshotUrl, fetch_checkpoint, sending
 from embertier.cli.streams import KafkaConfig, Publish, publishing
 from embertier.cli.train import stopping_cleanly
 from embertier.errors import BadValueError
@@ -137,6 +138,7 @@ def two_tower(
     lr: Annotated[float | None, option(_RUN, "Of row-wise Adagrad.", 0.05, min=0)] = None,
     seed: Annotated[int | None, option(_RUN, "Of rows and shuffling.", 0)] = None,
     checkpoint_every: options.CheckpointEvery = None,
+    snapshot: SnapshotUrl = None,
     timeout: ranks.Timeout = None,
     publish: Publish = None,
     kafka_config: KafkaConfig = None,
@@ -164,6 +166,7 @@ def two_tower(
         )
     reading, columns = hints(file_format, encoding), Columns(user, item, time)
     scratch = Scratch.beside(path, parse_budget(ram, "ram") if ram else default_ram_bytes())
+    fetch_checkpoint(snapshot, path, resume or update, timeout)
     stored = _stored(path, bool(items)) if update else _Stored()
     columns = Columns(*(given or old for given, old in zip(columns, stored.columns, strict=True)))
     later_files = files_in([evaluate]) if evaluate else []
@@ -188,6 +191,7 @@ def two_tower(
     with (
         ranks.training_store(path, ram, gpu, threads, plan, timeout=timeout) as store,
         publishing(store, publish, kafka_config),
+        sending(store, snapshot),
     ):
         given = store, log, settings, epochs
         more = attributes, bool(later)

@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from embertier.cli import options, output, ranks
 from embertier.cli.options import hints, named, option, reader
+from embertier.cli.snapshots import SnapshotUrl, fetch_checkpoint, sending
 from embertier.cli.streams import KafkaConfig, Publish, publishing
 from embertier.errors import BadValueError
 from embertier.kernels.layout import Array
@@ -94,6 +95,7 @@ def dlrm(
         int, option(_RUN, "Trainer threads. With several, runs differ.", 1, min=1, max=256)
     ] = 1,
     checkpoint_every: options.CheckpointEvery = None,
+    snapshot: SnapshotUrl = None,
     sharding: Annotated[str | None, option(ranks.PANEL, "row, table or replicated.", "row")] = None,
     wire: Annotated[
         str | None, option(ranks.PANEL, "float32, bfloat16 or int8.", "float32")
@@ -124,10 +126,12 @@ def dlrm(
     if hogwild > 1 and ranks.is_launched():
         raise BadValueError("--hogwild is for one process; ranks have --servers and --asynchronous")
     files_in([*data, *filter(None, [evaluate])])  # before a writer joins a store's shards
+    fetch_checkpoint(snapshot, path, resume, timeout)
     sharing = {n: given[n] for n in ("sharding", "wire", "servers", "asynchronous", "timeout")}
     with (
         ranks.training_store(path, ram, gpu, threads, plan, **sharing) as store,
         publishing(store, publish, kafka_config),
+        sending(store, snapshot),
     ):
         trainer = start(store, request)
         output.note(*trainer.model.schema.describe())

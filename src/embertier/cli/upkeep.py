@@ -1,28 +1,32 @@
-"""Commands that describe, check, tidy, keep and copy a store."""
+"""Commands that describe, check, tidy and keep a store."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from embertier.api.store import Store
-from embertier.api.values import check_name
+from embertier.api.values import as_path, check_name
 from embertier.cli import output
-from embertier.cli.options import At, Gpu, Json, Ram, StorePath, Threads, reader, writer
+from embertier.cli.options import At, Gpu, Json, Ram, StoreOrUrl, StorePath, Threads, reader, writer
+from embertier.store.files.manifest import TableState
+from embertier.store.files.segment import layout_of
 from embertier.store.files.shards import DATA
+from embertier.store.system.locations import is_bucket
 
 TagName = Annotated[str, Argument(metavar="NAME", help="The tag.")]
 
 
-def _describe(store: Store) -> dict[str, dict[str, Any]]:
+def _describe(table: TableState) -> dict[str, Any]:
+    rows = table.rows
+    segments = [s for column in table.columns.values() for run in column.runs for s in run]
+    size = sum(layout_of(s).size for s in segments) + sum(b.size for b in rows.files.values())
+    form = {"dim": rows.dim, "dtype": rows.dtype, "key_type": table.key_type}
     return {
-        name: {
-            "rows": stats["rows"],
-            **{f: getattr(store[name], f) for f in ("dim", "dtype", "key_type", "default")},
-            "bytes": stats["bytes"]["disk"],
-            "segments": stats["segments"],
-        }
-        for name, stats in store.stats().items()
+        "rows": rows.count,
+        **form,
+        "default": rows.default,
+        "bytes": size,
+        "segments": len(segments),
     }
 
 
@@ -38,7 +42,7 @@ def _check_tag(path: Path, name: str, must_exist: bool) -> None:
 
 
 def info(
-    path: StorePath,
+    path: StoreOrUrl,
     at: At = None,
     ram: Ram = None,
     gpu: Gpu = None,
@@ -46,34 +50,51 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Describe a store: its version, tables and tags."""
-    with reader(path, ram, gpu, threads, at) as store:
-        tables, tags, meta = _describe(store), store.tags, store.meta
-        rows = [
-            (n, f"{t['rows']:,}", str(t["dim"]), t["dtype"], t["key_type"], output.size(t["bytes"]))
-            for n, t in tables.items()
-        ]
-        output.show(
-            as_json,
-            {"version": store.version, "tables": tables, "tags": tags, "meta": meta},
-            f"{path}: version {store.version}",
-            *output.grid(("table", "rows", "dim", "dtype", "keys", "on disk"), rows),
-            *(f"tag {name!r}: version {version}" for name, version in tags.items()),
-            *([f"meta: {meta}"] if meta else []),
-        )
+    if is_bucket(path):
+        from embertier.store.bucket import contents
+        from embertier.store.bucket.client import Bucket
+
+        found = contents.newest(Bucket(path))
+        manifest, version = found.manifest, found.version(at)
+    else:
+        with reader(as_path(path), ram, gpu, threads, at) as store:
+            manifest, version = store._backend.status.manifest, store._backend.status.version
+    tables = {name: _describe(table) for name, table in version.tables.items()}
+    tags, meta = {name: tag.version for name, tag in manifest.tags.items()}, version.meta
+    rows = [
+        (n, f"{t['rows']:,}", str(t["dim"]), t["dtype"], t["key_type"], output.size(t["bytes"]))
+        for n, t in tables.items()
+    ]
+    output.show(
+        as_json,
+        {"version": version.number, "tables": tables, "tags": tags, "meta": meta},
+        f"{path}: version {version.number}",
+        *output.grid(("table", "rows", "dim", "dtype", "keys", "on disk"), rows),
+        *(f"tag {name!r}: version {number}" for name, number in tags.items()),
+        *([f"meta: {meta}"] if meta else []),
+    )
 
 
 def verify(
-    path: StorePath,
+    path: StoreOrUrl,
     ram: Ram = None,
     gpu: Gpu = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Check every checksum, of the last commit and of all tags."""
-    with reader(path, ram, gpu, threads) as store:
-        store.verify()
-        summary = f"Version {store.version} and its {len(store.tags)} tags pass every checksum."
-        output.show(as_json, {"ok": True, "version": store.version}, summary)
+    if is_bucket(path):
+        from embertier.store.bucket import fetching
+
+        with output.transfer("Checking") as progress:
+            manifest = fetching.verify(path, progress)
+        version, tags = manifest.head.number, len(manifest.tags)
+    else:
+        with reader(as_path(path), ram, gpu, threads) as store:
+            store.verify()
+            version, tags = store.version, len(store.tags)
+    summary = f"Version {version} and its {tags} tags pass every checksum."
+    output.show(as_json, {"ok": True, "version": version}, summary)
 
 
 def compact(
@@ -122,21 +143,3 @@ def restore(
     with writer(path, ram, gpu, threads) as store:
         version = store.restore(name)
     output.show(as_json, {"version": version}, f"Version {version} has the content of {name!r}.")
-
-
-def snapshot(
-    path: StorePath,
-    out: Annotated[Path, Argument(metavar="OUT", help="A new folder, or an earlier snapshot.")],
-    at: At = None,
-    ram: Ram = None,
-    gpu: Gpu = None,
-    threads: Threads = None,
-    as_json: Json = False,
-    copy: Annotated[
-        bool, Option("--copy", help="For a backup: share no file with the store, as links do.")
-    ] = False,
-) -> None:
-    """Keep the last commit as a store of its own. Run again, it adds only what is new."""
-    with reader(path, ram, gpu, threads, at) as store:
-        store.snapshot(out, copy=copy)
-        output.show(as_json, {"version": store.version}, f"{out} has version {store.version}.")

@@ -18,7 +18,9 @@ from embertier.distributed.shard import LocalShard
 from embertier.distributed.shard_training import ShardTraining
 from embertier.distributed.training import ShardedTraining
 from embertier.errors import StateError
+from embertier.store.bucket.transfers import Progress
 from embertier.store.files.manifest import Version
+from embertier.store.options import SnapshotOptions
 from embertier.store.system.signals import uninterrupted
 from embertier.store.tiers.column import TableInfo, TableStats
 
@@ -98,9 +100,20 @@ class ShardedBackend:
     def restore(self, name: str) -> int:
         return int(self.all("joint", "restore", name)[0])
 
-    def snapshot(self, path: Path, optimizer_state: bool, copy: bool) -> None:
+    def snapshot(self, path: Path, options: SnapshotOptions) -> None:
         """To one plain store. The first rank makes it, and must see all shards in its folder."""
-        self.all("snapshot", str(path), optimizer_state, copy)
+        self.all("snapshot", str(path), options)
+
+    def send(self, url: str, options: SnapshotOptions, progress: Progress) -> int:
+        """Each rank sends its own shard's files, and tells its own progress."""
+        self.shard.shipping.progress = progress
+        return sum(self.all("send", url, options))
+
+    def send_commits(self, url: str, options: SnapshotOptions) -> None:
+        self.all("send commits", url, options)
+
+    def stop_sending(self, finish: bool) -> None:
+        self._local.stop_sending(finish)
 
     def compact(self) -> None:
         self.all("local", "compact")

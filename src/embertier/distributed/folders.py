@@ -21,7 +21,8 @@ class _Survey:
 
     def __init__(self, ranks: Ranks, root: Root, looks: bool) -> None:
         def look() -> tuple[list[bytes], list[str]]:
-            return (list(map(dump, root.manifests())), root.shard_names()) if looks else ([], [])
+            texts = [dump(manifest, whole=True) for manifest in root.manifests()] if looks else []
+            return texts, root.shard_names() if looks else []
 
         texts, self.names = zip(*ranks.agreed(look), strict=True)
         found = [(rank, load_manifest(t, root.path)) for rank, ts in enumerate(texts) for t in ts]

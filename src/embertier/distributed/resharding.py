@@ -6,7 +6,6 @@ Records keep their commit numbers, so the version, the tags and the change feed 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from embertier.distributed import messages
@@ -16,7 +15,8 @@ from embertier.distributed.messages import Mail
 from embertier.distributed.ranks import Ranks
 from embertier.kernels.layout import Array
 from embertier.store.files import manifest, shards
-from embertier.store.files.manifest import IDS, ROWS, Blob, ColumnState, Run, Version
+from embertier.store.files.listings import Blob, Run
+from embertier.store.files.manifest import IDS, ROWS, ColumnState, Version
 from embertier.store.upkeep.resharding import ShardFiles
 
 
@@ -53,8 +53,8 @@ class Resharding:
     def _version(self, tag: str | None) -> Version:
         parts = []
         for source in self._sources:
-            text = self._from(source, lambda files: manifest.dump(files.version(tag)))
-            parts.append(manifest.load_version(text, Path("a shard's manifest")))
+            text = self._from(source, lambda files: manifest.dump(files.version(tag), whole=True))
+            parts.append(manifest.load_version(text, "a shard's manifest"))
             self._source_of |= dict.fromkeys(parts[-1].file_names(), source)
         whole, tables, placed = shards.joined(parts), {}, list[ColumnState]()
         by_size = sorted(whole.tables.items(), key=lambda item: -item[1].columns[ROWS].count)
@@ -88,7 +88,7 @@ class Resharding:
             groups: list[Sequence[Run]] = [[run] for run in state.runs]
             if not is_tagged or role == IDS:
                 groups = [
-                    [run for run in state.runs if self._source_of[run[0].name] is source]
+                    [run for run in state.runs if self._source_of[run.last.name] is source]
                     for source in self._sources
                 ]
             dealt = (self._deal(tuple(group), role, home) for group in groups if group)
@@ -102,7 +102,7 @@ class Resharding:
     def _deal(self, runs: tuple[Run, ...], role: str, home: int) -> Run:
         """This rank's share of some runs of one source, as one."""
         if runs not in self._dealt:
-            source = self._source_of[runs[0][0].name]
+            source = self._source_of[runs[0].last.name]
             width = max(segment.width for run in runs for segment in run)
             batches = source.files.records(width, runs, role) if source.files else ()
             parts = (

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-import embertier
 from embertier.api import reads
 from embertier.api.indexes import Columns
 from embertier.api.local import LocalBackend
@@ -24,6 +23,7 @@ from embertier.distributed.layout import Layout
 from embertier.distributed.messages import Mail
 from embertier.distributed.queries import unpacked
 from embertier.distributed.ranks import Ranks
+from embertier.distributed.shipping import Shipping
 from embertier.errors import StateError
 from embertier.kernels.gpu.transfer import send
 from embertier.kernels.layout import Array
@@ -41,6 +41,7 @@ class LocalShard:
         self.local, self.status, self.ranks, self.layout = local, local.status, ranks, layout
         self._store, self._writer_id = Store(local), writer_id
         self._stamps, self._tables = count(int(writer_id[:15], 16)), count()
+        self.shipping = Shipping(local, ranks)
         self._is_split = False  # whether ranks have different versions in view
 
     def home(self, table: str) -> int:
@@ -80,7 +81,9 @@ class LocalShard:
             "hashing": for_all(local.training.hashing),
             "refresh": for_all(self.refresh),
             "warm": for_all(lambda: local.warm(self._share)),
-            "snapshot": for_all(self._snapshot),
+            "snapshot": for_all(self.shipping.snapshot),
+            "send": for_all(self.shipping.send),
+            "send commits": for_all(self.shipping.send_commits),
             "timeout": for_all(self.ranks.set_timeout),
             CLOSE: for_all(local.abandon),
         }
@@ -169,13 +172,9 @@ class LocalShard:
             self.local.set_stamps(stamps)
             return self.local.commit(json.loads(meta), dict(files), tag, agree)
 
-        return self._jointly(commit)
-
-    def _snapshot(self, path: str, optimizer_state: bool, copy: bool) -> None:
-        if not self.ranks.rank:
-            root, at = self.status.path, self.status.at
-            with embertier.open(root, ram="1MiB", readonly=True, at=at) as whole:
-                whole.snapshot(path, optimizer_state=optimizer_state, copy=copy)
+        version = self._jointly(commit)
+        self.shipping.committed()
+        return version
 
     def refresh(self, alone: bool) -> int:
         """Move only when all can move to one version. With `alone`, copies need not agree."""

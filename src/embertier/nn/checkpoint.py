@@ -15,7 +15,8 @@ from embertier.errors import BadTypeError, BadValueError, StateError
 from embertier.nn import packing
 from embertier.nn.layers import STATE_KEY, Layer
 from embertier.nn.pairing import Pairing, TrainedSince, check_state, steps_of
-from embertier.store.files.manifest import Blob, Version
+from embertier.store.files.listings import Blob
+from embertier.store.files.manifest import Version
 
 LIGHTNING = "lightning"  # the field that has the rest of a Lightning checkpoint
 # For each model, the checkpoints that it has saved or loaded, with their names; the last one last.

@@ -14,7 +14,7 @@ import pyarrow as pa
 from embertier.api.store import Store
 from embertier.kernels.layout import Array
 from embertier.recommender.histories import Histories, cuts_for, ranges
-from embertier.store.files.manifest import Blob
+from embertier.store.files.listings import Blob
 
 _MOST_EVENTS = 1 << 20  # in a file, which is made in memory
 Users = tuple[Array, Histories]  # distinct keys, and a history for each

@@ -25,7 +25,7 @@ from embertier.search.widening import (
     without_decimals,
 )
 from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import Blob
+from embertier.store.files.listings import Blob
 
 KEY, PREFIX = "key", "attributes."
 MAX_COLUMNS = 1024

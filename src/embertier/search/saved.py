@@ -10,7 +10,7 @@ from embertier.errors import check_format
 from embertier.kernels.layout import Array
 from embertier.search.calibration import Calibration
 from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import Blob
+from embertier.store.files.listings import Blob
 from embertier.store.tiers.column import Column
 
 FORMAT = 2  # that of an index of signs. One of int8 codes is of format 1

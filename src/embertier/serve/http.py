@@ -111,6 +111,8 @@ class Application:
         report: dict[str, Any] = {probe: state}
         if probe != "live" and troubles:
             report["updates"] = service.is_well("updates")
+            if snapshots := service.metrics.snapshots:  # of one model, whose name is not shown
+                report |= next(iter(snapshots.values()))
             if not report["updates"] and service.is_authorised(headers.get(b"authorization", b"")):
                 report["troubles"] = {name: why for name, why in troubles.items() if why}
         return _json(report, 200 if state else 503)

@@ -1,5 +1,6 @@
 """Prometheus metrics. Each process leaves its own in a file, so any of them can show all."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -12,9 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from embertier.serve.batching import Batcher
 from embertier.serve.memory import Memory
 from embertier.serve.served import Served
-from embertier.serve.status import StatusFiles
+from embertier.serve.status import StatusFiles, Times
 
 if TYPE_CHECKING:
+    from embertier.serve.following import Follower
     from embertier.stream.feeding import Feeder
 
 _BUCKETS = [scale * 10.0**power for power in range(-4, 1) for scale in (1, 2.5, 5)]
@@ -38,7 +40,9 @@ _HELP = {
     "request_bytes": "What requests under way count against --max-memory",
     "update_trouble": "1 while updates do not arrive, for whatever reason",
     "update_alarm": "1 once updates have stopped for good, or while a checkpoint cannot be loaded",
-    "update_lag_seconds": "From sending to committing, plus the time since Kafka was last read",
+    "update_lag_seconds": "How far the store may be behind Kafka, or behind its URL",
+    "snapshot_age_seconds": "Since the snapshot in the folder was sent to its URL",
+    "fetched_bytes_total": "What following the URL has downloaded",
     "update_lag_messages": "Messages that are known and not yet applied",
     "update_source_version": "The source's last commit that is here whole",
     "kafka_up": "Whether updates can be read from Kafka",
@@ -83,6 +87,13 @@ def _of_feeder(name: str, feeder: "Feeder") -> Iterator[Sample]:
         yield title, model, stats.get(stat, 0)
 
 
+def _of_follower(name: str, follower: "Follower") -> Iterator[Sample]:
+    model = {"model": name}
+    yield "snapshot_age_seconds", model, time.time() - follower.sent_at
+    yield "update_lag_seconds", model, time.time() - follower.current_at
+    yield "fetched_bytes_total", model, follower.fetched_bytes
+
+
 class Metrics:
     def __init__(self, files: StatusFiles, worker: str) -> None:
         self._files, self._worker, self._registry = files, worker, CollectorRegistry()
@@ -98,23 +109,34 @@ class Metrics:
         self._batchers: Mapping[str, Batcher] = {}
         self._memory: Memory | None = None
         self.feeders: dict[str, Feeder] = {}  # in the process that applies updates
-        self.of_kafka: dict[str, str] = {}  # in a worker, the trouble of each model that it feeds
+        self.followers: dict[str, Follower] = {}  # likewise
+        self._times: Times = {}
+        self.of_updates: dict[str, str] = {}  # in a worker, the trouble of each model that it feeds
         self._registry.register(self)
 
     def watch(
         self, stores: Sequence[Served], batchers: Mapping[str, Batcher], memory: Memory
     ) -> None:
         self._stores, self._batchers, self._memory = stores, batchers, memory
-        self.of_kafka = {served.model.name: "" for served in stores if served.model.brokers}
+        self.of_updates = {served.model.name: "" for served in stores if served.model.is_updated}
 
     def read_troubles(self) -> None:
-        self.of_kafka = self._files.troubles(list(self.of_kafka))
+        self.of_updates, self._times = self._files.news(list(self.of_updates))
 
     @property
     def troubles(self) -> dict[str, str]:
         """For each model that gets updates or checkpoints, why it does not, or nothing."""
         known = {s.model.name: s.problem for s in self._stores if s.model.module}
-        return known | {name: why or known.get(name, "") for name, why in self.of_kafka.items()}
+        return known | {name: why or known.get(name, "") for name, why in self.of_updates.items()}
+
+    @property
+    def snapshots(self) -> dict[str, dict[str, float]]:
+        """For each model that follows a URL, how old it is, and how far behind it may be."""
+        now = time.time()
+        return {
+            name: {"age_seconds": round(now - sent, 1), "lag_seconds": round(now - current, 1)}
+            for name, (sent, current) in self._times.items()
+        }
 
     def answered(self, model: str, seconds: float) -> None:
         self._timer_of(model).observe(seconds)
@@ -139,6 +161,8 @@ class Metrics:
                 yield "batches_total", model, sum(lane.batches for lane in batcher.lanes)
         for name, feeder in self.feeders.items():
             yield from _of_feeder(name, feeder)
+        for name, follower in self.followers.items():
+            yield from _of_follower(name, follower)
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Any] = {}
@@ -151,7 +175,9 @@ class Metrics:
 
     def post(self) -> None:
         troubles = {name: feeder.trouble for name, feeder in self.feeders.items()}
-        self._files.post(generate_latest(self._registry), troubles)
+        troubles |= {name: follower.trouble for name, follower in self.followers.items()}
+        times = {name: (f.sent_at, f.current_at) for name, f in self.followers.items()}
+        self._files.post(generate_latest(self._registry), troubles, times)
 
     def of_all_processes(self) -> bytes:
         families: dict[str, Metric] = {}

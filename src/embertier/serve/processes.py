@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -23,7 +23,10 @@ from embertier.api.store import Store
 from embertier.errors import BadValueError, Error
 from embertier.serve import worker
 from embertier.serve.settings import MAX_CONNECTIONS, Model, Settings
+from embertier.serve.starting import answering_probes
 from embertier.serve.status import StatusFiles
+from embertier.serve.updates import feed, follower_of
+from embertier.store.bucket.transfers import Progress
 from embertier.terminal import LogFormatter
 
 _RESTART_SECONDS = 1.0
@@ -74,26 +77,34 @@ def _opened(model: Model, workers: int) -> Store:
     return open_shards(model)
 
 
-def _check(settings: Settings) -> None:
-    """Whatever can be refused is, before any other process starts."""
+def _check(settings: Settings) -> ssl.SSLContext | None:
+    """Whatever can be refused is, before any other process starts. Gives the context of TLS."""
     for model in settings.models:
-        (options := worker.share_of(model, settings.workers)).update(gpu=None, remote=None)
-        if model.ranks is None:
-            embertier.open(model.path, readonly=True, **options).close()
+        worker.share_of(model, settings.workers)
+        if not model.url:
+            _check_store(model, settings.workers)
         if model.brokers:
             from embertier.stream import kafka
 
             kafka.connect(kafka.client.Producer, model.brokers, model.source.get("config"))
     if bool(settings.certificate) != bool(settings.key):
         raise BadValueError("TLS needs both --tls-cert and --tls-key")
-    if settings.certificate:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            context.load_cert_chain(settings.certificate, settings.key, "")
-        except OSError as error:
-            raise BadValueError(
-                f"--tls-cert and --tls-key must be a PEM pair with no password: {error}"
-            ) from None
+    if not settings.certificate:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(settings.certificate, settings.key, "")
+    except OSError as error:
+        raise BadValueError(
+            f"--tls-cert and --tls-key must be a PEM pair with no password: {error}"
+        ) from None
+    return context
+
+
+def _check_store(model: Model, workers: int) -> None:
+    if model.ranks is None:
+        (options := worker.share_of(model, workers)).update(gpu=None, remote=None)
+        embertier.open(model.path, readonly=True, **options).close()
 
 
 class _Child:
@@ -134,9 +145,13 @@ class _Child:
         self._process.kill()
 
 
-def serve(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
+def serve(
+    settings: Settings,
+    on_ready: Callable[[Settings], None],
+    showing: Callable[[str], AbstractContextManager[Progress]],
+) -> None:
     """Until SIGTERM or Ctrl-C. `on_ready` is given the settings with the ports that were chosen."""
-    _check(settings)
+    tls = _check(settings)
     _allow_connections()
     with ExitStack() as held:
         listener = held.enter_context(_bound(settings.host, settings.port, "--port"))
@@ -146,7 +161,11 @@ def serve(settings: Settings, on_ready: Callable[[Settings], None]) -> None:
             (host, port, *_), grpc_port = listener.getsockname(), probe.getsockname()[1]
         held.enter_context(_bound(settings.host, grpc_port, "--grpc-port", shared=True))
         settings = replace(settings, host=host, port=port, grpc_port=grpc_port)
-        count = settings.workers + any(model.brokers for model in settings.models)
+        for model in (model for model in settings.models if model.url):
+            with answering_probes(listener, tls), showing("Fetching") as progress:
+                follower_of(model).prepare(progress)
+            _check_store(model, settings.workers)
+        count = settings.workers + any(model.is_updated for model in settings.models)
         files = [held.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(count)]
         orders = {"settings": asdict(settings), "files": files, "listener": listener.fileno()}
         children = []
@@ -178,8 +197,6 @@ def run_child() -> None:
     try:
         if number == settings.workers:
             listener.close()
-            from embertier.serve.updates import feed  # which needs Kafka's extra
-
             feed(settings, status_files)
         else:
             uvloop.run(worker.work(settings, _opened, listener, status_files, number))

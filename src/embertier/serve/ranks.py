@@ -10,7 +10,9 @@ from embertier import distributed
 from embertier.errors import BadValueError
 from embertier.kernels.cpu.jit import load_kernels
 from embertier.serve.settings import Model
+from embertier.serve.updates import feeder_of, follower_of
 from embertier.serve.worker import STOPS, share_of
+from embertier.store.bucket.transfers import silently
 from embertier.store.files.shards import MANIFEST
 
 
@@ -28,14 +30,17 @@ def open_shards(model: Model) -> distributed.ShardedStore:
 
 def follow(model: Model) -> None:
     """On each rank but the first. Each host's first rank applies updates to that host's copy."""
+    writes = os.environ.get("LOCAL_RANK") == "0"
+    if follower := follower_of(model) if model.url and writes else None:
+        follower.prepare(silently)
     store, stop, feeding = open_shards(model), threading.Event(), None
     for number in STOPS:  # the first rank drains, and needs this one until it has
         signal.signal(number, signal.SIG_IGN)
     load_kernels(training=False, backwards=True)
-    if model.brokers and os.environ.get("LOCAL_RANK") == "0":
-        from embertier.serve.updates import feeder_of
-
+    if model.brokers and writes:
         feeding = feeder_of(model).start(stop)
+    elif follower:
+        follower.start(stop)
     try:
         store.follow()
     finally:

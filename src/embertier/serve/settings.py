@@ -32,6 +32,12 @@ class Model:
     warm_share: float = 0  # of each table, to be cached before it is ready
     module: str | None = None  # as "package:function"
     joins_requests: bool = True  # of that module
+    url: str | None = None  # of the snapshots that `path` is a replica of
+    url_tag: str | None = None
+
+    @property
+    def is_updated(self) -> bool:
+        return bool(self.url or self.brokers)
 
 
 @dataclass(repr=False)

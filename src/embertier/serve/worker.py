@@ -110,7 +110,7 @@ async def work(
         for served in stores:
             await _in_background(served.warm)
             threads.append(_every(_FOLLOW_SECONDS, served.follow, stop))
-        if metrics.of_kafka:
+        if metrics.of_updates:
             threads.append(_every(POST_SECONDS, metrics.read_troubles, stop))
         gc.freeze()  # or each full collection would stop all requests, to visit the libraries
         service.warm.set()
@@ -124,6 +124,8 @@ async def work(
             threads.append(_every(POST_SECONDS, metrics.post, stop))
         while not service.is_ready:
             await asyncio.sleep(0.02)
+        if metrics.of_updates:
+            metrics.read_troubles()
         on_ready()
         await stopping.wait()
 

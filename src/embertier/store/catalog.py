@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from embertier.errors import BadValueError, CorruptionError, NotFoundError, StateError
 from embertier.kernels.layout import DIRTY, MAX_COLUMNS, Array
 from embertier.store.files.folder import Files, Folder
-from embertier.store.files.manifest import ROWS, Blob, ColumnState, TableState, Version, random_name
+from embertier.store.files.listings import Blob, pages_in
+from embertier.store.files.manifest import ROWS, ColumnState, TableState, Version, random_name
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import keys_in
 from embertier.store.files.storage import MappedFile
@@ -91,7 +92,7 @@ class Catalog:
         return self.closest(column).read(column, keys, self.ram.workers)
 
     def sweep(self, strays: bool = False) -> None:
-        spills = [s.name for column in self.columns() for run in column.spills for s in run]
+        spills = pages_in(run for column in self.columns() for run in column.spills)
         files = [blob.name for column in self.columns() for blob in column.files.values()]
         self.folder.sweep([*spills, *files, *self.pinned], strays)
         self.sweeps += 1

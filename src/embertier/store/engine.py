@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 from embertier.errors import CorruptionError, Error, StateError
 from embertier.store.catalog import Catalog
 from embertier.store.files.folder import Action, Folder
-from embertier.store.files.manifest import Blob, Edit, Version, random_name
-from embertier.store.options import Opening, Options
+from embertier.store.files.listings import Blob
+from embertier.store.files.manifest import Edit, Version, random_name
+from embertier.store.files.shards import HOT
+from embertier.store.options import Opening, Options, SnapshotOptions
 from embertier.store.system import forking
 from embertier.store.system.signals import uninterrupted
 from embertier.store.system.workers import Workers
@@ -22,6 +24,7 @@ from embertier.store.tiers.tier import Tier
 from embertier.store.upkeep import hotset
 from embertier.store.upkeep.compaction import Compactor
 from embertier.store.upkeep.history import Held, restored
+from embertier.store.upkeep.snapshots import Parcel
 from embertier.store.upkeep.warming import Warmer
 from embertier.store.writer import Writer
 
@@ -232,6 +235,18 @@ class Engine:
                 catalog.sweep()
             return version.number
 
+    def parcel(self, options: SnapshotOptions) -> Parcel:
+        with self.catalog.writing:
+            self.catalog.check_usable()
+            return self._on_newest(lambda: Parcel(self.catalog, options))
+
+    def have_hot_set(self) -> None:
+        """Save it, if this is a writer and there is none yet."""
+        folder = self.folder
+        with self.catalog.writing:
+            if folder.writable and not (folder.failure or folder.storage.entry(folder.path / HOT)):
+                self._save_hot_set()
+
     def compact(self) -> None:
         self.compactor.compact()
         with self.writing():
@@ -242,6 +257,7 @@ class Engine:
         catalog, folder = self.catalog, self.folder
         with catalog.writing:
             catalog.check_usable()
+            self._on_newest(folder.check_pages)
             held = self._on_newest(
                 lambda: Held(folder, catalog.version, *map(folder.tagged, folder.manifest.tags))
             )

@@ -17,6 +17,7 @@ from embertier.store.system import cgroups
 MIN_BUDGET_BYTES = 1 << 20
 MAX_BUDGET_BYTES = 1 << 41
 MAX_THREADS = 1024
+GRACE_SECONDS = 3600.0
 _TIERS = ("gpu", "ram", "disk")
 
 PlacementArgument = Mapping[str, str | Sequence[str]] | str | os.PathLike[str] | None
@@ -99,6 +100,16 @@ class Opening(NamedTuple):
     at: str | None = None  # the tag that a reader shows
     turn: int = 0  # that the other shards have reached, if this is one
     writer_id: str = ""  # that they record their commits under
+
+
+class SnapshotOptions(NamedTuple):
+    """As in `Store.snapshot`."""
+
+    optimizer_state: bool = True
+    copy: bool = False
+    tags: bool = False
+    replace: bool = False
+    grace: float = GRACE_SECONDS
 
 
 class Options:

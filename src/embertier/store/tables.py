@@ -121,10 +121,13 @@ def describe(engine: Engine, table: LiveTable) -> TableStats:
     for name, cache in zip(("ram", "gpu"), reversed(engine.catalog.caches()), strict=False):
         cached[name] = cache.held(table.rows)[0]
         sizes[name] = sum(cache.held(column)[1] for column in columns)
-    files = [segment.file for column in columns for segment in column.disk.files]
-    sizes["disk"] = sum(f.size for f in files) + sum(b.size for b in table.rows.files.values())
+    pages = [page for column in columns for page in column.disk.pages]
+    sizes["disk"] = sum(p.size_bytes for p in pages) + sum(
+        b.size for b in table.rows.files.values()
+    )
     hits, rows = dict(zip(HIT_TIERS, table.rows.hits, strict=True)), table.rows.count
-    return TableStats(rows=rows, hits=hits, cached_rows=cached, bytes=sizes, segments=len(files))
+    segments = sum(len(page.files) for page in pages)
+    return TableStats(rows=rows, hits=hits, cached_rows=cached, bytes=sizes, segments=segments)
 
 
 def are_cached(engine: Engine, name: str, keys: Array) -> Array:

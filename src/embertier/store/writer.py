@@ -11,7 +11,7 @@ from embertier.errors import StorageError
 from embertier.kernels.cpu import hashing, records, update
 from embertier.kernels.layout import ABSENT, DIRTY, PINNED, SLOT_MASK, Array
 from embertier.store.catalog import Catalog
-from embertier.store.files.manifest import Run
+from embertier.store.files.listings import Run
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import empty_batch, row_addresses, write_run
 from embertier.store.tiers.column import Change, Column

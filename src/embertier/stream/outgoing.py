@@ -9,7 +9,8 @@ from embertier.api.store import Store
 from embertier.errors import BadValueError
 from embertier.formats.names import hps_topic
 from embertier.search.attributes import PREFIX
-from embertier.store.files.manifest import IDS, ROWS, Blob, random_name
+from embertier.store.files.listings import Blob
+from embertier.store.files.manifest import IDS, ROWS, random_name
 from embertier.stream import messages
 from embertier.stream.sending import Message, Refused
 

@@ -1,9 +1,11 @@
 """Finding keys in mapped segments.
 
-`parts` lists the segments of a column as PART records: the newest run first, and each run in
-order of hash. Run r is parts[bounds[r]:bounds[r + 1]].
+`pages` is the address of a column's PAGE records: the newest run first, and each run in order of
+hash. Run r is pages[bounds[r]:bounds[r + 1]]. A page has a PART record for each of its segments,
+and the address of that record is the segment's "home".
 """
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -19,9 +21,13 @@ from embertier.kernels.cpu.records import copy_fitted, is_sound
 from embertier.kernels.cpu.vector import match_shorts
 from embertier.kernels.layout import RECORD_EXTRA, RECORD_HEAD, Array
 
-_FIELDS = ("low", "high", "first", "shift", "starts", "prints", "records", "size", "count", "salt")
-PART = np.dtype([(name, np.int64) for name in _FIELDS], align=True)  # hashes low..high are in use
-_PART_BYTES = PART.itemsize
+# Hashes from `low` to `high` are in use. `ending` is the last word of the fingerprints, or 0 if the
+# directory has to be checked before it is searched.
+_FIELDS = "low high first shift starts prints records size count salt ending"
+PART = np.dtype([(name, np.int64) for name in _FIELDS.split()], align=True)
+# `lows` is the address of its parts' `low`, packed so that a search of them stays in the cache.
+PAGE = np.dtype([(name, np.int64) for name in ("low", "lows", "parts", "count")], align=True)
+_PART_BYTES, _PAGE_BYTES, _MEMORY_PAGE_BYTES = PART.itemsize, PAGE.itemsize, mmap.PAGESIZE
 _BLOCK = 256  # keys whose directory lines load at once
 _QUEUE_DEPTH = 256  # reads in flight when the files are cold
 _QUEUE_STEP = 32  # started together, which is far faster than one between each two waits
@@ -30,22 +36,36 @@ _STALL_NS = 30_000
 # After a stall, so many reads are started ahead. The least cost about as much as a few stalls.
 LEAST_AHEAD, _MOST_AHEAD = 256, 16_384
 _TAKEN, _NO_ROW = -1, -2
+_CUT = 1 << 40  # in place of a record's number
 
 
 @inline
-def _part(parts: int, number: int) -> Any:
-    return record(parts + _PART_BYTES * number, PART)
-
-
-@inline
-def _part_for(parts: int, begin: int, end: int, key_hash: int) -> int:
-    """The part of one run that covers a hash, or -1."""
-    size = end - begin
+def _last_within(lows: int, stride: int, size: int, key_hash: int) -> int:
+    """The place of the last of some rising words that is not above a hash, or else 0."""
+    begin = 0
     while size > 1:
         half = size >> 1
-        begin += half * (_part(parts, begin + half).low <= key_hash)
+        begin += half * (read_word(lows + stride * (begin + half)) <= key_hash)
         size -= half
-    return begin if _part(parts, begin).low <= key_hash <= _part(parts, begin).high else -1
+    return begin
+
+
+@inline
+def _home(pages: int, bounds: Array, run: int, key_hash: int) -> int:
+    """The only part of a run that can cover a hash. This does not read it."""
+    first, size = pages + _PAGE_BYTES * bounds[run], bounds[run + 1] - bounds[run]
+    page = record(first + _PAGE_BYTES * _last_within(first, _PAGE_BYTES, size, key_hash), PAGE)
+    return int(page.parts + _PART_BYTES * _last_within(page.lows, 8, page.count, key_hash))
+
+
+@inline
+def _covers(part: Any, key_hash: int) -> bool:
+    return bool(part.low <= key_hash <= part.high)
+
+
+@inline
+def _has_changed(part: Any) -> bool:
+    return bool(read_word(part.prints + 2 * part.count - 8) != part.ending)
 
 
 @inline
@@ -63,25 +83,36 @@ def _candidate(part: Any, key_hash: int, start: int) -> int:
         matches = match_shorts(part.prints + 2 * number, key_hash)
         if matches:
             found = number + machine.lowest_bit(matches)
-            return int(found) if found < stop else -1
+            if found < stop:
+                return int(found)
+            break
+    # A file that is cut within its last page of memory reads as zeros there, and does not fault.
+    if 2 * (part.count - stop) < _MEMORY_PAGE_BYTES and part.ending and _has_changed(part):
+        return _CUT
     return -1
 
 
 @kernel
-def mark_parts(parts: int, bounds: Ints1D, keys: Ints1D, needed: Bools1D) -> None:
-    """Set bool needed[p] for each part that a search for these keys may read."""
+def doubtful(pages: int, bounds: Ints1D, keys: Ints1D, looks: bool, homes: Ints1D) -> int:
+    """List the unchecked parts that these keys need, and if it `looks` those that have changed.
+
+    `homes` has room for each key in each run. Gives their number, repeats included.
+    """
+    count = 0
     for run in range(len(bounds) - 1):
         for key in keys:
-            number = _part_for(parts, bounds[run], bounds[run + 1], hash_of(key))
-            if number >= 0:
-                needed[number] = True
+            homes[count] = _home(pages, bounds, run, hash_of(key))
+            part = record(homes[count], PART)
+            if not part.ending or (looks and _has_changed(part)):
+                count += _covers(part, hash_of(key))
+    return count
 
 
 @outline
 def _locate(
-    parts: int, bounds: Array, keys: Any, homes: Any, numbers: Any, begin: int, end: int
+    pages: int, bounds: Array, keys: Any, homes: Any, numbers: Any, begin: int, end: int
 ) -> None:
-    """Give some keys their likely part and record number (-1 for none), reading no record."""
+    """Give some keys their likely home and record number (-1 for none), reading no record."""
     for start in range(begin, end, _BLOCK):
         stop = min(start + _BLOCK, end)
         for i in range(start, stop):
@@ -89,56 +120,61 @@ def _locate(
         for run in range(len(bounds) - 1):
             for i in range(start, stop):
                 if numbers[i] < 0:
-                    homes[i] = _part_for(parts, bounds[run], bounds[run + 1], hash_of(keys[i]))
+                    homes[i] = _home(pages, bounds, run, hash_of(keys[i]))
+                    prefetch_far(homes[i])
+                    prefetch_far(homes[i] + _PART_BYTES - 8)
             for i in range(start, stop):
-                if numbers[i] < 0 <= homes[i]:
-                    prefetch_far(_bucket(_part(parts, homes[i]), hash_of(keys[i])))
+                if numbers[i] < 0:
+                    part, key_hash = record(homes[i], PART), hash_of(keys[i])
+                    if _covers(part, key_hash):
+                        prefetch_far(_bucket(part, key_hash))
+                    else:
+                        homes[i] = 0
             for i in range(start, stop):
-                if numbers[i] < 0 <= homes[i]:
-                    part = _part(parts, homes[i])
+                if numbers[i] < 0 < homes[i]:
+                    part = record(homes[i], PART)
                     first = at(_bucket(part, hash_of(keys[i])), np.uint32)[0]
                     prefetch_far(part.prints + 2 * first)
                     prefetch_far(part.prints + 2 * first + 31)  # 16 of them may span two lines
             for i in range(start, stop):
-                if numbers[i] < 0 <= homes[i]:
-                    numbers[i] = _candidate(_part(parts, homes[i]), hash_of(keys[i]), 0)
+                if numbers[i] < 0 < homes[i]:
+                    numbers[i] = _candidate(record(homes[i], PART), hash_of(keys[i]), 0)
 
 
 @inline
-def _confirm(parts: int, bounds: Array, key: int, home: int, number: int) -> tuple[int, int]:
-    """The address of a key's newest record, starting at a candidate, and the part that has it.
+def _confirm(pages: int, bounds: Array, key: int, home: int, number: int) -> tuple[int, int]:
+    """The address of a key's newest record, given its first candidate, and that record's home.
 
-    The address is 0 if there is none, and -1 if that part is damaged.
+    The address is 0 if there is none, and -1 if that part is damaged. If the candidate is another
+    key with the same fingerprint, the search starts again from the newest run.
     """
     run, key_hash = 0, hash_of(key)
     while True:
         if number >= 0:
-            part = _part(parts, home)
+            part = record(home, PART)
             address = int(part.records + number * part.size)
-            if not is_sound(address, part.size, part.salt + number):
+            if number == _CUT or not is_sound(address, part.size, part.salt + number):
                 return -1, home
             if read_word(address) == key:
                 return address, home
-            number = _candidate(part, key_hash, number + 1)  # another key with the same fingerprint
-            continue
-        while bounds[run] <= home:
-            run += 1
-        if run == len(bounds) - 1:
+            number = _candidate(part, key_hash, number + 1) if run else -1
+        elif run == len(bounds) - 1:
             return 0, home
-        home = _part_for(parts, bounds[run], bounds[run + 1], key_hash)
-        number = _candidate(_part(parts, home), key_hash, 0) if home >= 0 else -1
-        run += home < 0
+        else:
+            home, run = _home(pages, bounds, run, key_hash), run + 1
+            if _covers(record(home, PART), key_hash):
+                number = _candidate(record(home, PART), key_hash, 0)
 
 
 @inline
-def _take(parts: int, bounds: Array, key: int, home: int, number: int, row: Any) -> int:
-    """Copy a located key's row to (address, width). Gives _TAKEN, _NO_ROW or a damaged part."""
-    address, home = _confirm(parts, bounds, key, home, number)
+def _take(pages: int, bounds: Array, key: int, home: int, number: int, row: Any) -> int:
+    """Copy a located key's row to (address, width). Gives _TAKEN, _NO_ROW or a damaged home."""
+    address, home = _confirm(pages, bounds, key, home, number)
     if address < 0:
         return home
     if not address or read_word(address + 8) & 1:
         return _NO_ROW
-    copy_fitted(row[0], row[1], address + RECORD_HEAD, _part(parts, home).size - RECORD_EXTRA)
+    copy_fitted(row[0], row[1], address + RECORD_HEAD, record(home, PART).size - RECORD_EXTRA)
     return _TAKEN
 
 
@@ -147,7 +183,7 @@ def read(
     threads: int,
     start: int,
     stop: int,
-    parts: int,
+    pages: int,
     bounds: Ints1D,
     keys: Ints1D,
     located: Ints2D,
@@ -157,7 +193,7 @@ def read(
 ) -> int:
     """A shared kernel that copies the keys' rows into uint8 `rows`, and sets bool `found`.
 
-    `located` is int64 [3, keys] of scratch. `status` is a damaged part or -1, how many more reads
+    `located` is int64 [3, keys] of scratch. `status` is a damaged home or 0, how many more reads
     to start ahead, and how many the last stall asked for. Those two carry over to the next call.
 
     Mappings are fastest by far while the pages are in memory. Otherwise each page fault would wait
@@ -171,18 +207,18 @@ def read(
     places, line = address_of(located), 8 * located.shape[1]
     homes, numbers = at(places + line, np.int64), at(places + 2 * line, np.int64)
     addresses = at(places, np.int64)
-    _locate(parts, bounds, asked, homes, numbers, start, stop)
+    _locate(pages, bounds, asked, homes, numbers, start, stop)
     for i in range(start, stop):
         addresses[i] = 0
         if numbers[i] >= 0:
-            part = _part(parts, homes[i])
+            part = record(homes[i], PART)
             addresses[i], widest = part.records + numbers[i] * part.size, max(widest, part.size)
     credit, patience, started = status[1], status[2], start
     for low in range(start, stop, _QUEUE_STEP):
         high, horizon = min(low + _QUEUE_STEP, stop), min(low + _QUEUE_STEP + _QUEUE_DEPTH, stop)
         for i in range(max(started, low), horizon if credit > 0 else 0):
             if addresses[i]:
-                machine.start_reading(addresses[i], _part(parts, homes[i]).size)
+                machine.start_reading(addresses[i], record(homes[i], PART).size)
             started = horizon
         began = machine.clock_ns()
         for i in range(low, high):
@@ -190,7 +226,7 @@ def read(
             outcome = _NO_ROW
             if addresses[i]:
                 row, credit = (address_of(rows) + i * width, width), credit - 1
-                outcome = _take(parts, bounds, asked[i], homes[i], numbers[i], row)
+                outcome = _take(pages, bounds, asked[i], homes[i], numbers[i], row)
             if outcome >= 0:
                 status[0] = outcome
                 return 0
@@ -204,9 +240,9 @@ def read(
 
 
 @kernel
-def locate(parts: int, bounds: Ints1D, keys: Ints1D, homes: Ints1D, numbers: Ints1D) -> None:
+def locate(pages: int, bounds: Ints1D, keys: Ints1D, homes: Ints1D, numbers: Ints1D) -> None:
     asked, located = at(address_of(keys), np.int64), at(address_of(homes), np.int64)
-    _locate(parts, bounds, asked, located, at(address_of(numbers), np.int64), 0, len(keys))
+    _locate(pages, bounds, asked, located, at(address_of(numbers), np.int64), 0, len(keys))
 
 
 @kernel

@@ -11,12 +11,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from embertier.errors import NotFoundError, StateError, StorageError, damaged, storage_errors
+from embertier.errors import (
+    CorruptionError,
+    NotFoundError,
+    StateError,
+    StorageError,
+    damaged,
+    storage_errors,
+)
 from embertier.kernels.cpu import merge
 from embertier.store.files import manifest, shards
-from embertier.store.files.manifest import Blob, Edit, Manifest, Tag, Version, random_name
+from embertier.store.files.holdings import Holder, Holdings, names_in
+from embertier.store.files.listings import Blob, Page, PageReader
+from embertier.store.files.manifest import Edit, Manifest, Tag, Version, random_name
 from embertier.store.files.shards import DATA, DATA_FILE, MANIFEST, PREPARED
 from embertier.store.files.storage import MappedFile, Storage
 
@@ -45,8 +54,10 @@ class Folder:
         self._lock, self._turn = ExitStack(), turn
         self._mapped: weakref.WeakValueDictionary[str, MappedFile] = weakref.WeakValueDictionary()
         self._unsynced: set[str] = set()
-        self._tag_files: dict[Blob, set[str]] = {}
-        self._in_use: set[str] = set()
+        self.mapped_pages: weakref.WeakValueDictionary[Page, Any] = weakref.WeakValueDictionary()
+        self._tag_files: dict[Blob, set[Holder]] = {}
+        self._in_use, self._durable = Holdings(), set[Holder]()
+        self._pages: set[str] = set()  # whose files are known to be whole
         self._fingerprint: object = None  # of the files that were last read
         self._shards: dict[Path, Manifest] = {}
         with storage_errors(self.path):
@@ -147,9 +158,17 @@ class Folder:
     def files_of_tag(self, name: str) -> list[Blob]:
         return [self.tag(name).file, *(shard.tags[name].file for shard in self._shards.values())]
 
-    def tagged(self, name: str) -> Version:
+    def check_pages(self) -> None:
+        """Read the files of the manifest's pages and of its tags' again."""
+        for folder, shard in (self._shards or {self.path: self.manifest}).items():
+            shards.read(self.storage, folder, shard.shard.turn if shard.shard else 0, afresh=True)
+        for name in self.manifest.tags:
+            self.tagged(name, afresh=True)
+
+    def tagged(self, name: str, afresh: bool = False) -> Version:
+        pages = PageReader(str(self.data), lambda blob: bytes(self.read(blob)), afresh)
         whole, *parts = (
-            manifest.load_version(bytes(self.read(blob)), self.data / blob.name)
+            manifest.load_version(bytes(self.read(blob)), self.data / blob.name, pages)
             for blob in self.files_of_tag(name)
         )
         return shards.joined(parts) if parts else whole
@@ -202,7 +221,7 @@ class Folder:
 
     def adopt(self, names: Iterable[str]) -> None:
         """Let the next sweep remove these new files, unless something names them by then."""
-        self._in_use.update(names)
+        self._in_use.add(names)
 
     def write_blob(self, content: bytes | memoryview, suffix: str) -> Blob:
         blob = Blob(random_name() + suffix, len(content), zlib.crc32(content))
@@ -219,6 +238,7 @@ class Folder:
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
             self._unsynced.discard(name)
+            self._pages.discard(name)
             with suppress(OSError):  # the next writer sweeps what is left
                 self.storage.remove(self.data / name)
 
@@ -239,13 +259,27 @@ class Folder:
             self.sync(self.data)
         self._unsynced -= waiting
 
-    def _named_by(self, listing: Manifest) -> set[str]:
-        names = listing.head.file_names()
+    def _named_by(self, listing: Manifest) -> set[Holder]:
+        holders = listing.head.holders()
         for name, tag in listing.tags.items():
             if tag.file not in self._tag_files:
-                self._tag_files[tag.file] = self.tagged(name).file_names()
-            names |= self._tag_files[tag.file] | {tag.file.name}
-        return names
+                self._tag_files[tag.file] = self.tagged(name).holders()
+            holders |= self._tag_files[tag.file] | {tag.file.name}
+        return holders
+
+    def _write_pages(self, version: Version) -> Iterator[str]:
+        """A page's file is named by its content, so it may be there already, or half of it."""
+        for page in version.pages():
+            if page.file and (name := page.file.name) not in self._pages:
+                try:
+                    self.read(page.file)
+                    self._unsynced.add(name)
+                except CorruptionError:
+                    self._mapped.pop(name, None)
+                    with self.create(name) as file:
+                        file.write(page.content())
+                self.adopt([name])
+                yield name
 
     def _edited(self, edit: Edit) -> Manifest:
         old, tags = self.manifest, dict(self.manifest.tags)
@@ -254,7 +288,7 @@ class Folder:
                 del tags[name]
             else:
                 tags[name] = Tag(version.number, self.write_blob(manifest.dump(version), ".tag"))
-                self._tag_files[tags[name].file] = version.file_names()
+                self._tag_files[tags[name].file] = version.holders()
         store, head = edit.store or old.store, edit.head or old.head
         return Manifest(store, head, tags, edit.origin or old.origin, edit.shard or old.shard)
 
@@ -269,7 +303,10 @@ class Folder:
         edited, prepared = self._edited(edit), self.path / PREPARED
         if agree and (shard := edited.shard):
             edited = replace(edited, shard=replace(shard, turn=shard.turn + 1))
-        self.sync_files(self._named_by(edited))
+        versions = filter(None, [edited.head, *edit.tags.values()])
+        pages = [name for version in versions for name in self._write_pages(version)]
+        self.sync_files(pages + names_in((named := self._named_by(edited)) - self._durable))
+        self._pages.update(pages)
         with storage_errors(prepared), self.storage.create(prepared) as file:
             file.write(manifest.dump(edited))
         self.sync(prepared)
@@ -280,7 +317,7 @@ class Folder:
             with storage_errors(self.path):
                 self.storage.rename(prepared, self.path / MANIFEST)
             self.sync(self.path)
-            self.manifest = edited
+            self.manifest, self._durable = edited, named
             if then:
                 then()
         except BaseException as error:
@@ -292,7 +329,7 @@ class Folder:
                 self.failure = error
             raise
 
-    def sweep(self, spills: Iterable[str] = (), strays: bool = False) -> None:
+    def sweep(self, spills: Iterable[Holder] = (), strays: bool = False) -> None:
         """Remove the files that neither the manifest nor `spills` names any longer.
 
         With `strays`, look through the folder too. Then no file may be in the making.
@@ -301,7 +338,6 @@ class Folder:
             return
         in_use = self._named_by(self.manifest).union(spills)
         if strays:
-            self._in_use.update(filter(DATA_FILE.match, self.storage.names(self.data)))
-        self.remove(self._in_use - in_use)
-        self._in_use = in_use
+            self.adopt(filter(DATA_FILE.match, self.storage.names(self.data)))
+        self.remove(self._in_use.keep_only(in_use))
         self._tag_files = {t: names for t, names in self._tag_files.items() if t.name in in_use}

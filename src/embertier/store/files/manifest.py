@@ -2,16 +2,17 @@
 
 import json
 import secrets
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from itertools import groupby
 from typing import Any
 
-from embertier.errors import check_format, damaged
 from embertier.kernels.layout import DTYPES, row_bytes
+from embertier.store.files.frames import frame, unframe
+from embertier.store.files.holdings import Holder
+from embertier.store.files.listings import Blob, Page, PageReader, Run, Segment, pages_in
 
-FORMAT_VERSION = 1
+_PLAIN_FORMAT, _PAGED_FORMAT = 1, 2
 ROWS, IDS, COUNTS = "rows", "ids", "counts"  # the roles of a table's columns
 ALL_STEPS = "all"  # the count of steps by any optimizer
 SEEN = "seen"  # the field, and the count of steps, that expiry goes by
@@ -21,28 +22,6 @@ _MAX_DROPPED, _MAX_WRITERS = 1024, 64
 
 def random_name() -> str:
     return secrets.token_hex(16)
-
-
-@dataclass(frozen=True)
-class Segment:
-    name: str
-    width: int  # of a row and as much of its state as there was then
-    count: int
-    first: int  # the hashes of its first and last records
-    last: int
-    low: int  # records hashed below this were merged into another run
-    newest: int  # the highest commit among its records
-    tombstones: int
-
-
-Run = tuple[Segment, ...]  # in order of hash, with no overlap
-
-
-@dataclass(frozen=True)
-class Blob:
-    name: str
-    size: int
-    crc: int
 
 
 @dataclass(frozen=True)
@@ -103,6 +82,10 @@ class Version:
         until = [writer for writer in self.writers if writer[0] <= earlier.number]
         return tuple(until[-1:]) == earlier.writers[-1:] and earlier.number <= self.number
 
+    def has_forgotten(self, earlier: "Version") -> bool:
+        """Whether too many writers have come since, for `descends_from` to know."""
+        return len(self.writers) == _MAX_WRITERS and self.writers[0][0] > earlier.number
+
     def columns(self) -> Iterator[ColumnState]:
         for table in self.tables.values():
             yield from table.columns.values()
@@ -131,7 +114,14 @@ class Version:
     def blobs(self) -> list[Blob]:
         return [*self.files.values(), *(b for c in self.columns() for b in c.files.values())]
 
+    def pages(self) -> list[Page]:
+        return pages_in(run for column in self.columns() for run in column.runs)
+
+    def holders(self) -> set[Holder]:
+        return {*self.pages(), *(blob.name for blob in self.blobs())}
+
     def file_names(self) -> set[str]:
+        """Of its segments and attached files. Its pages can be written from it anywhere."""
         return {s.name for s in self.segments()} | {blob.name for blob in self.blobs()}
 
 
@@ -168,6 +158,11 @@ class Manifest:
     origin: Origin | None = None
     shard: Shard | None = None
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is a snapshot with no commit of its own."""
+        return self.origin is not None and self.origin.version == self.head.number
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -180,53 +175,64 @@ class Edit:
     shard: Shard | None = None
 
 
-def _frame(version: bytes, body: bytes) -> bytes:
-    return b"embertier %s %08x\n" % (version, zlib.crc32(body, zlib.crc32(version))) + body
+def dump(content: Manifest | Version, whole: bool = False) -> bytes:
+    """It names the files of its long pages, unless it is to be `whole` by itself."""
+    version = _PLAIN_FORMAT
 
+    def plain(value: object) -> object:
+        nonlocal version
+        if not isinstance(value, Run):
+            return vars(value)
+        entries: list[object] = []
+        for page in value.pages:
+            if not whole and page.file:
+                entries.append(vars(page.file))
+                version = _PAGED_FORMAT
+            else:
+                entries += map(vars, page.segments)
+        return entries
 
-def dump(content: Manifest | Version) -> bytes:
-    body = json.dumps(content, default=vars, separators=(",", ":")).encode()
-    return _frame(b"%d" % FORMAT_VERSION, body)
-
-
-def _unframe(data: bytes, path: Path) -> Any:
-    line, _, body = data.partition(b"\n")
-    fields = line.split(b" ")
-    if len(fields) != 3 or not fields[1].isdigit():
-        raise damaged(path, "its first line is not a store's")
-    if data != _frame(fields[1], body):
-        raise damaged(path, f"its checksum does not match (it claims format {fields[1].decode()})")
-    check_format(path, int(fields[1]), FORMAT_VERSION)
-    return json.loads(body)
+    body = json.dumps(content, default=plain, separators=(",", ":")).encode()
+    return frame(version, body)
 
 
 def _files(fields: dict[str, Any]) -> dict[str, Blob]:
     return {name: Blob(**blob) for name, blob in fields.get("files", {}).items()}
 
 
-def _column(fields: dict[str, Any]) -> ColumnState:
-    column = ColumnState(**{**fields, "runs": ()})
-    plain = {"width": column.row_width}
-    runs = tuple(tuple(Segment(**plain | segment) for segment in run) for run in fields["runs"])
-    return replace(column, runs=runs, files=_files(fields))
+def _run(entries: list[dict[str, Any]], width: int, read: PageReader | None) -> Run:
+    pages: list[Page] = []
+    for are_files, group in groupby(entries, lambda entry: "crc" in entry):
+        if are_files and read:
+            pages += (read(Blob(**entry)) for entry in group)
+        else:
+            pages += Run.of(Segment(**{"width": width, **entry}) for entry in group).pages
+    return Run(tuple(pages))
 
 
-def _version(fields: dict[str, Any]) -> Version:
+def _column(fields: dict[str, Any], read: PageReader | None) -> ColumnState:
+    width = row_bytes(DTYPES.index(fields["dtype"]), fields["dim"])
+    runs = tuple(_run(entries, width, read) for entries in fields["runs"])
+    return ColumnState(**{**fields, "runs": runs, "files": _files(fields)})
+
+
+def _version(fields: dict[str, Any], read: PageReader | None) -> Version:
     tables = {
-        name: TableState(table["key_type"], {r: _column(c) for r, c in table["columns"].items()})
-        for name, table in fields["tables"].items()
+        name: TableState(t["key_type"], {r: _column(c, read) for r, c in t["columns"].items()})
+        for name, t in fields["tables"].items()
     }
     dropped, writers = tuple(fields["dropped"]), tuple(map(tuple, fields["writers"]))
     return Version(fields["number"], tables, fields["meta"], _files(fields), dropped, writers)
 
 
-def load_version(data: bytes, path: Path) -> Version:
-    return _version(_unframe(data, path))
+def load_version(data: bytes, place: object, read: PageReader | None = None) -> Version:
+    """One that was dumped whole needs no reader of pages, here and below."""
+    return _version(json.loads(unframe(data, place, _PAGED_FORMAT)), read)
 
 
-def load_manifest(data: bytes, path: Path) -> Manifest:
-    fields = _unframe(data, path)
+def load_manifest(data: bytes, place: object, read: PageReader | None = None) -> Manifest:
+    fields = json.loads(unframe(data, place, _PAGED_FORMAT))
     tags = {name: Tag(tag["version"], Blob(**tag["file"])) for name, tag in fields["tags"].items()}
     origin = Origin(**fields["origin"]) if fields["origin"] else None
     shard = Shard(**fields["shard"]) if fields.get("shard") else None
-    return Manifest(fields["store"], _version(fields["head"]), tags, origin, shard)
+    return Manifest(fields["store"], _version(fields["head"], read), tags, origin, shard)

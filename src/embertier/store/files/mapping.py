@@ -10,7 +10,8 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from embertier.errors import CorruptionError
+from embertier.errors import CorruptionError, damaged
+from embertier.kernels.cpu import faults
 from embertier.store.files.storage import MappedFile
 from embertier.store.system.mounts import is_nfs, kernel_text
 
@@ -34,6 +35,7 @@ def mappings_share() -> float:
 
 def _unmap(address: int, size: int) -> None:
     _mappings.discard(address)
+    faults.release(address)
     _libc.munmap(address, size)
 
 
@@ -73,12 +75,17 @@ class _Mapping(MappedFile):
     def check_size(self) -> None:
         """Touching a mapping past the end of its file kills the process, so look first."""
         try:
-            self._expect(os.stat(self._name).st_size)  # noqa: PTH116  (on the miss path)
+            self._expect(os.stat(self._name).st_size)  # noqa: PTH116  (the name is in bytes)
         except OSError as error:  # if it was compacted away, the mapping keeps it whole
             if error.errno not in (errno.ENOENT, errno.ESTALE):
                 raise
             if self._on_nfs:
                 self._name = os.fsencode(self._kept_by_nfs())
+        if faults.has_any_faulted() and faults.is_guarded(self.address) and not self.view(0, 1)[0]:
+            raise damaged(self.path, "a read of it has failed since the store was opened")
+
+    def guard(self) -> bool:
+        return faults.guard(self.address, self.size)
 
     def _kept_by_nfs(self) -> Path:
         """A file that is removed on the host that has it mapped is only renamed."""

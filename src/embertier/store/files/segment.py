@@ -3,16 +3,18 @@
 import mmap
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import numpy as np
 
-from embertier.errors import damaged
+from embertier.errors import CorruptionError, damaged
 from embertier.kernels.cpu import merge, records
 from embertier.kernels.layout import ABSENT, RECORD_EXTRA, RECORD_HEAD, Array
 from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import FORMAT_VERSION, Run, Segment, random_name
+from embertier.store.files.listings import Run, Segment
+from embertier.store.files.manifest import random_name
+from embertier.store.files.storage import MappedFile
 
 Batches = Iterator[Array]  # of records
 MAX_BYTES = 256 << 20  # so one step of a compaction needs little spare disk
@@ -20,7 +22,7 @@ MAX_RECORDS = 1 << 20  # so writing a directory needs little memory
 _BATCH_BYTES, _PACE_BYTES = 2 << 20, 16 << 20
 _HUGE_PAGE_BYTES = 2 << 20  # writes of whole ones let Linux cache and map the file in huge pages
 _HEADER = struct.Struct("<8sIIqqqII16x")
-_MAGIC = b"EMBTRSEG"
+_MAGIC, _FORMAT = b"EMBTRSEG", 1
 _PADDING = 32  # a search reads 16 fingerprints at a time
 
 
@@ -64,10 +66,14 @@ class Layout:
         self.prints = self.starts + 4 * (self.buckets + 1)
         self.size = self.prints + 2 * count + _PADDING
         self.salt = _salt(name)
-        self._fields = _MAGIC, FORMAT_VERSION, width, count, first, last, self.shift
+        self._fields = _MAGIC, _FORMAT, width, count, first, last, self.shift
 
     def header(self, directory: bytes | memoryview) -> bytes:
         return _HEADER.pack(*self._fields, zlib.crc32(directory))
+
+
+def layout_of(segment: Segment) -> Layout:
+    return Layout(segment.name, segment.width, segment.count, segment.first, segment.last)
 
 
 def _salt(name: str) -> int:
@@ -77,25 +83,35 @@ def _salt(name: str) -> int:
 class SegmentFile:
     """A mapped segment. Nothing is read until it is first needed."""
 
-    def __init__(self, folder: Folder, segment: Segment) -> None:
-        self.segment, width = segment, segment.width
-        self.layout = Layout(segment.name, width, segment.count, segment.first, segment.last)
-        self.file = folder.map(segment.name, self.layout.size)
-        self.record_bytes = width + RECORD_EXTRA
+    def __init__(self, map_file: Callable[[str, int], MappedFile], segment: Segment) -> None:
+        self.segment, self.layout = segment, layout_of(segment)
+        self.file = map_file(segment.name, self.layout.size)
+        self.record_bytes = segment.width + RECORD_EXTRA
 
-    def check_directory(self) -> None:
-        """Call this before each search."""
+    def damage(self, how: str) -> CorruptionError:
+        """The error for bytes that fail their checksum, unless it raises one that knows why."""
+        self.file.check_size()
+        return damaged(self.file.path, how)
+
+    def check_directory(self, again: bool = False) -> int:
+        """Call this before a search. Gives the last word of the fingerprints, to tell a change by.
+
+        It gives 0 if the file has no guard, and then must be called before each search.
+        """
         file, layout = self.file, self.layout
-        file.check_size()
-        if not file.checked:
+        if not (is_guarded := file.guard()):
+            file.check_size()
+        if again or not file.checked:
             merge.read_ahead(file.address + layout.starts, layout.size - layout.starts)
+            ending = file.view(layout.size - _PADDING - 8, layout.size - _PADDING).tobytes()
             if file.view(0, layout.records) != layout.header(file.view(layout.starts)):
-                raise damaged(file.path, "its header or directory fails its checksum")
-            file.checked = True
+                raise self.damage("its header or directory fails its checksum")
+            file.checked = int.from_bytes(ending, "little", signed=True)
+        return file.checked if is_guarded else 0
 
     def verify(self) -> None:
-        self.file.checked = False
-        self.check_directory()
+        self.file.check_size()
+        self.check_directory(again=True)
         size, count = self.record_bytes, self.segment.count
         step = 4 * _BATCH_BYTES // size
         for start in range(0, count, step):
@@ -104,7 +120,7 @@ class SegmentFile:
             merge.read_ahead(address, length * size)
             bad = records.first_unsound(address, length, size, self.layout.salt + start)
             if bad >= 0:
-                raise damaged(self.file.path, f"record {start + bad} fails its checksum")
+                raise self.damage(f"record {start + bad} fails its checksum")
 
 
 def write_segment(
@@ -160,4 +176,4 @@ def write_run(folder: Folder, width: int, batches: Iterable[Array]) -> Run:
         folder.remove(segment.name for segment in run)
         raise
     folder.adopt(segment.name for segment in run)
-    return tuple(run)
+    return Run.of(run)

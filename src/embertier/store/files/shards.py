@@ -12,6 +12,7 @@ from pathlib import Path
 
 from embertier.errors import BadValueError, CorruptionError, damaged, storage_errors
 from embertier.store.files import manifest as manifests
+from embertier.store.files.listings import Blob, PageReader
 from embertier.store.files.manifest import EVERYWHERE, ColumnState, Manifest, Shard, Version
 from embertier.store.files.storage import LOCK, Storage
 
@@ -29,13 +30,36 @@ def folders_in(storage: Storage, root: Path) -> list[Path]:
     return [root / name for name in sorted(storage.names(root)) if _NAME.fullmatch(name)]
 
 
-def read(storage: Storage, folder: Path, turn: int = 0) -> tuple[Manifest, bool]:
+def _load(storage: Storage, path: Path, afresh: bool) -> Manifest:
+    """A writer may remove a page after its name was read here. Then the manifest is another."""
+    data, text = path.parent / DATA, None
+
+    def content(blob: Blob) -> bytes:
+        try:
+            with storage.open(data / blob.name) as file:
+                return blob.checked(file.read(), data)
+        except FileNotFoundError:
+            raise damaged(data / blob.name, "it is missing") from None
+
+    while True:
+        with storage.open(path) as file:
+            before, text = text, file.read()
+        try:
+            return manifests.load_manifest(text, path, PageReader(str(data), content, afresh))
+        except CorruptionError:
+            if text == before:
+                raise
+
+
+def read(
+    storage: Storage, folder: Path, turn: int = 0, afresh: bool = False
+) -> tuple[Manifest, bool]:
     """A store's manifest, and whether it is only prepared, by a shard that is short of `turn`."""
     for name in (MANIFEST, PREPARED, MANIFEST):
         # A prepared one may be published meanwhile, and the next may be half written.
         passing = (FileNotFoundError, CorruptionError) if name == PREPARED else ()
-        with storage_errors(folder / name), suppress(*passing), storage.open(folder / name) as file:
-            manifest = manifests.load_manifest(file.read(), folder / name)
+        with storage_errors(folder / name), suppress(*passing):
+            manifest = _load(storage, folder / name, afresh)
             if (manifest.shard.turn if manifest.shard else 0) >= turn:
                 return manifest, name == PREPARED
     raise damaged(folder, "it lacks a commit that the other shards have")

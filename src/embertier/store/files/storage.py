@@ -71,7 +71,7 @@ class MappedFile:
     def __init__(self, path: Path, size: int, content: bytes | None) -> None:
         """A subclass that gives no `content` sets the address itself."""
         self.path, self.size = path, size
-        self.checked = False  # for its user, to check the content once
+        self.checked = 0  # for its user, to check the content once
         if content is not None:
             self._expect(len(content))
             self._copy = np.frombuffer(content, np.uint8).copy()
@@ -82,7 +82,14 @@ class MappedFile:
             raise damaged(self.path, f"it has {size} bytes instead of {self.size}")
 
     def check_size(self) -> None:
-        """Call this before its memory is touched."""
+        """Call this before its memory is touched, unless it is guarded."""
+
+    def guard(self) -> bool:
+        """Have a failed read turn all of it to zeros, and not kill the process, if that can be.
+
+        It is for a file that does not begin with zeros, and whose readers check what they get.
+        """
+        return True
 
     def view(self, start: int = 0, stop: int | None = None) -> memoryview:
         """Some bytes of the file, which stays mapped while the view lives."""

@@ -14,7 +14,8 @@ from embertier.kernels.cpu import gather
 from embertier.kernels.cpu.encode import encode
 from embertier.kernels.layout import DTYPES, FLOAT32, RECORD_HEAD, Array
 from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import COUNTS, ROWS, SEEN, Blob, ColumnState, Run
+from embertier.store.files.listings import Blob, Run
+from embertier.store.files.manifest import COUNTS, ROWS, SEEN, ColumnState
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import found_addresses, keys_in, row_addresses, stamps_in
 from embertier.store.files.storage import MappedFile

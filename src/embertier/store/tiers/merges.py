@@ -1,10 +1,11 @@
 """Which runs are worth merging, and what a merge consists of."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from embertier.kernels.layout import RECORD_EXTRA, Array
-from embertier.store.files.manifest import ColumnState, Run, Segment
+from embertier.store.files.listings import Run, Segment, pages_in
+from embertier.store.files.manifest import ColumnState
 from embertier.store.files.segment import keys_in, stamps_in
 from embertier.store.files.shards import DERIVED
 from embertier.store.tiers.column import Column
@@ -40,7 +41,7 @@ class Merge:
     column: Column
     inputs: tuple[Run, ...]  # what is left of them
     erase: bool  # drop tombstones; only for a merge that includes the oldest run
-    output: Run = ()
+    output: Run = field(default_factory=Run)
 
     @property
     def runs(self) -> tuple[Run, ...]:
@@ -49,12 +50,8 @@ class Merge:
     def after(self, segment: Segment | None) -> "Merge":
         if segment is None:
             return replace(self, inputs=())
-        low = segment.last + 1
-        left = [
-            tuple(replace(s, low=max(s.low, low)) for s in run if s.last >= low)
-            for run in self.inputs
-        ]
-        return replace(self, inputs=tuple(filter(None, left)), output=(*self.output, segment))
+        left = tuple(filter(None, (run.cut(segment.last + 1) for run in self.inputs)))
+        return replace(self, inputs=left, output=self.output.followed_by(segment))
 
 
 def position(runs: tuple[Run, ...], part: tuple[Run, ...]) -> int | None:
@@ -63,7 +60,7 @@ def position(runs: tuple[Run, ...], part: tuple[Run, ...]) -> int | None:
 
 def has_waste(state: ColumnState) -> bool:
     """Whether its files hold any record that is not one of its rows."""
-    return sum(segment.count for run in state.runs for segment in run) != state.count
+    return sum(page.count for page in pages_in(state.runs)) != state.count
 
 
 def may_forget_keys(column: Column) -> bool:
@@ -76,12 +73,11 @@ def may_forget_keys(column: Column) -> bool:
 
 
 def _records(run: Run) -> int:
-    """About how many records of a run are in use; hashes are spread evenly."""
-    return sum(s.count * (s.last - s.low + 1) // (s.last - s.first + 1) for s in run)
+    return sum(page.in_use for page in run.pages)
 
 
 def _tombstones(runs: Sequence[Run]) -> int:
-    return sum(segment.tombstones for run in runs for segment in run)
+    return sum(page.tombstones for page in pages_in(runs))
 
 
 def _exceeds(column: Column, runs: Sequence[Run], records: float) -> bool:

@@ -37,7 +37,7 @@ def _hashes(disk: RunSet, homes: Array, numbers: Array, picks: Array) -> Iterato
     names = homes[picks] * _HASHES + numbers[picks] % _HASHES
     order = np.argsort(names)
     for group in np.split(picks[order], np.flatnonzero(np.diff(names[order])) + 1):
-        file = disk.files[homes[group[0]]]
+        file = disk.file_at(int(homes[group[0]]))
         name = f"embertier:1:{file.segment.name}:{numbers[group[0]] % _HASHES}"
         yield _Hash(name, file, numbers[group], group)
 

@@ -12,7 +12,8 @@ from threading import RLock, Thread
 
 from embertier.errors import Error
 from embertier.store.catalog import Catalog
-from embertier.store.files.manifest import ColumnState, Edit, Run
+from embertier.store.files.listings import Run, pages_in
+from embertier.store.files.manifest import ColumnState, Edit
 from embertier.store.files.mapping import mappings_share
 from embertier.store.files.runs import LOWEST_HASH, RunSet
 from embertier.store.files.segment import write_segment
@@ -108,8 +109,8 @@ class Compactor:
         merge: Merge | None = Merge(column, state.runs, erase=True)
         while merge and merge.inputs:
             with uninterrupted():
-                if merge := self._advance(merge):
-                    self._catalog.pinned.update(segment.name for segment in merge.output)
+                if (merge := self._advance(merge)) and merge.output:
+                    self._catalog.pinned.add(merge.output.last.name)
         horizon = column.state.horizon
         return {state.runs: replace(state, runs=merge.runs, horizon=horizon)} if merge else {}
 
@@ -183,11 +184,11 @@ class Compactor:
             if not self._is_current(merge):
                 self._merges = [m for m in self._merges if m is not merge]
                 return None
-            width = max(segment.width for run in merge.inputs for segment in run)
+            width = max(page.width for page in pages_in(merge.inputs))
             inputs = RunSet(folder, width, merge.inputs)
             committed = position(column.state.runs, merge.runs) is not None
             erasing = Erasing() if committed else self._forgetting(merge)
-        batches = inputs.scan(start=merge.output[-1].last + 1 if merge.output else LOWEST_HASH)
+        batches = inputs.scan(start=merge.output.last.last + 1 if merge.output else LOWEST_HASH)
         batches = erasing(batches) if erasing and (merge.erase or not committed) else batches
         segment = write_segment(folder, width, batches, paced=committed)
         made = [segment.name] if segment else []

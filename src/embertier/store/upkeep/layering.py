@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from embertier.kernels.layout import RECORD_HEAD, Array
 from embertier.store.catalog import Catalog
-from embertier.store.files.manifest import ColumnState, Run, Version
+from embertier.store.files.listings import Run
+from embertier.store.files.manifest import ColumnState, Version
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import keys_in, stamps_in, write_segment
 from embertier.store.tiers.merges import Erasing, has_waste
@@ -126,4 +127,4 @@ class Layering:
         while segment := write_segment(self._folder, self._width, batches, paced=True):
             self._catalog.pinned.add(segment.name)
             run.append(segment)
-        return (tuple(run),) if run else ()
+        return (Run.of(run),) if run else ()

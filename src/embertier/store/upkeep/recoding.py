@@ -12,7 +12,8 @@ from embertier.kernels.cpu import records
 from embertier.kernels.layout import RECORD_EXTRA, RECORD_HEAD, Array
 from embertier.store.catalog import Catalog
 from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import Blob, ColumnState, Edit, Version, random_name
+from embertier.store.files.listings import Blob
+from embertier.store.files.manifest import ColumnState, Edit, Version, random_name
 from embertier.store.files.segment import keys_in, row_addresses, stamps_in, write_run
 from embertier.store.files.shards import DERIVED
 from embertier.store.tiers.column import Column

@@ -11,7 +11,8 @@ from embertier.kernels.layout import Array
 from embertier.store import ids
 from embertier.store.files import shards
 from embertier.store.files.folder import Folder
-from embertier.store.files.manifest import IDS, Manifest, Run, Shard, Version
+from embertier.store.files.listings import Run
+from embertier.store.files.manifest import IDS, Manifest, Shard, Version
 from embertier.store.files.runs import RunSet
 from embertier.store.files.segment import keys_in, stamps_in, write_run
 from embertier.store.files.shards import DATA, HOT, MANIFEST

@@ -1,0 +1,1 @@
+"""Snapshots in object storage. docs/format.md gives the layout."""

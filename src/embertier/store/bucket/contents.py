@@ -1,0 +1,137 @@
+"""What a URL holds: a manifest, and the files that it names, cut into pieces."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from embertier.errors import BadValueError, CorruptionError, NotFoundError, damaged
+from embertier.store.bucket.client import Absent, Bucket, Mark, Unchanged
+from embertier.store.files import manifest as manifests
+from embertier.store.files.frames import frame, unframe
+from embertier.store.files.listings import Blob, PageReader
+from embertier.store.files.manifest import Manifest, Version
+from embertier.store.files.segment import layout_of
+from embertier.store.files.shards import DATA, MANIFEST
+
+PIECE_BYTES = 16 << 20
+_FORMAT, _LABEL = 1, b"embertier-bucket"
+_KEY = re.compile(rf"{DATA}/([0-9a-f]{{32}}\.[a-z]+)\.\d+")
+
+
+class Piece(NamedTuple):
+    file: str
+    number: int
+    start: int
+    size: int
+
+    @property
+    def key(self) -> str:
+        return f"{DATA}/{self.file}.{self.number}"
+
+
+def pieces_of(file: str, size: int) -> list[Piece]:
+    starts = enumerate(range(0, max(size, 1), PIECE_BYTES))
+    return [Piece(file, i, start, min(PIECE_BYTES, size - start)) for i, start in starts]
+
+
+def file_of(key: str) -> str | None:
+    """None for an object that is no piece."""
+    return found[1] if (found := _KEY.fullmatch(key)) else None
+
+
+def sizes_in(versions: Iterable[Version]) -> dict[str, int]:
+    """Of their segments and attached files."""
+    sizes: dict[str, int] = {}
+    for version in versions:
+        sizes |= {segment.name: layout_of(segment).size for segment in version.segments()}
+        sizes |= {blob.name: blob.size for blob in version.blobs()}
+    return sizes
+
+
+def read_piece(bucket: Bucket, piece: Piece) -> memoryview:
+    try:
+        content = bucket.get(piece.key)[0]
+    except Absent:
+        raise damaged(f"{bucket.url}/{piece.key}", "it is missing") from None
+    if len(content) != piece.size:
+        raise damaged(f"{bucket.url}/{piece.key}", f"it does not have {piece.size} bytes")
+    return content
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What is kept beside the manifest. Times are in seconds since 1970, and dicts are by file."""
+
+    sent_at: float = 0  # of the version
+    hot: Blob | None = None
+    hot_sent_at: float = 0
+    retired: dict[str, float] = field(default_factory=dict)  # since then, nothing names it
+    doomed: dict[str, float] = field(default_factory=dict)  # then a writer began to remove it
+
+
+def dump(manifest: Manifest, notes: Notes) -> bytes:
+    text = json.dumps(notes, default=vars, separators=(",", ":")).encode()
+    return frame(_FORMAT, text + b"\n" + manifests.dump(manifest), _LABEL)
+
+
+class Contents:
+    def __init__(self, bucket: Bucket, text: bytes, mark: Mark) -> None:
+        self.bucket, self.text, self.mark, place = bucket, text, mark, f"{bucket.url}/{MANIFEST}"
+        if text.startswith(b"embertier "):
+            raise BadValueError(
+                f"{bucket.url} has a store's folder that another tool has copied there; send the "
+                "store to an empty URL with `snapshot`"
+            )
+        notes, _, rest = unframe(text, place, _FORMAT, _LABEL).partition(b"\n")
+        fields = json.loads(notes)
+        self.notes = replace(Notes(**fields), hot=fields["hot"] and Blob(**fields["hot"]))
+        self._pages = PageReader(f"{bucket.url}/{DATA}", self._read)
+        self.manifest = manifests.load_manifest(rest, place, self._pages)
+
+    def _read(self, blob: Blob) -> bytes:
+        parts = (read_piece(self.bucket, piece) for piece in pieces_of(blob.name, blob.size))
+        return blob.checked(b"".join(parts), f"{self.bucket.url}/{DATA}")
+
+    def version(self, tag: str | None) -> Version:
+        if tag is None:
+            return self.manifest.head
+        if tag not in self.manifest.tags:
+            known = ", ".join(self.manifest.tags) or "none, since they travel only with --tags"
+            raise NotFoundError(f"{self.bucket.url} has no tag {tag!r}; its tags: {known}")
+        file = self.manifest.tags[tag].file
+        return manifests.load_version(self._read(file), f"{self.bucket.url}/{DATA}", self._pages)
+
+    def tagged(self) -> dict[str, Version]:
+        return {name: self.version(name) for name in self.manifest.tags}
+
+
+def read(bucket: Bucket, known: Contents | None = None) -> Contents | None:
+    """None if there is no snapshot. Gives `known` if that is still true."""
+    before = None
+    while True:
+        try:
+            text, mark = bucket.get(MANIFEST, known.mark if known else None)
+            return Contents(bucket, bytes(text), mark)
+        except Absent:
+            return None
+        except Unchanged:
+            return known
+        except CorruptionError:  # a writer may have removed a page since
+            if mark == before:
+                raise
+            before = mark
+
+
+def newest(bucket: Bucket, known: Contents | None = None) -> Contents:
+    if not (contents := read(bucket, known)):
+        raise BadValueError(f"there is no snapshot at {bucket.url}")
+    return contents
+
+
+def attempts(first: Contents) -> Iterator[Contents]:
+    """To try in turn if a file is missing: that, and then any that a writer puts in its place."""
+    yield first
+    while (later := newest(first.bucket, first)).text != first.text:
+        yield (first := later)
