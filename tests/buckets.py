@@ -22,8 +22,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
         fault = proxy.spoil(Request(self.command, key, size))
         self.close_connection = bool(fault) or len(body) != size
-        if fault == "503":
-            return self.answer(503, [("Content-Length", "0")], b"")
+        if fault in ("403", "503"):
+            return self.answer(int(fault), [("Content-Length", "0")], b"")
         if fault == "hang":
             return proxy.released.wait(60)
         if fault == "drop" or len(body) != size:
@@ -62,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`spoil` gives a request's fault: 503, hang, drop, lose, cut, flip or None."""
+    """`spoil` gives a request's fault: 403, 503, hang, drop, lose, cut, flip or None."""
 
     request_queue_size = 64
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from subprocess import PIPE
 from unittest.mock import patch
 
 import numpy as np
@@ -39,13 +40,17 @@ def training(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes_on_an_empty_disk_with_the_same_bits(training, url, proxy, tmp_path):
+def test_a_run_resumes_on_an_empty_disk_with_the_same_bits(training, url, proxy, tmp_path):
     line, path = [*training, "--epochs", 3, "--store"], tmp_path / "store"
     call(*line, tmp_path / "unbroken")
     given = *line, path, "--snapshot", url, "--checkpoint-every", 5
-    with services.running(sys.executable, "-m", "embertier", *given):
+    with services.running(sys.executable, "-m", "embertier", *given, stderr=PIPE) as process:
         until(lambda: version_at(url) > 3)
         proxy.spoil = lambda _: "hang"
+        process.terminate()
+        until(lambda: b"Sending the last" in process.stderr.readline())
+        process.terminate()
+        assert b"saved, but not sent" in process.communicate(timeout=15)[1]
     proxy.spoil, store_id = lambda _: None, et.open(path, readonly=True)._backend.status.store_id
     assert call("info", url)["meta"]["dlrm"]["position"]["rows"] < 9000
     shutil.rmtree(path)

@@ -1,6 +1,7 @@
 """Servers that start on an empty disk and follow a URL."""
 
 import json
+import os
 import re
 import shlex
 import sys
@@ -12,7 +13,9 @@ import pytest
 
 import embertier as et
 from benchmarks import services
+from benchmarks.launching import on_ranks
 from benchmarks.services import until
+from embertier import distributed
 from tests.distributed.test_commands import serving
 from tests.expected import assert_same_bits, fill, rows_for
 from tests.processes import ROOT, command
@@ -59,10 +62,10 @@ def test_a_replica_follows_outlasts_the_bucket_and_restarts(empty, url, proxy, t
         assert metric(server, "snapshot_age_seconds") > 2 < health(server)["age_seconds"]
         assert (raw(server, "/v2/health/ready")[0], served_salt(server, name)) == (200, 3)
     proxy.moved("GET")
-    proxy.spoil = lambda _: "drop"
+    proxy.spoil = lambda _: "403"
     with services.server(*given) as server:
         assert served_salt(server, name) == 3
-        until(lambda: health(server)["status"] == 503)
+        assert health(server)["status"] == 503
         assert url in health(server)["troubles"][name]
         proxy.spoil = lambda _: None
         until(lambda: health(server)["status"] == 200)
@@ -111,6 +114,27 @@ def test_ranks_follow_a_tag_at_a_url(empty, url, tmp_path):
         empty.tag("live")
         empty.snapshot(url, tags=True)
         until(lambda: served_salt(server, "m") == 2)
+
+
+def read_own_copy(rank, _size, folder, urls, variables):
+    """Two stores have one number for their versions, and hosts take them at different times."""
+    os.environ.update(variables)
+    et.fetch(urls[0], path := folder / str(rank))
+    with distributed.open(path, readonly=True) as store:
+        for salt, turn in enumerate([1, 0]):
+            if rank == turn:
+                et.fetch(urls[1], path, replace=True)
+            store.refresh()
+            assert_same_bits(store["a"].lookup(KEYS), rows_for(KEYS, 8, salt))
+
+
+def test_hosts_with_copies_of_their_own_move_together(url, s3, proxy, tmp_path):
+    for salt, target in enumerate(urls := [url, url + "-retrained"]):
+        with et.open(tmp_path / f"source-{salt}") as store:
+            fill(store, "a", KEYS, salt=salt)
+            store.commit()
+            store.snapshot(target)
+    on_ranks(2, read_own_copy, tmp_path, urls, s3.variables | proxy.variables)
 
 
 def test_the_kubernetes_manifests_server_passes_its_probes(empty, url, proxy, tmp_path):

@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 from itertools import count
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def test_all_that_a_commit_has_travels(path, url, tmp_path, small_pieces, monkey
             store.index("t").search(np.ones(8), 5, 1, where="n = 3"),
             content(store["learnt"]),
         )
-        assert call("info", url) == call("info", path)
+        assert call("info", url) == call("info", path) | {"sent_at": ANY}
     assert call("verify", url) == {"ok": True, "version": 2}
     assert (
         call("info", url + "/bare")["tables"]["learnt"]["bytes"]
@@ -242,6 +243,63 @@ def test_of_two_writers_one_wins_whole(sent, url, proxy, tmp_path):
     assert_has(url, tmp_path / "copy", 1)
 
 
+def test_a_writer_notices_another_that_removed_its_pieces(sent, url, proxy, tmp_path):
+    def overtake(request):
+        if request.method == "PUT" and request.key.endswith("MANIFEST"):
+            proxy.spoil = lambda _: None
+            behind.snapshot(url, grace=0)
+
+    et.fetch(url, tmp_path / "behind")
+    behind, proxy.spoil = et.open(tmp_path / "behind", readonly=True), overtake
+    rewrite(sent, 1)
+    sent.snapshot(url)
+    assert_has(url, tmp_path / "copy", 1)
+
+
+def test_a_lost_page_is_sent_again_and_a_lost_hot_set_is_done_without(
+    empty, url, s3, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(listings, "INLINE_SEGMENTS", 0)
+    fill(empty, "t", KEYS).lookup(KEYS)
+    empty.commit()
+    for suffix in (".page.0", ".hot.0"):
+        empty.snapshot(url)
+        (key,) = (key for key in objects(s3, url) if key.endswith(suffix))
+        s3.client.delete_object(Bucket="models", Key=key)
+    assert_has(url, tmp_path / "copy", 0)
+
+
+def test_a_first_fetch_that_fails_is_no_empty_store(sent, url, proxy, tmp_path, impatient):
+    proxy.spoil = lambda request: "503" if "/data/" in request.key else None
+    with pytest.raises(et.StorageError):
+        et.fetch(url, tmp_path / "copy")
+    for readonly in (True, False):
+        with pytest.raises(et.StateError, match="has not ended"):
+            et.open(tmp_path / "copy", readonly=readonly)
+    proxy.spoil = lambda _: None
+    assert et.fetch(url, tmp_path / "copy", resume=True) == 1
+    with et.open(tmp_path / "copy") as store:
+        store.commit()
+    for source in (url, url + "-empty"):
+        assert et.fetch(source, tmp_path / "copy", resume=True) == 0
+    assert et.open(tmp_path / "copy", readonly=True).version == 2
+
+
+def test_a_trainers_folder_keeps_its_state_and_its_last_commit(path, url):
+    with et.open(path) as store:
+        optimizer = optim.Adam(layer := nn.Embedding(fill(store, "t", KEYS)))
+        store.commit(tag="first")
+        layer([5]).sum().backward()
+        optimizer.step()
+        store.commit()
+        store.snapshot(url, tags=True)
+        store.snapshot(url + "-bare", optimizer_state=False)
+    assert et.fetch(url, path) == 2
+    for source, at in ((url + "-bare", None), (url, "first")):
+        with pytest.raises(ValueError, match="would lose them"):
+            et.fetch(source, path, at=at)
+
+
 def test_no_commit_is_lost_on_either_side_unless_that_is_asked(sent, url, tmp_path):
     et.fetch(url, stale := tmp_path / "stale")
     rewrite(sent, 1)
@@ -309,6 +367,9 @@ def test_no_version_counts_on_files_that_are_being_removed(
 def test_settings_come_from_a_profile_and_no_secret_is_shown_or_stored(
     sent, url, s3, tmp_path, monkeypatch
 ):
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_ACCESS_KEY_ID", os.environ["AWS_ACCESS_KEY_ID"] + "\n")
+        sent.snapshot(url)
     names = "AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
     endpoint, key, secret = (os.environ[name] for name in names)
     for name in names:

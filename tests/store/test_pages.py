@@ -98,7 +98,7 @@ def test_a_reader_whose_page_is_removed_under_it_reads_the_next_manifest(path, m
     assert shards.read(Faulty(storage, move_on, ["open"]), path, afresh=True)[0].head.number == 2
 
 
-@pytest.mark.parametrize("left", [0, 0.5, -33, -200])
+@pytest.mark.parametrize("left", [0, 0.5, -33, -200, -9001, -19_000])
 def test_a_file_that_is_cut_under_a_reader_never_passes_for_one_without_the_key(path, left):
     keys = np.arange(9000)
     with et.open(path) as store:
@@ -121,6 +121,24 @@ def test_a_file_that_is_cut_under_a_reader_never_passes_for_one_without_the_key(
         with pytest.raises(et.CorruptionError, match=f"{file.path.name}.*bytes instead of"):
             read(keys)
     assert_same_bits(reader["other"].lookup(keys), rows_for(keys, 8))
+
+
+@pytest.mark.parametrize("how", ["cut", "overwritten"])
+def test_zeros_among_the_fingerprints_are_no_missing_keys(path, how):
+    keys = np.arange(9000)
+    with et.open(path) as store:
+        fill(store, "t", keys)
+    reader, (file,) = et.open(path, ram="1MiB", readonly=True), path.glob("data/*.seg")
+    reader["t"].lookup([0])
+    start = file.stat().st_size - 32 - 2 * len(keys)
+    place = (start // 4096 + 2) * 4096 + 100  # from here, the rest of a page of memory has zeros
+    lost = reader["t"].keys()[(place - start) // 2 + 20 :][:500]
+    with file.open("r+b") as opened:
+        opened.seek(place)
+        opened.truncate() if how == "cut" else opened.write(bytes(2000))
+    for check in [reader.verify] * (how != "cut") + [lambda: reader["t"].lookup(lost)]:
+        with pytest.raises(et.CorruptionError, match=file.name):
+            check()
 
 
 @pytest.mark.slow

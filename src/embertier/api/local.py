@@ -174,12 +174,12 @@ class LocalBackend:
             if (column := self._catalog.table(name).rows).stamp != stamp:
                 column.stamp, self._catalog.pending = stamp, True
 
-    def newest(self) -> tuple[str, int]:
-        """The first half of `refresh`: the store's id, and the version that it would move to."""
+    def newest(self) -> tuple[str, str]:
+        """The first half of `refresh`: the store's id, and the commit that it would move to."""
         if not (folder := self._engine.folder).storage.entry(folder.path):
             raise StateError(f"{self.status.path} has been sharded anew or joined; open it again")
         folder.reload()
-        return folder.manifest.store, self._engine.newest().number
+        return folder.manifest.store, self._engine.newest().commit_id
 
     def follow(self) -> bool:
         """The second half. False if compaction has replaced a file meanwhile."""

@@ -56,8 +56,11 @@ def hits_grid(hits: Mapping[str, int]) -> list[str]:
 
 
 @contextmanager
-def progress(what: str, unit: str) -> Iterator[Advance]:
-    """A bar on a terminal. In a log it leaves a line now and then, and one at a good end."""
+def progress(what: str, unit: str, least: int = 0) -> Iterator[Advance]:
+    """A bar on a terminal. In a log it leaves a line now and then, and one at a good end.
+
+    That one is left out if the count is below `least`.
+    """
     console, remark = Console(stderr=True), bars.TextColumn("{task.description}", markup=False)
     count = bars.TextColumn(f"{{task.completed:,}} {unit}")
     columns = bars.TextColumn(what), bars.BarColumn(), count, bars.TimeElapsedColumn(), remark
@@ -80,11 +83,12 @@ def progress(what: str, unit: str) -> Iterator[Advance]:
 
     with bar:
         yield advance
-    log("")
+    if bar.tasks[0].completed >= least:
+        log("")
 
 
 @contextmanager
 def transfer(what: str) -> Iterator[Callable[[int, int], None]]:
     """As `progress`, for bytes."""
-    with progress(what, "MiB") as advance:
+    with progress(what, "MiB", least=1) as advance:
         yield lambda done, total: advance(done >> 20, max(total >> 20, 1))

@@ -35,7 +35,7 @@ def snapshot(
     ] = False,
     tags: Annotated[bool, Option("--tags", help="Take the tags along.")] = False,
     replace: Annotated[
-        bool, Option("--replace", help="Drop what OUT has, if that is of another store.")
+        bool, Option("--replace", help="Go on even if OUT has other or newer commits.")
     ] = False,
     grace: Annotated[
         float, Option(metavar="SECONDS", help="How long a URL keeps files that are out of use.")
@@ -66,6 +66,8 @@ def snapshot(
                     moved = store._backend.send(out, options, progress)
             else:
                 store._backend.snapshot(values.as_path(out), options)
+                if str(out)[:4] in ("s3//", "gs//", "az//"):
+                    output.note(f"That is a local folder. A URL begins with {out[:2]}://")
     if moved is None:
         output.show(as_json, {"version": version}, f"{out} has version {version}.")
     else:
@@ -101,11 +103,13 @@ def sending(store: Store, url: str | None) -> Iterator[None]:
     backend, options = store._backend, SnapshotOptions(tags=True)
 
     def send_the_last() -> None:
+        output.note(f"Sending the last checkpoint to {url}.")
         try:
             with output.transfer("Sending") as progress:
                 backend.send(url, options, progress)
-        except Error as error:
-            raise Error(f"the model is saved, but not sent; run `snapshot`: {error}") from None
+        except (Error, KeyboardInterrupt) as error:
+            cause = error if isinstance(error, Error) else "it was interrupted"
+            raise Error(f"the model is saved, but not sent; run `snapshot`: {cause}") from None
 
     backend.send_commits(url, options)
     try:

@@ -1,5 +1,6 @@
 """Commands that describe, check, tidy and keep a store."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,12 +51,15 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Describe a store: its version, tables and tags."""
+    more = {}
     if is_bucket(path):
         from embertier.store.bucket import contents
         from embertier.store.bucket.client import Bucket
 
         found = contents.newest(Bucket(path))
         manifest, version = found.manifest, found.version(at)
+        sent_at = datetime.fromtimestamp(found.notes.sent_at, UTC)
+        more = {"sent_at": sent_at.isoformat(timespec="seconds")}
     else:
         with reader(as_path(path), ram, gpu, threads, at) as store:
             manifest, version = store._backend.status.manifest, store._backend.status.version
@@ -67,8 +71,8 @@ def info(
     ]
     output.show(
         as_json,
-        {"version": version.number, "tables": tables, "tags": tags, "meta": meta},
-        f"{path}: version {version.number}",
+        {"version": version.number, "tables": tables, "tags": tags, "meta": meta, **more},
+        f"{path}: version {version.number}" + "".join(f", sent at {at}" for at in more.values()),
         *output.grid(("table", "rows", "dim", "dtype", "keys", "on disk"), rows),
         *(f"tag {name!r}: version {number}" for name, number in tags.items()),
         *([f"meta: {meta}"] if meta else []),
@@ -93,7 +97,7 @@ def verify(
         with reader(as_path(path), ram, gpu, threads) as store:
             store.verify()
             version, tags = store.version, len(store.tags)
-    summary = f"Version {version} and its {tags} tags pass every checksum."
+    summary = f"Version {version} and its {tags} tag{'s' * (tags != 1)} pass every checksum."
     output.show(as_json, {"ok": True, "version": version}, summary)
 
 

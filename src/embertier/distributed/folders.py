@@ -16,10 +16,14 @@ from embertier.store.files.manifest import ROWS, Manifest, Shard, dump, load_man
 from embertier.store.upkeep.resharding import Root, ShardFiles
 
 
+def _source(manifest: Manifest) -> str:
+    return manifest.origin.store if manifest.origin else manifest.store
+
+
 class _Survey:
     """What all ranks find in their folders."""
 
-    def __init__(self, ranks: Ranks, root: Root, looks: bool) -> None:
+    def __init__(self, ranks: Ranks, root: Root, looks: bool, writes: bool = True) -> None:
         def look() -> tuple[list[bytes], list[str]]:
             texts = [dump(manifest, whole=True) for manifest in root.manifests()] if looks else []
             return texts, root.shard_names() if looks else []
@@ -30,6 +34,10 @@ class _Survey:
         self.plain = next((rank for rank, manifest in found if not manifest.shard), None)
         self.shard = shards.newest(m.shard for m in manifests) if self.plain is None else None
         self.manifest = next((m for m in manifests if m.shard == self.shard), None)
+        if self.manifest and self.plain is not None and not writes:
+            # Hosts may each have a copy of one store, and those find one version later.
+            source = _source(self.manifest)
+            manifests = [m for m in manifests if m.shard or _source(m) != source]
         if self.manifest:
             shards.check_superseded(root.path, self.manifest, manifests)
 
@@ -45,7 +53,7 @@ class _Survey:
 
 def for_reading(ranks: Ranks, root: Root, layout: Layout) -> tuple[Path, int]:
     """The folder to open, and its turn. That is the whole store unless the shards fit the ranks."""
-    survey = _Survey(ranks, root, True)
+    survey = _Survey(ranks, root, True, writes=False)
     if survey.shard and not layout.whole and survey.fits(ranks, root, layout):
         return root.folder(survey.shard, ranks.rank), survey.shard.turn
     layout.whole = True

@@ -180,12 +180,12 @@ class LocalShard:
         """Move only when all can move to one version. With `alone`, copies need not agree."""
         local, status, ranks = self.local, self.status, self.ranks
 
-        def agree(versions: list[tuple[str, int]]) -> bool:
-            found = {(alone and store, number) for store, number in versions}
+        def agree(versions: list[tuple[str, str]]) -> bool:
+            found = {(alone and store, commit) for store, commit in versions}
             return len(found) == len({store for store, _ in found})
 
         def show_one() -> bool:
-            return agree(ranks.gather([status.store_id, status.version.number]))
+            return agree(ranks.gather([status.store_id, status.version.commit_id]))
 
         try:
             for _ in range(0 if status.is_writable else _REFRESH_TRIES):

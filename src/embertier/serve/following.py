@@ -36,7 +36,7 @@ class Follower:
         self._is_fed = bool(model.brokers)
         self._bucket: Bucket | None = None
         self._known: contents.Contents | None = None
-        self._failure, self._heard_at, self._done_bytes = "", time.monotonic(), 0
+        self._failure, self._heard_at, self._done_bytes = model.url_trouble, time.monotonic(), 0
         self.fetched_bytes = 0
         receipt = receipt_in(self._path, self._url)
         self.sent_at = receipt.sent_at if receipt else 0.0
@@ -57,6 +57,8 @@ class Follower:
             thread = _in_background(self._try, stop := Event())
             thread.join(_CATCH_UP_SECONDS)
             stop.set()
+            if thread.is_alive():
+                _log.warning("%s is served as it is, until it has caught up", self._path)
 
     def start(self, stop: Event) -> threading.Thread:
         return _in_background(self._run, stop)
@@ -96,6 +98,7 @@ class Follower:
         asked_at, found = time.time(), contents.newest(self._bucket, self._known)
         self._heard_at, self._done_bytes = time.monotonic(), 0
         if found is not self._known:
+            progress(0, 0)
             Fetching(self._path, self._at, progress=progress).run(found)
             receipt = receipt_in(self._path, self._url)
             self._known, self.sent_at = found, receipt.sent_at if receipt else 0

@@ -162,8 +162,12 @@ def serve(
         held.enter_context(_bound(settings.host, grpc_port, "--grpc-port", shared=True))
         settings = replace(settings, host=host, port=port, grpc_port=grpc_port)
         for model in (model for model in settings.models if model.url):
-            with answering_probes(listener, tls), showing("Fetching") as progress:
-                follower_of(model).prepare(progress)
+            try:
+                with answering_probes(listener, tls), showing("Fetching") as progress:
+                    (follower := follower_of(model)).prepare(progress)
+                    model.url_trouble = follower.trouble
+            except KeyboardInterrupt:
+                return
             _check_store(model, settings.workers)
         count = settings.workers + any(model.is_updated for model in settings.models)
         files = [held.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(count)]

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from embertier.api.store import Store
-from embertier.errors import Error
+from embertier.errors import Error, StateError
 from embertier.serve.loading import Trained
 from embertier.serve.recall import RecallChecks
 from embertier.serve.settings import Model
@@ -20,6 +21,7 @@ from embertier.serve.turns import Kind, Turn, Turns
 T = TypeVar("T")
 NO_RANK = "a rank of this server does not answer; ask another replica"
 _RETRY_SECONDS, _PATIENCE_SECONDS, _RANK_TIMEOUT_SECONDS = 1.0, 5.0, 30.0
+_CATCH_UP_SECONDS = 600.0
 
 _log = logging.getLogger("embertier")
 
@@ -75,7 +77,12 @@ class Served:
 
     def warm(self) -> None:
         """Load the models, the hot rows and the indexes."""
-        store = self.store
+        store, deadline = self.store, time.monotonic() + _CATCH_UP_SECONDS
+        while self._shards and self.model.url and time.monotonic() < deadline:
+            with suppress(StateError):  # until all hosts have fetched the same version
+                store.refresh()
+                break
+            time.sleep(_RETRY_SECONDS)
         if self.model.module:
             self.trained.build(self.model.module, strict=not self.model.brokers)
         self.trained.load()

@@ -34,6 +34,7 @@ class Model:
     joins_requests: bool = True  # of that module
     url: str | None = None  # of the snapshots that `path` is a replica of
     url_tag: str | None = None
+    url_trouble: str = ""  # as the start left it
 
     @property
     def is_updated(self) -> bool:

@@ -13,7 +13,7 @@ class _Fetching(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         is_live = self.path == "/v2/health/live"
-        body = b'{"live":true}' if is_live else b'{"ready":false,"error":"a snapshot is fetched"}'
+        body = b'{"live":true}' if is_live else b'{"ready":false,"error":"still fetching"}'
         self.send_response(200 if is_live else 503)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))

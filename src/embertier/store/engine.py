@@ -12,7 +12,7 @@ from embertier.store.catalog import Catalog
 from embertier.store.files.folder import Action, Folder
 from embertier.store.files.listings import Blob
 from embertier.store.files.manifest import Edit, Version, random_name
-from embertier.store.files.shards import HOT
+from embertier.store.files.shards import HOT, INCOMING
 from embertier.store.options import Opening, Options, SnapshotOptions
 from embertier.store.system import forking
 from embertier.store.system.signals import uninterrupted
@@ -63,6 +63,8 @@ class Engine:
         self._depth = 0
         self._hot_set_saved = time.monotonic()
         try:
+            if not self.folder.manifest.head.number and options.storage.entry(path / INCOMING):
+                raise StateError(f"the first fetch into {path} has not ended; run it again")
             if readonly:
                 accept(self._on_newest(self.newest))
             self._on_newest(self._follow)

@@ -25,7 +25,7 @@ _IS_SUPPORTED = sys.platform == "linux" and platform.machine() in ("x86_64", "aa
 _MAP_FIXED, _MAP_NORESERVE, _SA_SIGINFO, _SA_ONSTACK = 0x10, 0x4000, 4, 0x8000000
 _ACTION_WORDS, _FLAGS_WORD, _CODE_BYTE, _ADDRESS_BYTE = 19, 17, 8, 16
 _SIGBUS = int(signal.SIGBUS)
-# The table has whether any has faulted, the former action, and each mapping's address and size.
+# The table has whether damage was seen, the former action, and each mapping's address and size.
 _FORMER, _FIRST, _WORDS = 1, 1 + _ACTION_WORDS, 1 << 21
 
 _table = np.frombuffer(mmap.mmap(-1, 8 * _WORDS, mmap.MAP_PRIVATE), np.int64)
@@ -114,5 +114,10 @@ def is_guarded(address: int) -> bool:
     return address in _places
 
 
-def has_any_faulted() -> bool:
+def note_damage() -> None:
+    _table[0] = 1
+
+
+def has_seen_damage() -> bool:
+    """Whether any file has faulted, or failed a check that it once passed."""
     return bool(_table[0])

@@ -5,7 +5,6 @@ hash. Run r is pages[bounds[r]:bounds[r + 1]]. A page has a PART record for each
 and the address of that record is the segment's "home".
 """
 
-import mmap
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ _FIELDS = "low high first shift starts prints records size count salt ending"
 PART = np.dtype([(name, np.int64) for name in _FIELDS.split()], align=True)
 # `lows` is the address of its parts' `low`, packed so that a search of them stays in the cache.
 PAGE = np.dtype([(name, np.int64) for name in ("low", "lows", "parts", "count")], align=True)
-_PART_BYTES, _PAGE_BYTES, _MEMORY_PAGE_BYTES = PART.itemsize, PAGE.itemsize, mmap.PAGESIZE
+_PART_BYTES, _PAGE_BYTES = PART.itemsize, PAGE.itemsize
 _BLOCK = 256  # keys whose directory lines load at once
 _QUEUE_DEPTH = 256  # reads in flight when the files are cold
 _QUEUE_STEP = 32  # started together, which is far faster than one between each two waits
@@ -64,11 +63,6 @@ def _covers(part: Any, key_hash: int) -> bool:
 
 
 @inline
-def _has_changed(part: Any) -> bool:
-    return bool(read_word(part.prints + 2 * part.count - 8) != part.ending)
-
-
-@inline
 def _bucket(part: Any, key_hash: int) -> int:
     """The address of the first record number of a hash's bucket; the next is its end."""
     return int(part.starts + 4 * machine.shift_right(minus(key_hash, part.first), part.shift))
@@ -86,15 +80,15 @@ def _candidate(part: Any, key_hash: int, start: int) -> int:
             if found < stop:
                 return int(found)
             break
-    # A file that is cut within its last page of memory reads as zeros there, and does not fault.
-    if 2 * (part.count - stop) < _MEMORY_PAGE_BYTES and part.ending and _has_changed(part):
-        return _CUT
+    # From a file's cut to the end of that page of memory, a read gives zeros and no fault.
+    if (not stop or not at(part.prints, np.uint8)[2 * stop - 1]) and part.ending:
+        return _CUT if read_word(part.prints + 2 * part.count - 8) != part.ending else -1
     return -1
 
 
 @kernel
-def doubtful(pages: int, bounds: Ints1D, keys: Ints1D, looks: bool, homes: Ints1D) -> int:
-    """List the unchecked parts that these keys need, and if it `looks` those that have changed.
+def doubtful(pages: int, bounds: Ints1D, keys: Ints1D, every: bool, homes: Ints1D) -> int:
+    """List the unchecked parts that these keys need, or `every` one.
 
     `homes` has room for each key in each run. Gives their number, repeats included.
     """
@@ -103,7 +97,7 @@ def doubtful(pages: int, bounds: Ints1D, keys: Ints1D, looks: bool, homes: Ints1
         for key in keys:
             homes[count] = _home(pages, bounds, run, hash_of(key))
             part = record(homes[count], PART)
-            if not part.ending or (looks and _has_changed(part)):
+            if every or not part.ending:
                 count += _covers(part, hash_of(key))
     return count
 

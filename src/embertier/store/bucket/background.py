@@ -1,14 +1,14 @@
 """Sending a writer's commits to a URL while it goes on."""
 
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from threading import Event
+from concurrent.futures import Future
+from threading import Event, Lock
 
 from embertier.errors import Error
 from embertier.store.bucket import contents
 from embertier.store.bucket.client import Bucket
 from embertier.store.bucket.sending import Sending, check_follows
-from embertier.store.bucket.transfers import Stopped
+from embertier.store.bucket.transfers import Stopped, in_thread
 from embertier.store.upkeep.snapshots import Parcel
 
 _CURE = "use another URL, or go on from that version with --resume and an empty --store"
@@ -21,9 +21,10 @@ class Background:
 
     def __init__(self, url: str, first: Parcel, publishes: bool) -> None:
         self._bucket, self._publishes, self.options = Bucket(url), publishes, first.options
-        check_follows(contents.read(self._bucket), first, _CURE)
-        self._thread = ThreadPoolExecutor(1, "embertier-sender")
-        self._sends: list[Future[None]] = []
+        check_follows(contents.read(self._bucket, outline=True), first, _CURE)
+        self._last: Future[None] | None = None
+        self._waiting: Sending | None = None
+        self._turn, self._is_running = Lock(), False
         self._hurry, self._sent, self._stop = Event(), Event(), Event()
         self._sent.set()
         self._problem = ""
@@ -36,17 +37,29 @@ class Background:
     def send(self, parcel: Parcel) -> None:
         self._hurry.set()
         self._hurry, self._sent = Event(), Event()
-        self._sends = [send for send in self._sends if not (send.cancel() or send.done())]
         sending = Sending(parcel, self._bucket, self._go_on, self._publishes, self._hurry)
         sending.on_sent = self._sent.set
-        self._sends.append(self._thread.submit(self._run, sending))
+        with self._turn:
+            self._waiting, is_idle = sending, not self._is_running
+            self._is_running = True
+        if is_idle:
+            self._last = in_thread(self._work)
 
     def close(self, finish: bool) -> None:
         if not finish:
             self._stop.set()
         self._hurry.set()
-        self._thread.shutdown(wait=False, cancel_futures=not finish)
-        wait([send for send in self._sends if not send.cancelled()])
+        if self._last:
+            self._last.result()
+
+    def _work(self) -> None:
+        while True:
+            with self._turn:
+                sending, self._waiting = self._waiting, None
+                if not sending or self._stop.is_set():
+                    self._is_running = False
+                    return
+            self._run(sending)
 
     def _go_on(self, _done: int, _total: int) -> None:
         if self._stop.is_set():

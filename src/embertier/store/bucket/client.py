@@ -6,6 +6,7 @@ theirs leaves this file, and ours are made from the status and the provider's co
 
 import os
 import re
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from embertier.errors import BadValueError, StorageError, missing_extra
+from embertier.store.bucket.transfers import in_thread
 from embertier.store.system.locations import joined_url, split_url
 
 try:
@@ -62,8 +64,9 @@ def _aws_settings() -> dict[str, Any]:
 
     def credentials() -> dict[str, Any]:
         key, until = found.get_frozen_credentials(), datetime.now(UTC) + timedelta(minutes=9)
-        secrets = {"access_key_id": key.access_key, "secret_access_key": key.secret_key}
-        return secrets | {"token": key.token, "expires_at": until}
+        names = "access_key_id", "secret_access_key", "token"  # which often end with a newline
+        secrets = {name: text and text.strip() for name, text in zip(names, key[:3], strict=True)}
+        return secrets | {"expires_at": until}
 
     settings: dict[str, Any] = (
         {"credential_provider": credentials} if found else {"skip_signature": True}
@@ -106,7 +109,8 @@ class Bucket:
 
     def _call(self, doing: str, call: Callable[[], T]) -> T:
         try:
-            return call()
+            is_main = threading.current_thread() is threading.main_thread()
+            return in_thread(call).result() if is_main else call()  # so that Ctrl-C is heard
         except failures.NotModifiedError:
             raise Unchanged from None
         except (failures.PreconditionError, failures.AlreadyExistsError):
@@ -136,7 +140,8 @@ class Bucket:
             return StorageError(f"{start}: it answers {said}")
         if re.search("timed ?out", text, re.IGNORECASE):
             return _Slow(f"{start}: it does not answer in time")
-        return StorageError(f"{start}: no connection is made, or it breaks off; see its endpoint")
+        hint = "; see AWS_ENDPOINT_URL" * (self._scheme == "s3")
+        return StorageError(f"{start}: no connection is made, or it breaks off{hint}")
 
     def get(self, key: str, unless: Mark | None = None) -> tuple[memoryview, Mark]:
         """Raises Absent, or Unchanged if it still has that mark."""

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from embertier.errors import BadValueError, CorruptionError, NotFoundError, damaged
+from embertier.errors import BadValueError, CorruptionError, NotFoundError
 from embertier.store.bucket.client import Absent, Bucket, Mark, Unchanged
 from embertier.store.files import manifest as manifests
 from embertier.store.files.frames import frame, unframe
-from embertier.store.files.listings import Blob, PageReader
+from embertier.store.files.listings import Blob, Page, PageReader
 from embertier.store.files.manifest import Manifest, Version
 from embertier.store.files.segment import layout_of
 from embertier.store.files.shards import DATA, MANIFEST
@@ -50,13 +50,19 @@ def sizes_in(versions: Iterable[Version]) -> dict[str, int]:
     return sizes
 
 
+def damaged_at(bucket: Bucket, key: str, how: str) -> CorruptionError:
+    return CorruptionError(
+        f"{bucket.url}/{key} is damaged: {how}. Delete what is left of it, and send again"
+    )
+
+
 def read_piece(bucket: Bucket, piece: Piece) -> memoryview:
     try:
         content = bucket.get(piece.key)[0]
     except Absent:
-        raise damaged(f"{bucket.url}/{piece.key}", "it is missing") from None
+        raise damaged_at(bucket, piece.key, "it is missing") from None
     if len(content) != piece.size:
-        raise damaged(f"{bucket.url}/{piece.key}", f"it does not have {piece.size} bytes")
+        raise damaged_at(bucket, piece.key, f"it does not have {piece.size} bytes")
     return content
 
 
@@ -64,6 +70,7 @@ def read_piece(bucket: Bucket, piece: Piece) -> memoryview:
 class Notes:
     """What is kept beside the manifest. Times are in seconds since 1970, and dicts are by file."""
 
+    serial: int = 0  # one more with each write, so that no two have one ETag
     sent_at: float = 0  # of the version
     hot: Blob | None = None
     hot_sent_at: float = 0
@@ -76,8 +83,14 @@ def dump(manifest: Manifest, notes: Notes) -> bytes:
     return frame(_FORMAT, text + b"\n" + manifests.dump(manifest), _LABEL)
 
 
+def _no_page(_: Blob) -> Page:
+    return Page(())
+
+
 class Contents:
-    def __init__(self, bucket: Bucket, text: bytes, mark: Mark) -> None:
+    """In `outline`, the head lacks what its pages list. Then no damage to those is in the way."""
+
+    def __init__(self, bucket: Bucket, text: bytes, mark: Mark, outline: bool) -> None:
         self.bucket, self.text, self.mark, place = bucket, text, mark, f"{bucket.url}/{MANIFEST}"
         if text.startswith(b"embertier "):
             raise BadValueError(
@@ -88,7 +101,7 @@ class Contents:
         fields = json.loads(notes)
         self.notes = replace(Notes(**fields), hot=fields["hot"] and Blob(**fields["hot"]))
         self._pages = PageReader(f"{bucket.url}/{DATA}", self._read)
-        self.manifest = manifests.load_manifest(rest, place, self._pages)
+        self.manifest = manifests.load_manifest(rest, place, _no_page if outline else self._pages)
 
     def _read(self, blob: Blob) -> bytes:
         parts = (read_piece(self.bucket, piece) for piece in pieces_of(blob.name, blob.size))
@@ -107,13 +120,13 @@ class Contents:
         return {name: self.version(name) for name in self.manifest.tags}
 
 
-def read(bucket: Bucket, known: Contents | None = None) -> Contents | None:
+def read(bucket: Bucket, known: Contents | None = None, outline: bool = False) -> Contents | None:
     """None if there is no snapshot. Gives `known` if that is still true."""
     before = None
     while True:
         try:
             text, mark = bucket.get(MANIFEST, known.mark if known else None)
-            return Contents(bucket, bytes(text), mark)
+            return Contents(bucket, bytes(text), mark, outline)
         except Absent:
             return None
         except Unchanged:

@@ -6,10 +6,10 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from embertier.errors import CorruptionError, damaged, storage_errors
+from embertier.errors import CorruptionError, storage_errors
 from embertier.store.bucket import transfers
 from embertier.store.bucket.client import Bucket
-from embertier.store.bucket.contents import Piece, pieces_of, read_piece
+from embertier.store.bucket.contents import Piece, damaged_at, pieces_of, read_piece
 from embertier.store.bucket.transfers import Progress
 from embertier.store.files.listings import Blob, Segment
 from embertier.store.files.mapping import map_file
@@ -78,7 +78,7 @@ class _Download:
                 self._write(piece)
             if not self._is_sound():
                 self._part.unlink()
-                raise damaged(f"{self._bucket.url}/{DATA}/{self._file.name}", "a checksum fails")
+                raise damaged_at(self._bucket, f"{DATA}/{self._file.name}.*", "a checksum fails")
         if not self._keeps:
             self._part.unlink()
             return

@@ -4,7 +4,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -17,12 +17,12 @@ from embertier.store.bucket.downloads import File, download
 from embertier.store.bucket.transfers import Progress, silently
 from embertier.store.files.folder import Folder
 from embertier.store.files.manifest import Edit, Manifest, Origin, Version
-from embertier.store.files.shards import HOT
+from embertier.store.files.shards import HOT, INCOMING
 from embertier.store.options import Options
 from embertier.store.upkeep.resharding import Root
 
 T = TypeVar("T")
-_RECEIPT, _INCOMING, _FORMAT = "FETCHED", "incoming", 1
+_RECEIPT, _FORMAT = "FETCHED", 1
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,14 @@ def _files(versions: Iterable[Version]) -> list[File]:
         files += version.segments()
         files += version.blobs()
     return files
+
+
+def _loses_state(old: Version, new: Version) -> bool:
+    return any(
+        table.columns.keys() - kept.columns.keys() or table.rows.fields.keys() - {*kept.rows.fields}
+        for name, table in old.tables.items()
+        if (kept := new.tables.get(name)) and kept.rows.uid == table.rows.uid
+    )
 
 
 def _on_newest(first: Contents, attempt: Callable[[Contents], T]) -> T:
@@ -82,45 +90,59 @@ class Fetching:
         url, head, store = contents.bucket.url, contents.version(self.at), contents.manifest.store
         tagged = contents.tagged() if self.tags else {}
         tagged = {name: v for name, v in tagged.items() if v.number <= head.number}
-        receipt, hot = receipt_in(self.path, url), contents.notes.hot
+        receipt = receipt_in(self.path, url)
 
         def is_kin(found: Manifest) -> bool:
-            is_copy = found.origin == Origin(store, found.head.number)
-            return is_copy or contents.manifest.head.descends_from(found.head)
+            if not found.is_copy:
+                return head.descends_from(found.head) and not _loses_state(found.head, head)
+            is_ours = found.origin == Origin(store, found.head.number)
+            return is_ours or contents.manifest.head.descends_from(found.head)
 
         def accept(found: Manifest) -> None:
             if not (self.replace or is_kin(found) or (receipt and found.is_copy)):
                 raise BadValueError(
-                    f"{self.path} has commits that {url} lacks, and a fetch would lose them; use "
-                    "an empty folder"
+                    f"{self.path} has commits or training state that this version of {url} lacks, "
+                    "and a fetch would lose them; use another folder, or --replace or replace=True"
                 )
 
         with closing(Folder(Options.storage, self.path, True, accept=accept)) as target:
-            storage, incoming = target.storage, target.path / _INCOMING
+            found, incoming = target.manifest, target.path / INCOMING
             files = _files([head, *tagged.values()])
-            lacking = {f.name: f for f in files if not storage.entry(target.data / f.name)}
-            new_hot = [hot] if hot and not (receipt and receipt.hot == hot.name) else []
-            came = download(contents.bucket, [*lacking.values(), *new_hot], incoming, self.progress)
+            lacking = {f.name: f for f in files if not target.storage.entry(target.data / f.name)}
+            came = download(contents.bucket, lacking.values(), incoming, self.progress)
             with storage_errors(incoming):
-                for name in lacking:
-                    place = incoming / name
-                    target.take(storage.map(place, place.stat().st_size), link=True)
+                for place in (incoming / name for name in lacking):
+                    target.take(target.storage.map(place, place.stat().st_size), link=True)
                 target.sync(target.data)
-                dropped = {} if is_kin(target.manifest) else dict.fromkeys(target.manifest.tags)
-                edit = Edit(head, dropped | tagged, origin=Origin(store, head.number))
-                target.publish(Edit(head, edit.tags, store) if self.continues else edit)
+                tags = ({} if is_kin(found) else dict.fromkeys(found.tags)) | tagged
+                is_own = is_kin(found) and found.head.number and not found.is_copy  # and stays so
+                origin = None if self.continues or is_own else Origin(store, head.number)
+                target.publish(Edit(head, tags, store if self.continues else None, origin))
                 target.sweep(strays=True)
-                for file in new_hot:
-                    storage.rename(incoming / file.name, target.path / HOT)
-                done = Receipt(url, contents.notes.sent_at, time.time(), hot.name if hot else None)
-                (incoming / _RECEIPT).write_text(json.dumps(asdict(done)))
-                target.sync(incoming / _RECEIPT)
-                storage.rename(incoming / _RECEIPT, target.path / _RECEIPT)
-                storage.remove(incoming)
+                came += self._finish(contents, target, receipt, came)
         return head.number, came
 
+    def _finish(self, contents: Contents, target: Folder, old: Receipt | None, before: int) -> int:
+        """Get the hot set, which a store can do without, and leave a receipt."""
+        incoming, hot, came = target.path / INCOMING, contents.notes.hot, 0
 
-def resume(url: str, path: Path, progress: Progress) -> int | None:
+        def progress(done: int, total: int) -> None:
+            self.progress(before + done, before + total)
+
+        if hot and not (old and old.hot == hot.name):
+            with suppress(CorruptionError):
+                came = download(contents.bucket, [hot], incoming, progress)
+                target.storage.rename(incoming / hot.name, target.path / HOT)
+        url, sent_at = contents.bucket.url, contents.notes.sent_at
+        receipt = Receipt(url, sent_at, time.time(), hot.name if hot else None)
+        (incoming / _RECEIPT).write_text(json.dumps(asdict(receipt)))
+        target.sync(incoming / _RECEIPT)
+        target.storage.rename(incoming / _RECEIPT, target.path / _RECEIPT)
+        target.storage.remove(incoming)
+        return came
+
+
+def resume(url: str, path: Path, progress: Progress = silently) -> int | None:
     """Bring a trainer's folder up to the URL, if it is empty or behind. Gives the version then."""
     if not (contents := manifests.read(Bucket(url))):
         return None

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import groupby
 from threading import Event
 
-from embertier.errors import BadValueError, LockedError, StateError
+from embertier.errors import BadValueError, CorruptionError, LockedError, StateError
 from embertier.store.bucket import contents, transfers
 from embertier.store.bucket.client import Bucket, Overtaken
 from embertier.store.bucket.contents import Contents, Notes, Piece, file_of, pieces_of
@@ -66,11 +66,11 @@ class Sending:
 
     def _attempt(self) -> None:
         parcel, options = self.parcel, self.parcel.options
-        found, listed = contents.read(self.bucket), self.bucket.sizes(DATA)
+        found, listed = contents.read(self.bucket, outline=True), self.bucket.sizes(DATA)
         try:
             check_follows(found, parcel)
             tagged = found.tagged() if found and not options.tags else parcel.tags
-        except BadValueError:
+        except (BadValueError, CorruptionError):
             if not options.replace:
                 raise
             tagged = parcel.tags
@@ -153,12 +153,12 @@ class Sending:
         idle = {file for file in map(file_of, spare) if file}
         retired = {file: notes.retired.get(file, now) for file in sorted(idle)}
         doomed = {file: now for file, since in retired.items() if now - since >= grace}
-        old = found.manifest.head if found else Version(-1)
-        is_same = (old.number, old.writers) == (manifest.head.number, manifest.head.writers)
+        is_same = found and found.manifest.head.commit_id == manifest.head.commit_id
         notes = replace(notes, sent_at=notes.sent_at if is_same else now, retired=retired)
-        text = contents.dump(manifest, replace(notes, doomed=notes.doomed | doomed))
-        if found and text == found.text:
+        if found and not doomed and contents.dump(manifest, notes) == found.text:
             return
+        first = replace(notes, serial=notes.serial + 1, doomed=notes.doomed | doomed)
+        text = contents.dump(manifest, first)
         mark = self.bucket.swap(MANIFEST, text, found.mark if found else None)
         self.sent_bytes += len(text)
         keys = [key for key in spare if file_of(key) in doomed]
@@ -168,10 +168,9 @@ class Sending:
             self.bucket.remove(keys[start : start + _REMOVAL_KEYS])
         if doomed:
             kept = {file: since for file, since in retired.items() if file not in doomed}
+            last = replace(notes, serial=notes.serial + 2, retired=kept)
             with suppress(Overtaken):
-                self.bucket.swap(
-                    MANIFEST, contents.dump(manifest, replace(notes, retired=kept)), mark
-                )
+                self.bucket.swap(MANIFEST, contents.dump(manifest, last), mark)
 
 
 def _listings(

@@ -1,8 +1,11 @@
 """Moving many pieces at once, with a bound on those in memory."""
 
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import TypeVar
 
+T = TypeVar("T")
 Progress = Callable[[int, int], None]  # bytes done, and in all; it may raise to end the transfer
 STREAMS = 8
 _TELL_SECONDS = 0.2
@@ -16,9 +19,23 @@ def silently(_done: int, _total: int) -> None:
     pass
 
 
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """On one that does not keep the process alive, since a request may hang for a minute."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="embertier-transfer", daemon=True).start()
+    return future
+
+
 def run(moves: Iterable[Callable[[], int]], total_bytes: int, progress: Progress) -> None:
     """Each move gives its bytes. None is under way once this has returned or raised."""
-    pool, busy, done = ThreadPoolExecutor(STREAMS, "embertier-transfer"), set[Future[int]](), 0
+    busy, done = set[Future[int]](), 0
 
     def leave(most: int) -> None:
         nonlocal busy, done
@@ -29,8 +46,8 @@ def run(moves: Iterable[Callable[[], int]], total_bytes: int, progress: Progress
 
     try:
         for move in moves:
-            busy.add(pool.submit(move))
-            leave(2 * STREAMS)
+            leave(STREAMS - 1)
+            busy.add(in_thread(move))
         leave(0)
     finally:
-        pool.shutdown(cancel_futures=True)
+        wait(busy)

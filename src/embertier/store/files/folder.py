@@ -214,6 +214,7 @@ class Folder:
                 file.check_size()
                 merge.read_ahead(file.address + start, stop - start)
                 copy.write(file.view(start, stop))
+            file.check_size()  # since a failed read gives zeros
         self.sync(self.data / draft)
         with storage_errors(self.data):
             self.storage.rename(self.data / draft, self.data / file.path.name)

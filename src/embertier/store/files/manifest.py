@@ -10,7 +10,7 @@ from typing import Any
 from embertier.kernels.layout import DTYPES, row_bytes
 from embertier.store.files.frames import frame, unframe
 from embertier.store.files.holdings import Holder
-from embertier.store.files.listings import Blob, Page, PageReader, Run, Segment, pages_in
+from embertier.store.files.listings import Blob, Page, Run, Segment, pages_in
 
 _PLAIN_FORMAT, _PAGED_FORMAT = 1, 2
 ROWS, IDS, COUNTS = "rows", "ids", "counts"  # the roles of a table's columns
@@ -18,6 +18,7 @@ ALL_STEPS = "all"  # the count of steps by any optimizer
 SEEN = "seen"  # the field, and the count of steps, that expiry goes by
 BY_ROW, EVERYWHERE = -1, -2  # the homes of a table that is not on one shard
 _MAX_DROPPED, _MAX_WRITERS = 1024, 64
+Pages = Callable[[Blob], Page] | None  # reads them
 
 
 def random_name() -> str:
@@ -73,6 +74,11 @@ class Version:
     files: dict[str, Blob] = field(default_factory=dict)
     dropped: tuple[str, ...] = ()  # names that once meant another table
     writers: tuple[tuple[int, str], ...] = ()  # the last few: each one's first commit, and its id
+
+    @property
+    def commit_id(self) -> str:
+        """Alike in all shards and copies of this commit, and in no other store."""
+        return f"{self.number} {self.writers[-1][1] if self.writers else ''}"
 
     def once_had(self, table: str) -> bool:
         return table in self.tables or table in self.dropped or len(self.dropped) == _MAX_DROPPED
@@ -200,7 +206,7 @@ def _files(fields: dict[str, Any]) -> dict[str, Blob]:
     return {name: Blob(**blob) for name, blob in fields.get("files", {}).items()}
 
 
-def _run(entries: list[dict[str, Any]], width: int, read: PageReader | None) -> Run:
+def _run(entries: list[dict[str, Any]], width: int, read: Pages) -> Run:
     pages: list[Page] = []
     for are_files, group in groupby(entries, lambda entry: "crc" in entry):
         if are_files and read:
@@ -210,13 +216,13 @@ def _run(entries: list[dict[str, Any]], width: int, read: PageReader | None) -> 
     return Run(tuple(pages))
 
 
-def _column(fields: dict[str, Any], read: PageReader | None) -> ColumnState:
+def _column(fields: dict[str, Any], read: Pages) -> ColumnState:
     width = row_bytes(DTYPES.index(fields["dtype"]), fields["dim"])
     runs = tuple(_run(entries, width, read) for entries in fields["runs"])
     return ColumnState(**{**fields, "runs": runs, "files": _files(fields)})
 
 
-def _version(fields: dict[str, Any], read: PageReader | None) -> Version:
+def _version(fields: dict[str, Any], read: Pages) -> Version:
     tables = {
         name: TableState(t["key_type"], {r: _column(c, read) for r, c in t["columns"].items()})
         for name, t in fields["tables"].items()
@@ -225,12 +231,12 @@ def _version(fields: dict[str, Any], read: PageReader | None) -> Version:
     return Version(fields["number"], tables, fields["meta"], _files(fields), dropped, writers)
 
 
-def load_version(data: bytes, place: object, read: PageReader | None = None) -> Version:
+def load_version(data: bytes, place: object, read: Pages = None) -> Version:
     """One that was dumped whole needs no reader of pages, here and below."""
     return _version(json.loads(unframe(data, place, _PAGED_FORMAT)), read)
 
 
-def load_manifest(data: bytes, place: object, read: PageReader | None = None) -> Manifest:
+def load_manifest(data: bytes, place: object, read: Pages = None) -> Manifest:
     fields = json.loads(unframe(data, place, _PAGED_FORMAT))
     tags = {name: Tag(tag["version"], Blob(**tag["file"])) for name, tag in fields["tags"].items()}
     origin = Origin(**fields["origin"]) if fields["origin"] else None

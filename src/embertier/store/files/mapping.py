@@ -81,7 +81,7 @@ class _Mapping(MappedFile):
                 raise
             if self._on_nfs:
                 self._name = os.fsencode(self._kept_by_nfs())
-        if faults.has_any_faulted() and faults.is_guarded(self.address) and not self.view(0, 1)[0]:
+        if faults.has_seen_damage() and faults.is_guarded(self.address) and not self.view(0, 1)[0]:
             raise damaged(self.path, "a read of it has failed since the store was opened")
 
     def guard(self) -> bool:

@@ -102,13 +102,13 @@ class RunSet:
 
     def _check_after(self, keys: Array) -> None:
         """A directory that has turned to zeros would pass for one that lacks the keys."""
-        for page, number in self._doubtful(keys, True) if faults.has_any_faulted() else ():
-            page.files[number].check_directory(again=bool(page.parts["ending"][number]))
+        for page, number in self._doubtful(keys, True) if faults.has_seen_damage() else ():
+            page.files[number].check_directory()
 
-    def _doubtful(self, keys: Array, looks: bool) -> Iterator[tuple[MappedPage, int]]:
+    def _doubtful(self, keys: Array, every: bool) -> Iterator[tuple[MappedPage, int]]:
         homes = np.empty(min(len(keys), _CHECK_KEYS) * len(self._runs), np.int64)
         for start in range(0, len(keys), _CHECK_KEYS):
-            if count := fetch.doubtful(*self._view, keys[start:][:_CHECK_KEYS], looks, homes):
+            if count := fetch.doubtful(*self._view, keys[start:][:_CHECK_KEYS], every, homes):
                 yield from map(self._place_of, np.unique(homes[:count]).tolist())
 
     def scan(self, since: int = -1, start: int = LOWEST_HASH) -> Iterator[Array]:
@@ -131,6 +131,8 @@ class RunSet:
             for run in runs:
                 run[0].file.check_size()
             size, status, which = merge.merge(cursors, since, out)
+            for run in runs if faults.has_seen_damage() else ():
+                run[0].file.check_size()  # since a record is copied some time after its check
             if status == merge.DAMAGED:
                 raise runs[which][0].damage(f"record {cursors['next'][which]} fails its checksum")
             if size:

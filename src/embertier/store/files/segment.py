@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from embertier.errors import CorruptionError, damaged
-from embertier.kernels.cpu import merge, records
+from embertier.kernels.cpu import faults, merge, records
 from embertier.kernels.layout import ABSENT, RECORD_EXTRA, RECORD_HEAD, Array
 from embertier.store.files.folder import Folder
 from embertier.store.files.listings import Run, Segment
@@ -101,12 +101,16 @@ class SegmentFile:
         file, layout = self.file, self.layout
         if not (is_guarded := file.guard()):
             file.check_size()
-        if again or not file.checked:
+        word = file.view(layout.size - _PADDING - 8, layout.size - _PADDING)
+        ending = int.from_bytes(word, "little", signed=True)
+        if again or not ending or ending != file.checked:
             merge.read_ahead(file.address + layout.starts, layout.size - layout.starts)
-            ending = file.view(layout.size - _PADDING - 8, layout.size - _PADDING).tobytes()
             if file.view(0, layout.records) != layout.header(file.view(layout.starts)):
+                if file.checked:
+                    faults.note_damage()
+                file.checked = 0
                 raise self.damage("its header or directory fails its checksum")
-            file.checked = int.from_bytes(ending, "little", signed=True)
+            file.checked = ending
         return file.checked if is_guarded else 0
 
     def verify(self) -> None:

@@ -34,7 +34,8 @@ def check_local(path: str | os.PathLike[str]) -> None:
     """Refuse a URL. Call this before the path is made absolute."""
     if url := _SCHEME.match(os.fsdecode(path)):  # the rest may hold a password
         raise BadValueError(
-            f"{url[1]}://... is a URL, and this needs a local path. Only a snapshot goes to or "
-            "from s3://, gs:// or az://, given as a string: `embertier snapshot URL FOLDER` "
-            f"fetches one. For a folder named {url[1] + ':'!r}, give its absolute path"
+            f"{url[1]}:/... is a URL, where a local path is needed. Only a snapshot goes to or "
+            "from one, which is a string that begins with s3://, gs:// or az://: `embertier "
+            f"snapshot URL FOLDER` fetches it. For a folder named {url[1] + ':'!r}, give its "
+            "absolute path"
         )
