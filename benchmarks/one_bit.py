@@ -1,16 +1,19 @@
 """An index of one bit a value over a table that is ten times the budget, beside Faiss."""
 
 import os
+import shutil
 import time
+from functools import partial
 
 import numpy as np
 
 import embertier as et
-from benchmarks import items
+from benchmarks import items, pagecache
 from benchmarks.measure import Result, race
 
 ROWS = int(os.environ.get("ONE_BIT_ROWS", 20_000_000))
 QUERIES, K, STEP, ASKED = 256, 10, 250_000, 0.95
+BUDGET = ROWS * 2**30 // 20_000_000
 
 
 def _batches():
@@ -61,47 +64,66 @@ class _Faiss:
         return min(good, default=None)
 
 
-def one_bit(_work, folder):
+def _asking():
     asking = items.Topics()
     asking.items(1)  # so that the queries' draws are not the rows'
-    sample, queries = asking.queries(QUERIES), asking.queries(QUERIES)
-    true, scores = np.empty((QUERIES, 0), np.int64), np.empty((QUERIES, 0), np.float32)
-    with (
-        et.open(folder / "one-bit", ram=ROWS * 2**30 // 20_000_000) as store,
-        (folder / "rows").open("wb") as file,
-    ):
+    return asking, asking.queries(QUERIES)
+
+
+def _write(path, plain):
+    with et.open(path, ram=BUDGET) as store, plain.open("wb") as file:
         table = store.create_table("t", 128)
         for keys, rows in _batches():
             table.upsert(keys, rows)
             rows.tofile(file)
-            products = queries @ rows.T
-            best = np.argpartition(products, -K)[:, -K:]
-            true = np.append(true, keys[best], 1)
-            scores = np.append(scores, np.take_along_axis(products, best, 1), 1)
         store.commit()
         store.compact()
-        index = store.create_index("t", bits=1)
-        index.calibrate(sample)
-        budget = store._backend.status.options.ram_bytes
-    true = np.take_along_axis(true, np.argpartition(scores, -K)[:, -K:], 1)
-    rows = np.asarray(np.memmap(folder / "rows", np.float32, "r", shape=(ROWS, 128)))
-    with et.open(folder / "one-bit", ram=budget, threads=1, readonly=True) as store:
-        index, case = store.index("t"), f"{ROWS:,} rows"
-        recall = items.recall(index.search(queries, K, ASKED).keys, true)
-        yield Result(
-            case, "the most", index.stats()["bytes"]["ram"] / ROWS, 36, "bytes a row", 1, True
-        )
-        yield Result(case, "the least, when 0.95 is asked", recall, 0.93, "recall", 1)
-        for form in ("RaBitQfs", "PQ32x4fsr"):
-            peer = _Faiss(form, rows)
-            if chosen := peer.fastest(queries, true, recall):
-                contenders = [
-                    lambda fresh: index.search(fresh, K, ASKED),
-                    lambda fresh, peer=peer, setting=chosen[1:]: peer.search(fresh, *setting),
-                ]
-                seconds = race(contenders, lambda: [asking.queries(QUERIES)], 7)
-                yield Result(case, f"Faiss {form}", *(QUERIES / s for s in seconds), "queries/s", 3)
-            else:
-                yield Result(
-                    case, f"Faiss {form}, which misses that", recall, recall, "recall", None
-                )
+        store.create_index("t", bits=1).calibrate(_asking()[1])
+
+
+def _best(rows, queries):
+    keys, scores = [], []
+    for start in range(0, ROWS, STEP):
+        best = np.argpartition(products := queries @ rows[start : start + STEP].T, -K)[:, -K:]
+        keys.append(start + best)
+        scores.append(np.take_along_axis(products, best, 1))
+    return np.take_along_axis(np.hstack(keys), np.argpartition(np.hstack(scores), -K)[:, -K:], 1)
+
+
+def _compare(path, plain):
+    """The page cache holds only one side's files, so each has it to itself in turn."""
+    (asking, _), case, files = _asking(), f"{ROWS:,} rows", list((path / "data").iterdir())
+    queries = asking.queries(QUERIES)
+    true = _best(np.memmap(plain, np.float32, "r", shape=(ROWS, 128)), queries)
+
+    def speed(search):
+        return QUERIES / race([search], lambda: [asking.queries(QUERIES)], 7)[0]
+
+    pagecache.drop([plain, *files])
+    with et.open(path, ram=BUDGET, threads=1, readonly=True) as store:
+        search = partial((index := store.index("t")).search, k=K, recall=ASKED)
+        recall, size = items.recall(search(queries).keys, true), index.stats()["bytes"]["ram"]
+        cold = QUERIES / race([search], lambda: [asking.queries(QUERIES)], 1)[0]
+        store.verify()  # which reads all of its files
+        ours = speed(search)
+    yield Result(case, "the most", size / ROWS, 36, "bytes a row", 1, True)
+    yield Result(case, "the least, when 0.95 is asked", recall, 0.93, "recall", 1)
+    yield Result(f"{case}, from the disk", "from the page cache", cold, ours, "queries/s", None)
+    pagecache.drop(files)
+    rows = np.asarray(np.memmap(plain, np.float32, "r", shape=(ROWS, 128)))
+    for form in ("RaBitQfs", "PQ32x4fsr"):
+        peer = _Faiss(form, rows)
+        for wanted in (recall, ASKED):  # one that cannot match our recall may stay below it
+            if chosen := peer.fastest(queries, true, wanted):
+                theirs = speed(partial(peer.search, probes=chosen[1], kept=chosen[2]))
+                yield Result(case, f"Faiss {form} at {wanted:.3f}", ours, theirs, "queries/s", 3)
+                break
+        else:
+            yield Result(case, f"Faiss {form}, which misses {ASKED}", recall, ASKED, "recall", None)
+
+
+def one_bit(_work, folder):
+    _write(*(places := (folder / "one-bit", folder / "rows")))
+    yield from _compare(*places)
+    shutil.rmtree(places[0])
+    places[1].unlink()

@@ -50,11 +50,13 @@ def spans(cells: Cells, group: Group) -> Iterator[tuple[Any, Any]]:
     """For each value, the least that the column can hold and is not below it, and the most that is
     not above it. So all from the first to the second equal it, and that may be nothing."""
     if cells.kind == FLOAT:
-        return ((number, number) for number in _rounded(cells, group).tolist())
+        return zip(rounded := _rounded(cells, group).tolist(), rounded, strict=True)
     if group.kind == FLOAT:
         return (_span_of_float(number, cells.tick) for number in group.values)
     numbers = _hashes(group.values) if group.kind == STRING else group.values
     up, down = cells.tick.denominator, cells.tick.numerator
+    if up == down and {*map(type, numbers)} == {int}:
+        return zip(numbers, numbers, strict=True)
     ratios = (number.as_integer_ratio() for number in numbers)
     return ((-(-n * up // (d * down)), n * up // (d * down)) for n, d in ratios)
 

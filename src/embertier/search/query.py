@@ -1,5 +1,6 @@
 """A batch of queries on the CPU: from vectors and bitmaps to the best keys, in order."""
 
+import ctypes
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -103,6 +104,12 @@ def _work(size_bytes: int) -> Array:
     return work  # type: ignore[return-value]
 
 
+def _described(mask: Array) -> tuple[int, int]:
+    """Its address, which `mask.ctypes` is slow to give, and its length if it is a list."""
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mask.data)) if len(mask) else 0
+    return address, len(mask) if is_listed(mask) else -1
+
+
 def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, kept: int) -> Array:
     size, lists, base = len(places), blocks_for(view.base.shape.lists) * LANES, view.base.address
     vectors = task.vectors[places]
@@ -118,7 +125,7 @@ def _answer(view: View, task: Task, fetch: Fetch, found: Found, places: Array, k
     taken = np.ndarray((size, lists), np.int32, work, 20 * cell)
     hopes = np.ndarray(lists, np.float32, work, 24 * cell)
     booked = np.ndarray(lists, np.int32, work, 24 * cell + 4 * lists)
-    masks = np.array([(m.ctypes.data, len(m) if is_listed(m) else -1) for m in task.masks])
+    masks = np.array([_described(mask) for mask in task.masks])
     excluded = (_NONE, _NONE) if task.excluded is None else (task.excluded, task.cuts)
     given: Any = task.z, masks, task.which, *excluded
     buffers = work[24 * cell + 8 * lists :]

@@ -21,7 +21,7 @@ from embertier.search.cells import DECIMAL, NUMBERS, STRING, Cells
 from embertier.search.masks import Masks
 from embertier.search.orders import Order
 from embertier.search.syntax import COLUMN, PARAMETER, Joined, Node, Test
-from embertier.search.values import Bound, Group, ValueList, value_of
+from embertier.search.values import Bound, Group, Value, ValueList, value_of
 from embertier.search.view import Eligible, View, is_listed, positions_in
 
 _MASK_BYTES, _LISTED = 16 << 20, 1 << 21
@@ -97,6 +97,12 @@ def _spans(test: Test, cells: Cells, order: Order, bounds: list[Bound]) -> tuple
             column = [bound.parameters[place][1] for bound in bounds]
         else:
             column = [value_of(operand.value)] * len(bounds)
+        if {*map(type, column)} == {Value}:
+            kinds, plain = zip(*column, strict=True)  # type: ignore[misc]
+            if len({*kinds}) == 1:
+                by_kind[kinds[0]][0].extend(range(len(column)))
+                by_kind[kinds[0]][1].extend(plain)
+                continue
         for i, given in enumerate(column):
             if not isinstance(given, ValueList):
                 owners, values = by_kind[given.kind]
@@ -240,7 +246,8 @@ def _of_text(masks: Masks, view: View, bounds: list[Bound], few: int) -> Iterato
     plans = list(filter(None, planned))
     while start < len(bounds):
         if len(plans) < len(planned):
-            yield list(map(masks.of, bounds[start : (start := start + step)]))
+            swept = map(masks.of, bounds[start : (start := start + step)])
+            yield [_in_form(view, rows, few) for rows in swept]
             continue
         if len(plans) == 1:
             found = _found(view, plans[0], few, start, len(bounds))
@@ -254,7 +261,9 @@ def _of_text(masks: Masks, view: View, bounds: list[Bound], few: int) -> Iterato
                 _finished(masks, view, *pair) for pair in zip(bounds[start:], found, strict=False)
             ]
         start += len(found)
-        yield list(map(view.eligible, found))
+        eligible = list(map(view.eligible, found))
+        is_plain = len(plans) == 1 and not plans[0].has_rest  # and so in form already
+        yield eligible if is_plain else [_in_form(view, rows, few) for rows in eligible]
 
 
 def shares(masks: Masks, view: View, bounds: Sequence[Bound | None], few: int) -> Iterator[Share]:
@@ -276,5 +285,5 @@ def shares(masks: Masks, view: View, bounds: Sequence[Bound | None], few: int) -
         for found in _of_text(masks, view, alike, few):
             if len(bounds) == 1:
                 masks.remember(bounds[0], found[0]._replace(bits=found[0].bits.copy()))
-            yield numbers[: len(found)], [_in_form(view, rows, few) for rows in found]
+            yield numbers[: len(found)], found
             numbers = numbers[len(found) :]

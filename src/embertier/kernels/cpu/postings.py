@@ -11,14 +11,21 @@ import numpy as np
 from embertier.kernels.cpu.arrays import Ints1D, Ints2D
 from embertier.kernels.cpu.jit import inline, kernel, outline
 from embertier.kernels.cpu.lanes import count_bits
-from embertier.kernels.cpu.machine import address_of, at, lowest_bit, prefetch, record, zero_bytes
-from embertier.kernels.layout import LANES, Array
+from embertier.kernels.cpu.machine import (
+    address_of,
+    at,
+    copy_bytes,
+    lowest_bit,
+    record,
+    scratch_row,
+    zero_bytes,
+)
+from embertier.kernels.layout import LANES, MAX_DIM, Array
 
 ARRAYS = "positions", "starts", "numbers", "marks", "cuts", "stale"  # lists have no `numbers`
 _SIZES = "values", "words", "marked", "long"  # a run of `long` entries is read from its marks
 ORDER = np.dtype([(name, np.int64) for name in (*ARRAYS, *_SIZES)], align=True)
 Positions = Annotated[Array, np.int32, 1]
-_AHEAD = 32
 
 
 @inline
@@ -53,18 +60,20 @@ def _nearest_mark(order: Any, entry: int) -> Any:
 
 
 @outline
-def _list(order: Any, intervals: Array, alive: int, out: int, zeros: int) -> int:
+def _list(order: Any, intervals: Array, out: int, zeros: int) -> int:
     """`zeros` is a bitmap to work in, which is left as it was."""
     positions, listed, size = at(order.positions, np.int32), at(out, np.int32), 0
     may_repeat = not order.numbers and len(intervals) > 1
     for i in range(len(intervals)):
         start, stop = _entries(order, intervals, i)
         stale = order.stale if intervals[i, 0] < order.values else 0
+        if not (stale or may_repeat):
+            copy_bytes(out + 4 * size, order.positions + 4 * start, 4 * (stop - start))
+            size += stop - start
+            continue
         for entry in range(start, stop):
             position = listed[size] = positions[entry]
-            kept = _has(alive, position)
-            if stale:
-                kept &= ~_has(stale, position)
+            kept = 1 - _has(stale, position) if stale else 1
             if may_repeat:
                 kept &= ~_has(zeros, position)
                 at(zeros, np.int64)[position >> 6] |= kept << (position & 63)
@@ -75,13 +84,35 @@ def _list(order: Any, intervals: Array, alive: int, out: int, zeros: int) -> int
 
 
 @outline
-def _keep_by_value(order: Any, intervals: Array, out: int, count: int) -> int:
-    """Keep the listed positions that pass a term."""
-    listed, numbers, size = at(out, np.int32), at(order.numbers, np.int32), 0
+def _keep_alive(alive: int, out: int, count: int) -> int:
+    listed, size = at(out, np.int32), 0
     for i in range(count):
-        prefetch(order.numbers + 4 * listed[min(i + _AHEAD, count - 1)])
         position = listed[size] = listed[i]
-        size += _is_among(numbers[position], intervals)
+        size += _has(alive, position)
+    return size
+
+
+@outline
+def _keep_by_value(order: Any, intervals: Array, out: int, count: int) -> int:
+    """Keep the listed positions that pass a term.
+
+    Their numbers are gathered first, since a store whose place hangs on a load holds up the rest.
+    """
+    listed, numbers, size = at(out, np.int32), at(order.numbers, np.int32), 0
+    found = at(scratch_row(), np.int32)
+    for first in range(0, count, MAX_DIM):
+        length = min(count - first, MAX_DIM)
+        for i in range(length):
+            found[i] = numbers[listed[first + i]]
+        if len(intervals) == 1:
+            low, high = intervals[0, 0], intervals[0, 1]
+            for i in range(length):
+                listed[size] = listed[first + i]
+                size += (low <= found[i]) & (found[i] < high)
+            continue
+        for i in range(length):
+            listed[size] = listed[first + i]
+            size += _is_among(found[i], intervals)
     return size
 
 
@@ -100,14 +131,20 @@ def _keep_by_items(order: Any, intervals: Array, out: int, count: int, zeros: in
             has_short = True
             continue
         low, high = _nearest_mark(order, start)[0], _nearest_mark(order, stop)[0]
-        for n in range(size, count):  # those that pass move to the front
-            position = listed[n]
-            inside = min(position, LANES * order.words - 1)
-            kept = (_has(low, inside) ^ _has(high, inside)) & (inside == position)
-            if stale:
-                kept &= ~_has(stale, inside)
-            listed[n], listed[size] = listed[size], position
-            size += kept
+        passes, last = at(scratch_row(), np.int32), LANES * order.words - 1
+        for first in range(size, count, MAX_DIM):
+            length = min(count - first, MAX_DIM)
+            for n in range(length):
+                inside = min(listed[first + n], last)
+                passes[n] = (_has(low, inside) ^ _has(high, inside)) & (listed[first + n] <= last)
+            for n in range(length if stale else 0):
+                passes[n] &= ~_has(stale, min(listed[first + n], last))
+            for n in range(length):  # those that pass move to the front
+                position = listed[first + n]
+                if len(intervals) > 1:
+                    listed[first + n] = listed[size]
+                listed[size] = position
+                size += passes[n]
     for n in range(size, count if has_short else 0):
         position = listed[size] = listed[n]
         size += _has(zeros, position)
@@ -147,8 +184,10 @@ def _by_marks(order: Any, start: int, stop: int, bits: int, size: int) -> None:
 def _mark(order: Any, intervals: Array, bits: int, spare: Array) -> None:
     """Make the bitmap of a term, which is as long as `spare`."""
     words, other, size = at(bits, np.int64), address_of(spare), min(order.words, len(spare))
-    zero_bytes(bits, 8 * len(spare))
     later = 0
+    start, stop = _entries(order, intervals, 0) if len(intervals) else (0, 0)
+    filled = size if stop - start >= max(order.long, 1) and intervals[0, 0] < order.values else 0
+    zero_bytes(bits + 8 * filled, 8 * (len(spare) - filled))
     while later < len(intervals) and intervals[later, 0] < order.values:
         start, stop = _entries(order, intervals, later)
         if stop - start < order.long:
@@ -181,10 +220,10 @@ def _intersect(terms: Array, intervals: Array, alive: Array, bits: int, spare: A
         target = address_of(spare[1]) if t else bits
         _mark(record(terms[t, 0], ORDER), intervals[terms[t, 1] : terms[t, 2]], target, spare[0])
         others = at(target if t else address_of(alive), np.int64)
+        total = 0
         for word in range(len(alive)):
-            words[word] &= others[word]
-    for word in range(len(alive)):
-        total += count_bits(words[word])
+            words[word] = both = words[word] & others[word]
+            total += count_bits(both)
     return total
 
 
@@ -217,13 +256,14 @@ def select(
                 record(terms[driver, 0], ORDER),
                 intervals[terms[driver, 1] : terms[driver, 2]],
             )
-            size = _list(order, own, address_of(alive), out, zeros)
+            size = _list(order, own, out, zeros)
             for t in range(len(terms)):
                 order, own = record(terms[t, 0], ORDER), intervals[terms[t, 1] : terms[t, 2]]
                 if t != driver and order.numbers:
                     size = _keep_by_value(order, own, out, size)
                 elif t != driver:
                     size = _keep_by_items(order, own, out, size, zeros)
+            size = _keep_alive(address_of(alive), out, size)
         else:
             size = _intersect(terms, intervals, alive, address_of(bitmaps[made]), spare)
             place = 0
