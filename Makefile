@@ -17,7 +17,7 @@ TRITON_TESTS := tests/kernels/test_gpu_compiles.py tests/nn/test_on_device.py::t
 # It is installed without its dependencies, since it asks for the CUDA build of FBGEMM.
 TORCHREC := torchrec==1.8.0
 
-.PHONY: demo test test-slow test-all test-lowest test-tritons triton-check lint bench large soak gpu-check
+.PHONY: demo test test-slow test-all test-lowest test-tritons triton-check lint docs bench large soak crashes test-extras gpu-check
 
 demo: .venv/has-demo
 	$(BIN)/embertier demo
@@ -46,6 +46,15 @@ lint: .venv/has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/has-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --quiet
+
+test-extras: .venv/has-test
+	$(BIN)/python -m tests.extras
+
+crashes: .venv/has-test
+	$(BIN)/python -m tests.crashes
+
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(CASES)
 
@@ -65,7 +74,7 @@ $(BIN)/python:
 
 .venv/has-%: requirements/%.txt requirements/core.txt requirements/peers.txt requirements/services.txt pyproject.toml | $(BIN)/python
 	$(PIP) -r $< -e .
-	$(if $(filter-out demo,$*),$(PIP) --no-deps $(TORCHREC))
+	$(if $(filter-out demo docs,$*),$(PIP) --no-deps $(TORCHREC))
 	touch $@
 
 # These go in folders of their own, beside the pinned packages.

@@ -11,12 +11,11 @@ from torchrec.models import dlrm
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 import embertier as et
-from benchmarks.clicks import KAGGLE_SIZES, write_clicks
 from benchmarks.measure import Result, race
 from embertier import models, nn, optim
 from embertier.formats.click_schema import Roles, infer
 from embertier.formats.clicks import ClickLog
-from embertier.formats.synthetic import power_law
+from embertier.formats.synthetic import KAGGLE_SIZES, power_law, write_clicks
 from embertier.formats.tabular import TableFile
 
 BATCH, DENSE, HIDDEN = 2048, 13, [512, 256]

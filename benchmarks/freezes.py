@@ -10,8 +10,8 @@ import numpy as np
 
 import embertier as et
 from benchmarks import services
-from benchmarks.clicks import write_clicks
 from benchmarks.measure import Result
+from embertier.formats.synthetic import write_clicks
 
 ROWS, DIM, QUERIES = 400_000, 64, 4096
 _TARGET, _PAUSE_SECONDS = 0.05, 0.005

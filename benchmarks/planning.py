@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import embertier as et
-from benchmarks.clicks import write_clicks
 from benchmarks.measure import Result
 from embertier import plan
-from embertier.formats.synthetic import power_law
+from embertier.formats.synthetic import power_law, write_clicks
 
 MIB = 1 << 20
 

@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 import embertier as et
 from benchmarks import dlrm, items
-from benchmarks.clicks import KAGGLE_SIZES, write_clicks
 from benchmarks.dlrm import BATCH, DENSE, NAMES
 from benchmarks.launching import on_ranks
 from benchmarks.measure import Result, race
 from embertier import distributed, models, nn, optim
+from embertier.formats.synthetic import KAGGLE_SIZES, write_clicks
 from embertier.models.team_trainers import in_parallel
 
 _WARM_STEPS, _ROUNDS, _ROUND_STEPS = 60, 10, 10

@@ -1,7 +1,8 @@
-"""A trainer, a server, Redis and clients, killed at random while every answer is checked.
+"""A trainer, two servers, Redis and clients, killed at random while every answer is checked.
 
-The broker keeps its messages in memory, so it is paused and not killed. Faults stop for the last
-two fifths of the time, since a process that is started again would hide a leak.
+One server gets updates from Kafka. The other, the follower, gets them from a bucket, and runs a
+user's module. The broker and the bucket are paused and not killed. Faults stop for the last two
+fifths of the time, since a process that is started again would hide a leak.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import numpy as np
 
 import embertier as et
 from benchmarks import services, soak_roles
-from benchmarks.soak_roles import ANSWERS, CLIENTS, KEYS, STEP, rows_at
+from benchmarks.soak_roles import ANSWERS, CLIENTS, FOLLOWERS, KEYS, STEP, URL, rows_at
 
 _MIB = 1 << 20
 
@@ -52,18 +53,20 @@ class Cast:
     """The processes by name. One that ends by itself has found a fault."""
 
     def __init__(self, folder, brokers, held):
-        redis, port, grpc_port = (services.free_port() for _ in range(3))
+        redis, *ports = (services.free_port() for _ in range(5))
+        serve = f"{sys.executable} -m embertier serve --model m --ram 8MiB --threads 1"
         role = sys.executable, "-m", soak_roles.__name__, folder
         cache = f"redis-server --bind 127.0.0.1 --port {redis} --maxmemory 8mb"
         cache += " --maxmemory-policy volatile-lru"
         self.lines = {
             "redis": [*cache.split(), "--dir", folder, "--save", ""],
             "trainer": [*role, "trainer", brokers],
-            "server": f"{sys.executable} -m embertier serve {folder}/replica --model m --ram 8MiB "
-            f"--threads 1 --port {port} --grpc-port {grpc_port} --kafka {brokers} "
-            f"--remote redis://127.0.0.1:{redis}".split(),
+            "server": f"{serve} {folder}/replica --port {ports[0]} --grpc-port {ports[1]} "
+            f"--kafka {brokers} --remote redis://127.0.0.1:{redis}".split(),
+            "follower": f"{serve} {URL} --port {ports[2]} --grpc-port {ports[3]} --store-dir "
+            f"{folder}/fetched --module {soak_roles.__name__}:build".split(),
             **{
-                f"client {i}": [*role, "client", i, (port, grpc_port)[i % 2]]
+                f"client {i}": [*role, "client", i, ports[2 * (i in FOLLOWERS) + i % 2]]
                 for i in range(CLIENTS)
             },
         }
@@ -86,15 +89,16 @@ class Cast:
         assert not ended, f"{ended} ended"
 
 
-def _fault(cast, broker, draw):
-    kind = draw.choice(["trainer", "server", "server's child", "redis", "client", "broker"])
-    pause = draw.uniform(0, 3)
-    if kind == "broker":
-        broker.send_signal(signal.SIGSTOP)
+def _fault(cast, paused, draw):
+    servers = "server", "follower", "server's child", "follower's child"
+    kind, pause = draw.choice(["trainer", "redis", "client", *servers, *paused]), draw.uniform(0, 3)
+    if kind in paused:
+        paused[kind].send_signal(signal.SIGSTOP)
         cast.wait(pause)
-        broker.send_signal(signal.SIGCONT)
-    elif kind == "server's child":
-        os.kill(draw.choice(_family(cast.running["server"].pid)[1:]), signal.SIGKILL)
+        paused[kind].send_signal(signal.SIGCONT)
+    elif kind.endswith("child"):
+        for child in _family(cast.running[kind.partition("'")[0]].pid)[1:]:
+            os.kill(child, signal.SIGKILL)
     else:
         cast.kill(name := f"client {draw.randrange(CLIENTS)}" if kind == "client" else kind)
         cast.wait(pause)
@@ -111,9 +115,11 @@ def _check_flat(samples):
 
 
 def soak(folder, seconds, draw):
-    soak_roles.prepare(folder)
-    counts, faults, samples = soak_roles.counts_in(folder), Counter(), []
     with ExitStack() as held:
+        bucket = held.enter_context(services.s3_server(folder / "minio"))
+        os.environ.update(bucket.variables)
+        soak_roles.prepare(folder)
+        counts, faults, samples = soak_roles.counts_in(folder), Counter(), []
         broker = held.enter_context(services.kafka_cluster())
         cast, end = Cast(folder, broker.brokers, held), time.monotonic() + seconds
 
@@ -123,13 +129,14 @@ def soak(folder, seconds, draw):
 
         until_all_work()
         while time.monotonic() < end - 0.4 * seconds:
-            faults[_fault(cast, broker, draw)] += 1
+            faults[_fault(cast, {"broker": broker, "bucket": bucket}, draw)] += 1
             cast.wait(draw.uniform(0, 3))
             until_all_work()
         while time.monotonic() < end:
             cast.wait(1)
-            samples.append({f"MiB of {n}": _disk(folder / n) for n in ("source", "replica")})
-            for name in ("trainer", "server"):
+            stores = "source", "replica", "fetched", "minio/models"
+            samples.append({f"MiB of {name}": _disk(folder / name) for name in stores})
+            for name in ("trainer", "server", "follower"):
                 memory, files = _use(cast.running[name].pid)
                 samples[-1] |= {f"MiB in the {name}": memory, f"files of the {name}": files}
         until_all_work()
@@ -141,8 +148,9 @@ def soak(folder, seconds, draw):
             p.publish()
             step, replica = source.meta["step"], et.open(folder / "replica", readonly=True)
             assert step >= counts[STEP]
-            services.until(lambda: replica.refresh() and replica.meta["step"] == step)
-            for store in (source, replica):
+            source.snapshot(URL)
+            for store in (source, replica, et.open(folder / "fetched", readonly=True)):
+                services.until(lambda s=store: s.refresh() and s.meta["step"] == step)
                 store.verify()
                 assert np.array_equal(store["item"].lookup(KEYS), rows_at(KEYS, step))
     print(

@@ -12,11 +12,10 @@ import pytest
 
 import embertier as et
 from benchmarks import services
-from benchmarks.clicks import write_clicks
 from benchmarks.launching import on_ranks
 from benchmarks.services import until
 from embertier import distributed
-from embertier.formats.synthetic import write_interactions
+from embertier.formats.synthetic import write_clicks, write_interactions
 from embertier.store.options import SnapshotOptions
 from tests.cli.test_train import SMALL, call, model_in
 from tests.distributed.test_commands import result_of

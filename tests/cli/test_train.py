@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 import embertier as et
-from benchmarks.clicks import write_clicks
 from embertier.cli.main import app
+from embertier.formats.synthetic import write_clicks
 from tests.processes import command, json_of
 from tests.training import bits
 

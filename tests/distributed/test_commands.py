@@ -12,9 +12,9 @@ import pytest
 
 import embertier as et
 from benchmarks import services
-from benchmarks.clicks import write_clicks
 from benchmarks.launching import torchrun
 from benchmarks.services import until
+from embertier.formats.synthetic import write_clicks
 from tests.cli.test_retrieve import log  # noqa: F401
 from tests.cli.test_train import SMALL, call
 from tests.distributed.test_search import KEYS, ROWS, YEARS

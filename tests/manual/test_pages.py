@@ -1,4 +1,7 @@
-"""Every example in the manual runs, a page's in order and in one folder, on loopback servers."""
+"""Every example in the manual runs: a page's in order, from an empty folder, on loopback servers.
+
+Each block of Python starts with no names.
+"""
 
 import os
 import re
@@ -14,29 +17,22 @@ from typer.testing import CliRunner
 from benchmarks import services
 from benchmarks.launching import on_ranks
 from embertier import plan
+from embertier.cli.examples import EXAMPLES
 from embertier.cli.main import app
 from tests import fake_device
 from tests.distributed.test_commands import result_of, serving
-from tests.manual import given
 from tests.processes import ROOT
 
 _BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.S | re.M)
-PAGES = [
-    page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```" in page.read_text()
-]
-STORES = {
-    "compression": {"ctr": given.write_click_model, "model": given.write_tables},
-    "deployment": {"model": given.write_click_model},
-    "kafka": {"model": given.write_click_model},
-    **{name: {"model": given.write_tables} for name in ("object-storage", "serving", "store")},
-}
+_ALL = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [page for page in _ALL if _BLOCK.search(page.read_text())]
 # These install, run the tests, or need other hosts. Triton's model.py has a test of its own.
 _NOT_RUN = "pip install", "make ", "docker ", "kubectl ", "GLOO_SOCKET_IFNAME=eth0", "# model.py"
 
 
 def _on_a_rank(_rank, _size, code, folder):
     os.chdir(folder)
-    exec(code, given.Names())
+    exec(code, {})
 
 
 class Reader:
@@ -65,8 +61,7 @@ class Reader:
             Path("ranker.py").write_text(code)
             self._fixture("monkeypatch").syspath_prepend(Path.cwd())
         elif not code.startswith(_NOT_RUN):
-            exec(code, names := given.Names())
-            names.end()
+            exec(code, {"__name__": "__main__"})
 
     def toml(self, text):
         Path("given.toml").write_text(text)
@@ -97,6 +92,9 @@ class Reader:
             result = CliRunner().invoke(app, arguments, catch_exceptions=False)
             assert not result.exit_code, result.output
 
+    def text(self, _):
+        """It is what a command printed."""
+
     def stop_servers(self):
         self._held.close()
 
@@ -107,9 +105,6 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    given.write_files()
-    for name, write in STORES.get(page.stem, {}).items():
-        write(name)
     with ExitStack() as held:
         reader = Reader(held, request)
         if page.stem == "gpu" and fake_device.IS_NEEDED:
@@ -120,3 +115,49 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, request):
             getattr(reader, language)(text)
             if page.stem != "serving":
                 reader.stop_servers()
+
+
+def _without_numbers(text):
+    """They may differ from one CPU to another."""
+    return re.sub(r"-?\d[\d.,]*", "0", text).split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tutorials/*.md")), ids=lambda p: p.stem)
+def test_a_tutorial_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
+    (language, program), (_, shown) = _BLOCK.findall(page.read_text())
+    monkeypatch.chdir(tmp_path)
+    if language == "python":
+        exec(program, {"__name__": "__main__"})
+        printed = capsys.readouterr().out
+    else:
+        monkeypatch.setenv("PATH", str(Path(sys.executable).parent), os.pathsep)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        program = "trap 'kill $(jobs -p) 2>&- || :' EXIT\n" + program
+        line = "bash", "-ec", program.replace("8000", str(services.free_port()))
+        printed = subprocess.run(
+            line, check=True, text=True, stdout=subprocess.PIPE, timeout=300
+        ).stdout
+    assert _without_numbers(printed) == _without_numbers(shown)
+
+
+@pytest.mark.slow
+def test_each_commands_help_has_an_example_that_runs(tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    with ExitStack() as held:
+        reader = Reader(held, request)
+        for name, example in EXAMPLES.items():
+            shown = CliRunner().invoke(app, [*name.split(), "--help"], env={"COLUMNS": "200"})
+            assert f"embertier {example}" in shown.output
+            if name not in ("demo", "warm-up"):  # which are slow, and have tests of their own
+                reader.sh(f"embertier {example}")
+                reader.stop_servers()
+
+
+def test_the_page_of_errors_quotes_real_messages():
+    texts = (re.sub(r'"\s+f?"', "", file.read_text()) for file in ROOT.glob("src/**/*.py"))
+    source, page = "".join(texts), (ROOT / "docs/errors.md").read_text().partition("## Classes")[0]
+    cells = re.findall(r"^\| (?!The message|---|No space)(.*?) \|", page, re.M)
+    words = [part.strip(" ,") for cell in cells for part in re.split("…|403", cell)]
+    assert len(words) > 30
+    assert not [part for part in words if part not in source]

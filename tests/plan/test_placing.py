@@ -2,11 +2,13 @@ import json
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import embertier as et
 from benchmarks import planning
-from benchmarks.clicks import write_clicks
 from embertier import plan
+from embertier.cli.main import app
+from embertier.formats.synthetic import write_clicks
 from embertier.plan import descriptions
 from tests.cli.test_train import SMALL, call
 
@@ -183,3 +185,15 @@ def test_an_index_takes_its_share_of_the_budget(tmp_path, empty, bits):
     plain, indexed = (plan.place(trace, index_bits=n, **given) for n in (None, bits))
     assert indexed["index"]["bytes"] == pytest.approx({t: real[t] for t in ("ram", "disk")}, 0.1)
     assert indexed["hit_rate"]["ram"] < plain["hit_rate"]["ram"]
+
+
+def test_a_plan_opens_with_its_verdict(tmp_path):
+    line = "plan", "ten-terabytes", "--machine", "8xh100", "--report", str(tmp_path / "plan.html")
+    fits, speed, limit, change = CliRunner().invoke(app, line).stdout.splitlines()[:4]
+    assert fits.startswith("Does it fit? Yes, on 1 host, 1 GPU, with all rows on SSD")
+    assert "never measured" in speed
+    assert limit.startswith("What limits it? Memory capacity")
+    assert change.startswith("What to change? One more GPU would be 2.")
+    assert (
+        '</h1>\n<p class="verdict"><b>Does it fit?</b> Yes' in (tmp_path / "plan.html").read_text()
+    )

@@ -14,8 +14,8 @@ import pytest
 
 import embertier as et
 from benchmarks import services
-from benchmarks.clicks import write_clicks
 from benchmarks.services import until
+from embertier.formats.synthetic import write_clicks
 from tests.expected import assert_same_bits, fill, rows_for
 from tests.serving import Client, binary_request, metric, raw
 

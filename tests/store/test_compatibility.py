@@ -1,8 +1,11 @@
 """A store of each format version, as that version wrote it, opens whole."""
 
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import embertier as et
 from benchmarks.launching import on_ranks
@@ -62,6 +65,46 @@ def test_two_towers_of_format_1_resume_and_take_a_history(models):
     assert call("recommend", store, "--history", 9, "--include-seen")["keys"][0] == 9
     with pytest.raises(et.Error, match="format 1, which has no --update"):
         call(*given, store, "--update")
+
+
+@pytest.fixture
+def later(path):
+    return shutil.copytree(ROOT / "tests/stores/format-2", path)
+
+
+def check_later(path):
+    """Its manifest has pages, its index one bit a value and decimals, and its checkpoint a name."""
+    keys = np.arange(600)
+    with et.open(path) as store:
+        store.verify()
+        assert_holds(store["t"], keys)
+        index, rows = store.index("t"), rows_for(keys, 8)
+        assert index.bits == 1
+        best = index.search(rows[:50], 1).keys[:, 0]
+        assert (best == (rows[:50] @ rows.T).argmax(1)).mean() > 0.9
+        assert index.search(rows[0], where="price = 0.07").keys[0, 0] == 7
+        assert nn.load(store, layer := torch.nn.Linear(1, 1), name="ranker") == {"step": 3}
+        assert (layer.bias.item(), store.tags) == (2.5, {"kept": 1})
+
+
+def test_format_2(later):
+    check_later(later / "paged")
+
+
+def test_two_towers_of_format_2_recommend_and_update(later):
+    hits = call("recommend", later / "towers", "--user", "u1", "-k", 3)
+    assert (hits["keys"], hits["scores"][0]) == ([11, 9, 3], pytest.approx(0.2151214))
+    (day := later / "day.csv").write_text("user,item\nnew,3")
+    call("train", "two-tower", day, "--store", later / "towers", "--update")
+    assert not call("recommend", later / "towers", "--user", "new")["popular"]
+
+
+def test_a_url_of_format_1(later, s3, url):
+    for file in filter(Path.is_file, (root := later / "url").rglob("*")):
+        key = f"{url.removeprefix('s3://models/')}/{file.relative_to(root)}"
+        s3.client.put_object(Bucket="models", Key=key, Body=file.read_bytes())
+    et.fetch(url, later / "fetched", tags=True)
+    check_later(later / "fetched")
 
 
 def check_shards(_rank, size, path):

@@ -1,6 +1,7 @@
 """The results of `plan`, `sweep` and `compress` in words and tables.
 
 Each function gives blocks for the terminal, and more for a report. A block is a line, or rows.
+What comes before an empty line is the verdict.
 """
 
 from typing import Any
@@ -12,6 +13,28 @@ Blocks = list[str | list[list[str]]]
 _SHOWN_TABLES = 8
 _NAMES = {"auc": "AUC", "normalised_entropy": "Normalised entropy", "recall": "Recall"}
 _UPGRADES = {"ram_gib": "GiB of RAM", "gpu_gib": "GiB on each GPU", "gpu": "GPU", "host": "host"}
+_WORTHWHILE = 1.05
+_PLACES = {
+    "gpu": "with all rows on the GPU",
+    "hybrid": "with all rows in RAM and the hot ones on the GPU",
+    "host": "with all rows in RAM",
+    "servers": "with the rows in the servers' RAM",
+    "disk": "with all rows on SSD and the hot ones in memory",
+}
+_LIMITS = {
+    "memory capacity": "Memory capacity: most of the time goes to rows that miss the cache.",
+    "memory bandwidth": "Memory bandwidth: most of the time goes to moving cached rows.",
+    "compute": "Compute: most of the time goes to arithmetic and to the calls themselves.",
+    "interconnect": "The interconnect: most of the time goes to exchanges between devices.",
+    "disk": "The disk: most of the time goes to reading or writing it.",
+}
+_CURES = {
+    "memory capacity": "A larger budget, or a smaller --dtype or --dim, keeps more rows cached.",
+    "memory bandwidth": "A smaller --dtype or --dim moves fewer bytes.",
+    "compute": "More memory will help little; try a larger --batch-size or a faster --machine.",
+    "interconnect": "A smaller --dim sends fewer bytes, as does training with --wire bfloat16.",
+    "disk": "A faster disk or a larger budget will help most.",
+}
 
 
 def _ms(seconds: float) -> str:
@@ -63,26 +86,51 @@ def _planned_table(name: str, table: Result) -> list[str]:
     return [*cells, drift, placement, _hits(table["hit_rate"])]
 
 
+def _changes(result: Result) -> list[str]:
+    """What would make it faster, as far as the model can tell."""
+    gains = {
+        f"one more {_UPGRADES[name]}": gain["speedup"] for name, gain in result["next"].items()
+    }
+    for other in result["alternatives"]:
+        if not other["missing"] and other["kind"] != result["kind"]:
+            change = f"the layout of --choose {other['kind']} ({_devices(other)})"
+            gains[change] = result["step_seconds"] / other["step_seconds"]
+    best = max(gains, key=gains.__getitem__)
+    gain = [f"{best} would be {gains[best]:.2f} times as fast."] * bool(gains[best] >= _WORTHWHILE)
+    return [*(text[0].upper() + text[1:] for text in gain), _CURES[result["limiter"]]]
+
+
+def _verdict(result: Result) -> list[str]:
+    sizes, settings, speed = result["bytes"], result["plan"], result["samples_per_second"]
+    budgets = [f"{size(settings[n])} of {n.upper()}" for n in ("gpu", "ram") if settings[n]]
+    place = _PLACES[result["kind"]]
+    guess = "" if result["machine"]["measured"] else " That machine was never measured."
+    return [
+        f"Does it fit? Yes, on {_devices(result)}, {place}. Give it {' and '.join(budgets)}"
+        f"{' for each rank' * (settings['ranks'] > 1)}. A process will take "
+        f"{size(sizes['process'])} of memory, and the store {size(sizes['disk'])} of disk.",
+        f"How fast? A predicted {float(f'{speed:.3g}'):,.0f} samples a second, or "
+        f"{_ms(result['step_seconds'])} ms a batch. Reads come from "
+        f"{_hits(result['hit_rate'])}.{guess}",
+        f"What limits it? {_LIMITS[result['limiter']]}",
+        f"What to change? {' '.join(_changes(result))}",
+    ]
+
+
 def plan(result: Result) -> tuple[Blocks, Blocks]:
-    machine, sizes, settings = result["machine"], result["bytes"], result["plan"]
+    machine = result["machine"]
     header = ["table", "rows", "size", "ids", "distinct", "skew", "drift", "placement", "hits"]
     tables, rest = _split(header, [_planned_table(*pair) for pair in _by_size(result, "bytes")])
-    budgets = [f"{size(settings[n])} of {n.upper()}" for n in ("gpu", "ram") if settings[n]]
     gains = [f"{_UPGRADES[name]} {gain['speedup']:.2f}x" for name, gain in result["next"].items()]
     layouts = [_alternative(layout, result["kind"]) for layout in result["alternatives"]]
-    unmeasured = ["These are predictions: that machine was never measured."]
     blocks: Blocks = [
+        *_verdict(result),
+        "",
         f"{result['workload']}: {result['mode']} in batches of {result['batch_size']:,}, "
         f"on {machine['name']}.",
-        *(() if machine["measured"] else unmeasured),
         *result["assumptions"],
         *tables,
         [["layout", "on", "hits", "ms a step", "traffic", "limiter"], *layouts],
-        f"Budgets: {' and '.join(budgets)}{' for each rank' * (settings['ranks'] > 1)}. A process "
-        f"will take {size(sizes['process'])} of memory, and the store {size(sizes['disk'])} of "
-        "disk.",
-        f"Predicted: {result['samples_per_second']:,.0f} samples a second, "
-        f"limited by {result['limiter']}.",
         f"Speed with one more: {', '.join(gains)}.",
     ]
     return blocks, [*rest, _machine(machine)]

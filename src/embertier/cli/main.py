@@ -21,6 +21,7 @@ from embertier.cli import (
     ranks,
     reads,
     recommend,
+    samples,
     serve,
     snapshots,
     streams,
@@ -28,6 +29,7 @@ from embertier.cli import (
     train,
     upkeep,
 )
+from embertier.cli.examples import EXAMPLES
 from embertier.errors import Error
 from embertier.store.options import default_threads
 from embertier.store.system.locations import check_local
@@ -50,6 +52,7 @@ def _refusing_urls(command: Callable[..., Any]) -> Callable[..., Any]:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
+app.command()(samples.samples)
 app.command("import")(files.import_)
 app.command()(files.export)
 app.command(context_settings={"ignore_unknown_options": True})(reads.lookup)  # -1 is a key
@@ -68,8 +71,12 @@ for command in (
     *(upkeep.tag, upkeep.restore, snapshots.snapshot),
 ):
     app.command()(command)
-for registered in (*app.registered_commands, *train.app.registered_commands):
-    registered.callback = registered.callback and _refusing_urls(registered.callback)
+for group, prefix in ((app, ""), (train.app, "train ")):
+    for registered in group.registered_commands:
+        assert registered.callback
+        name = prefix + (registered.name or registered.callback.__name__.replace("_", "-"))
+        registered.callback = _refusing_urls(registered.callback)
+        registered.epilog = f"For example:\n\nembertier {EXAMPLES[name]}"
 
 
 def _show_version(asked: bool) -> None:

@@ -95,7 +95,7 @@ def plan(
     from embertier.plan import place
 
     _check(report, out, source, machine)
-    with output.progress("Profiling", "keys") as advance:
+    with output.progress("Profiling", "keys", least=1) as advance:
         result = place(**given, _report=lambda done: advance(done, None), _tell=output.note)
     if out:
         out.write_text(json.dumps(result["plan"], indent=2) + "\n")

@@ -122,7 +122,8 @@ def place(job: Job, kind: str | None) -> dict[str, Any]:
     if lack := layout.missing():
         raise BadValueError(
             f"{work.name} does not fit on {job.machine.name}{f' as {kind}' * bool(kind)}: the "
-            f"{lack[0]} tier lacks {lack[1]:,} bytes ({lack[1] / _GIB:,.2f} GiB)"
+            f"{lack[0]} tier lacks {lack[1]:,} bytes ({lack[1] / _GIB:,.2f} GiB); try a smaller "
+            "--dtype or --dim, or a larger budget or --machine"
         )
     expected, curves, uses = estimate(layout), work.curves, work.each("ids_per_sample")
     settings = _settings(layout, expected.sharding)

@@ -27,6 +27,7 @@ table { border-collapse: collapse; display: block; overflow-x: auto; margin: 1.2
 th, td { padding: .2rem .6rem; border-bottom: 1px solid #ddd; }
 th, td { text-align: right; white-space: nowrap; }
 th:first-child, td:first-child { text-align: left; }
+.verdict { background: #f6f1e7; border-left: 4px solid #f08a5d; padding: .5rem .8rem; }
 img { max-width: 100%; }
 p { margin: .4rem 0; overflow-wrap: anywhere; }
 """
@@ -140,13 +141,16 @@ def _block(block: str | Sequence[Sequence[str]]) -> str:
 
 def page(command: str, result: Result, before: Sequence[Any], after: Sequence[Any]) -> str:
     """Paragraphs and tables, whose first row is their header, stand around the plots."""
+    verdict = before[: before.index("")] if "" in before else []
+    answers = (html.escape(line).replace("? ", "?</b> ", 1) for line in verdict)
     return "\n".join(
         [
             '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width">',
             f"<title>embertier {command}</title>\n<style>{_STYLE}</style>",
             f"<h1>embertier {command}</h1>",
-            *map(_block, before),
+            *(f'<p class="verdict"><b>{answer}</p>' for answer in answers),
+            *map(_block, before[len(verdict) :]),
             *(_picture(plot, result) for plot in _PLOTS[command]),
             *(["<h2>Details</h2>"] if after else []),
             *map(_block, after),

@@ -28,7 +28,7 @@ _RESCORED_K = 256  # up to here, exact scores cost little
 _THINNINGS = 1, 16, 256  # deeper hits are measured among so many times fewer rows
 _STEP_QUERIES, _MOST_CELLS = 64, 1 << 18
 _LEAST_BAND, _MOST_BAND = 0.02, 10.0
-_FLOOD_SHARE = 64  # close calls among one in so many rows cost more than a shared pass over all
+_FLOOD = 4  # room for so many times the rows fills with more close calls than one pass would read
 
 
 def _between(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
@@ -163,11 +163,10 @@ class _Trial:
         if own_rows is not None:
             task.excluded, task.cuts = own_rows[own_rows >= 0], np.cumsum([0, *(own_rows >= 0)])
         # Where a flood of rows ties at the cut, each query would read all of them for itself.
-        given = np.arange(size), count_bits(mask) // _FLOOD_SHARE
+        given = np.arange(size), _FLOOD * count_bits(mask)
         has_signs = base.shape.bits == 1
-        if len(
-            flooded := given[0] if has_signs else query.run(view, task, fetch, self._true, *given)
-        ):
+        flooded = given[0] if has_signs else query.run(view, task, fetch, self._true, *given)
+        if len(flooded):
             exhaustive.run(view, task, fetch, self._true, flooded, check)
         query.run(view, replace(task, band=0.0), fetch, self._rough, *given)
         self._queries, self._codes = query.prepared(vectors, view.unit, 1.0)

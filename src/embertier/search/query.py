@@ -78,16 +78,16 @@ def pieces(places: Array, step: int) -> list[Array]:
 
 
 def run(
-    view: View, task: Task, fetch: Fetch, found: Found, places: Array, most_kept: int = 1 << 62
+    view: View, task: Task, fetch: Fetch, found: Found, places: Array, most_read: int = 1 << 62
 ) -> Array:
     """Answer the queries at `places`. Those with more close calls than they keep get another try.
 
-    It gives the places of those that are left once each would keep more than `most_kept`.
+    It gives the places of those that are left once together they would keep over `most_read`.
     """
     kept = (4 if task.band else 2) * task.k + 4 * LANES
     kept *= 4 if task.band and view.base.shape.bits == 1 else 1
-    most_kept = max(most_kept, kept)
-    while len(places) and kept <= most_kept:
+    first = kept
+    while len(places) and (kept == first or kept * len(places) <= most_read):
         cost = 12 * kept + 24 * view.base.shape.lists
         step = min(max(_WORK_BYTES // cost, 1), _MOST_QUERIES)
         left = [_answer(view, task, fetch, found, piece, kept) for piece in pieces(places, step)]

@@ -1,0 +1,27 @@
+"""What each command's `--help` ends with. In this order they run, in an empty folder."""
+
+EXAMPLES = {
+    "samples": "samples",
+    "demo": "demo --ram 16MiB",
+    "warm-up": "warm-up",
+    "import": "import model item vectors.npy --dtype int8",
+    "export": "export model item rows.parquet",
+    "lookup": "lookup model item 0 1 2",
+    "replay": "replay model item keys.npy --ram 64MiB",
+    "info": "info model",
+    "verify": "verify model",
+    "tag": "tag model monday",
+    "restore": "restore model monday",
+    "compact": "compact model",
+    "snapshot": "snapshot model s3://bucket/model",
+    "publish": "publish model --kafka broker:9092",
+    "serve": "serve model --ram 8GiB",
+    "train dlrm": "train dlrm clicks.tsv --store ctr --eval held-out.tsv",
+    "predict": "predict ctr tuesday.tsv --out scores.csv",
+    "compress": "compress ctr small --eval held-out.tsv",
+    "train two-tower": "train two-tower ratings.csv --store films --items movies.csv",
+    "recommend": "recommend films --user 1 --where \"genres = 'Western'\"",
+    "similar": "similar films 1",
+    "plan": "plan keys.npy --dim 64 --rows 500000000 --machine cpu-server",
+    "sweep": "sweep --dim 16,64",
+}
