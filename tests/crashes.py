@@ -46,7 +46,7 @@ def crash(folder, crashes, seed):
     for number in range(crashes):
         if not number % 100:  # so that a store's first commits are tried too
             version, path = 0, folder / str(number)
-        calls, seconds = (dice.randrange(150), None) if number % 2 else (-1, dice.uniform(0, 0.08))
+        calls, seconds = (dice.randrange(250), None) if number % 2 else (-1, dice.uniform(0, 0.1))
         in_pages, (heard, told) = dice.random() < 0.5, os.pipe()
         if not (writer := os.fork()):
             _write_until_killed(path, told, calls, in_pages)

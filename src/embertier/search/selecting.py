@@ -98,7 +98,7 @@ def _spans(test: Test, cells: Cells, order: Order, bounds: list[Bound]) -> tuple
         else:
             column = [value_of(operand.value)] * len(bounds)
         if {*map(type, column)} == {Value}:
-            kinds, plain = zip(*column, strict=True)  # type: ignore[misc]
+            kinds, plain = zip(*column, strict=True)
             if len({*kinds}) == 1:
                 by_kind[kinds[0]][0].extend(range(len(column)))
                 by_kind[kinds[0]][1].extend(plain)
