@@ -24,10 +24,12 @@ plugins:
           paths: [src]
           options:
             show_source: false
-            show_root_heading: true
-            show_if_no_docstring: true
+            show_root_toc_entry: false
+            heading_level: 4
+            show_attribute_values: false
+            inherited_members: [collision_rate]
+            filters: ["!^_", "^__(getitem|iter|len|exit)__$"]
             show_bases: false
-            merge_init_into_class: true
             members_order: source
             docstring_style: null
 nav:

@@ -1,7 +1,9 @@
 """MkDocs' hooks: the README as the front page, and the reference from the code itself."""
 
 import importlib
+import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import typer.main
@@ -15,15 +17,24 @@ MODULES += (".compat.hps",)
 _LANGUAGES = {".py": "python", ".yaml": "yaml", "": "docker"}
 
 
+def _call(name, thing):
+    """Nothing for a class that only the library makes."""
+    if name.endswith(("Error", "Store", "Table", "Index", "Hits", "_t")):
+        return ""
+    whole = inspect.signature(thing)
+    public = [p.replace(annotation=p.empty) for n, p in whole.parameters.items() if n[0] != "_"]
+    text = f"{name}{whole.replace(parameters=public, return_annotation=whole.empty)}"
+    return f"```python\n{textwrap.fill(text, 88, subsequent_indent='    ')}\n```\n"
+
+
 def _python():
     yield "# Python\n\nThese are all the public names. Any other may change without notice."
     for name in (f"embertier{suffix}" for suffix in MODULES):
         yield f"## {name}"
         for member in (module := importlib.import_module(name)).__all__:
             thing = getattr(module, member)
-            yield f"::: {thing.__module__}.{thing.__name__}\n    options:"
-            for option in ("heading_level: 3", f"heading: {name}.{member}", f"toc_label: {member}"):
-                yield f"      {option}"
+            yield f"\n### {name}.{member}\n\n{_call(member, thing)}"
+            yield f"::: {thing.__module__}.{thing.__name__}\n"
 
 
 def _commands(name, command):

@@ -50,7 +50,7 @@ def check_format(what: object, found: int, newest: int) -> None:
 
 
 class BadTypeError(Error, TypeError, ValueError):
-    """An argument has a wrong type. Either built-in class catches it."""
+    """An argument has a wrong type. It is both a TypeError and a ValueError."""
 
 
 class NotFoundError(Error, KeyError):

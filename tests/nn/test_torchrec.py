@@ -99,3 +99,9 @@ def test_rowwise_adagrad_equals_fbgemm(empty):
         optimizer.zero_grad()
     for table, weights in zip(tables, theirs.split_embedding_weights(), strict=True):
         assert np.allclose(table.lookup(range(30)), weights, rtol=0, atol=1e-6)
+
+
+def test_a_range_for_new_rows_that_is_not_symmetric_is_warned_of(empty):
+    config = torchrec.EmbeddingBagConfig(9, 4, name="t", weight_init_min=0.0, weight_init_max=0.1)
+    with pytest.warns(UserWarning, match="weight_init_min of 0 is not used"):
+        nn.convert(torchrec.EmbeddingBagCollection([config], device=torch.device("meta")), empty)

@@ -197,3 +197,10 @@ def test_a_plan_opens_with_its_verdict(tmp_path):
     assert (
         '</h1>\n<p class="verdict"><b>Does it fit?</b> Yes' in (tmp_path / "plan.html").read_text()
     )
+
+
+def test_a_short_samples_cold_start_is_not_blamed_on_the_disk(tmp_path):
+    np.save(trace := tmp_path / "four.npy", np.arange(10_000) % 4)
+    shown = CliRunner().invoke(app, ["plan", str(trace), "--dim", "64", "--machine", "cpu-server"])
+    assert "Its rows take 1 KiB" in shown.stdout
+    assert "What limits it? Only the cold start" in shown.stdout

@@ -78,13 +78,14 @@ class Index:
 
     @property
     def metric(self) -> str:
+        """Either "dot" or "cosine"."""
         if not (metric := self._indexes.metric(self.table.name)):
             raise NotFoundError(f"table {self.table.name!r} has no index any more")
         return metric
 
     @property
     def bits(self) -> int:
-        """That it keeps of each value."""
+        """How many bits it keeps of each value: 8 or 1."""
         return self._indexes.bits(self.table.name) if self.metric else 0
 
     def set_attributes(self, attributes: Any) -> None:

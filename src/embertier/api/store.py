@@ -87,7 +87,10 @@ class Store:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """After an exception this waits for no other rank. Those then get an error."""
+        """Commit any pending writes unless the block has raised, and close the store.
+
+        After an exception a sharded store waits for no other rank. Those then get an error.
+        """
         try:
             if kind is None and self._status.is_open:
                 if self._backend.has_pending():
@@ -113,6 +116,7 @@ class Store:
 
     @property
     def path(self) -> Path:
+        """The store's folder, as an absolute path."""
         return self._status.path
 
     @property
@@ -131,6 +135,7 @@ class Store:
         return {name: tag.version for name, tag in self._status.manifest.tags.items()}
 
     def __getitem__(self, name: str) -> Table:
+        """The table of that name. `name in store` tells whether there is one."""
         return Table(self._backend, self._status.table(name).name)
 
     def _known(self, table: str) -> str:
@@ -283,6 +288,7 @@ class Store:
         self._backend.set_tag(name, keep=True)
 
     def untag(self, name: str) -> None:
+        """Remove a tag. Files that only it has kept are deleted."""
         self._backend.set_tag(name, keep=False)
 
     def restore(self, name: str) -> int:

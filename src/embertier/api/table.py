@@ -32,10 +32,12 @@ class Table:
 
     @property
     def name(self) -> str:
+        """Its name in the store."""
         return self._name
 
     @property
     def dim(self) -> int:
+        """The number of values in a row."""
         return self._info.dim
 
     @property
@@ -50,6 +52,7 @@ class Table:
 
     @property
     def key_type(self) -> str:
+        """Either "int" or "str"."""
         return self._info.key_type
 
     def __len__(self) -> int:

@@ -4,7 +4,7 @@ EXAMPLES = {
     "samples": "samples",
     "demo": "demo --ram 16MiB",
     "warm-up": "warm-up",
-    "import": "import model item vectors.npy --dtype int8",
+    "import": "import model item vectors.npy --dtype int8 --index cosine",
     "export": "export model item rows.parquet",
     "lookup": "lookup model item 0 1 2",
     "replay": "replay model item keys.npy --ram 64MiB",
@@ -21,7 +21,7 @@ EXAMPLES = {
     "compress": "compress ctr small --eval held-out.tsv",
     "train two-tower": "train two-tower ratings.csv --store films --items movies.csv",
     "recommend": "recommend films --user 1 --where \"genres = 'Western'\"",
-    "similar": "similar films 1",
+    "similar": "similar model 7 --table item",
     "plan": "plan keys.npy --dim 64 --rows 500000000 --machine cpu-server",
     "sweep": "sweep --dim 16,64",
 }

@@ -37,6 +37,9 @@ def import_(
     gpu: options.Gpu = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
+    index: Annotated[
+        str | None, Option(metavar="METRIC", help="Give it a search index, by dot or cosine.")
+    ] = None,
 ) -> None:
     """Load vectors into a table, new or not, and commit. A failed import changes nothing."""
     from embertier.formats.batches import Reading
@@ -45,6 +48,8 @@ def import_(
 
     check_name(table, "table")
     _check_key_type(key_type)
+    if index not in (None, "dot", "cosine"):
+        raise BadValueError(f"--index must be dot or cosine, not {index!r}")
     reading = Reading(table, key_column, tensor, key_type, hints(file_format, encoding))
     dtype = dtype and as_dtype(dtype)
     with about(file):
@@ -52,6 +57,8 @@ def import_(
     with all_or_nothing(path, ram, gpu, threads) as store:
         with output.progress("Importing", "rows") as advance:
             rows = import_file(store, file, reading, dtype, lambda n: advance(n, reading.total))
+            if index:
+                store.create_index(table, index, exist_ok=True)
             version = store.commit()
         made = store[table]
         result = {"rows": rows, "dim": made.dim, "dtype": made.dtype, "key_type": made.key_type}

@@ -13,7 +13,7 @@ Blocks = list[str | list[list[str]]]
 _SHOWN_TABLES = 8
 _NAMES = {"auc": "AUC", "normalised_entropy": "Normalised entropy", "recall": "Recall"}
 _UPGRADES = {"ram_gib": "GiB of RAM", "gpu_gib": "GiB on each GPU", "gpu": "GPU", "host": "host"}
-_WORTHWHILE = 1.05
+_WORTHWHILE, _COLD_SHARE = 1.05, 0.02
 _PLACES = {
     "gpu": "with all rows on the GPU",
     "hybrid": "with all rows in RAM and the hot ones on the GPU",
@@ -59,19 +59,21 @@ def _alternative(layout: Result, chosen: str) -> list[str]:
         cells[2:] = _hits(layout["hit_rate"]), _ms(layout["step_seconds"]), moved, layout["limiter"]
     if lack := layout["missing"]:
         cells[-1] = f"{lack['tier']} lacks {size(lack['bytes'])}"
+        if lack["tier"] == "remote" or (lack["tier"] == "gpu" and not layout["gpus"]):
+            cells[-1] = "needs a GPU" if lack["tier"] == "gpu" else "needs more hosts"
     return cells
 
 
 def _machine(machine: Result) -> list[list[str]]:
     rows = [[name, f"{f['value']:.4g}", f["source"]] for name, f in machine["figures"].items()]
-    return [["figure", "value", "source"], *rows]
+    return [["figure (in bytes and seconds)", "value", "source"], *rows]
 
 
 def _split(header: list[str], rows: list[list[str]]) -> tuple[Blocks, Blocks]:
     if len(rows) <= _SHOWN_TABLES:
         return [[header, *rows]], []
     rest = f"--json and --report have the other {len(rows) - _SHOWN_TABLES} tables."
-    return [[header, *rows[:_SHOWN_TABLES]], rest], [[header, *rows]]
+    return [[header, *rows[:_SHOWN_TABLES]], rest], [[header, *rows[_SHOWN_TABLES:]]]
 
 
 def _by_size(result: Result, field: str) -> list[tuple[str, Result]]:
@@ -103,31 +105,43 @@ def _changes(result: Result) -> list[str]:
 def _verdict(result: Result) -> list[str]:
     sizes, settings, speed = result["bytes"], result["plan"], result["samples_per_second"]
     budgets = [f"{size(settings[n])} of {n.upper()}" for n in ("gpu", "ram") if settings[n]]
-    place = _PLACES[result["kind"]]
+    budget = " and ".join(budgets) + " for each rank" * (settings["ranks"] > 1)
+    rows_bytes = sum(table["bytes"] for table in result["tables"].values())
+    advice = f"Give it {budget}."
+    if sizes["ram"] > 4 * rows_bytes:
+        advice = f"Its rows take {size(rows_bytes)}. A budget of {budget} leaves room for more, "
+        advice += "and is only taken as it is used."
     guess = "" if result["machine"]["measured"] else " That machine was never measured."
+    limit, change = _LIMITS[result["limiter"]], " ".join(_changes(result))
+    if result["kind"] != "disk" and result["hit_rate"]["disk"] > _COLD_SHARE:
+        guess += " Those from disk are only the cold start of this short sample."
+        if result["limiter"] == "disk":
+            limit = "Only the cold start. Once the cache is warm, no read goes to the disk."
+            change = "Nothing. For the steady speed, give a longer sample, and the table's --rows."
     return [
-        f"Does it fit? Yes, on {_devices(result)}, {place}. Give it {' and '.join(budgets)}"
-        f"{' for each rank' * (settings['ranks'] > 1)}. A process will take "
-        f"{size(sizes['process'])} of memory, and the store {size(sizes['disk'])} of disk.",
+        f"Does it fit? Yes, on {_devices(result)}, {_PLACES[result['kind']]}. {advice} A process "
+        f"will take {size(sizes['process'])} of memory, and the store {size(sizes['disk'])} of "
+        "disk.",
         f"How fast? A predicted {float(f'{speed:.3g}'):,.0f} samples a second, or "
         f"{_ms(result['step_seconds'])} ms a batch. Reads come from "
         f"{_hits(result['hit_rate'])}.{guess}",
-        f"What limits it? {_LIMITS[result['limiter']]}",
-        f"What to change? {' '.join(_changes(result))}",
+        f"What limits it? {limit}",
+        f"What to change? {change}",
     ]
 
 
 def plan(result: Result) -> tuple[Blocks, Blocks]:
     machine = result["machine"]
-    header = ["table", "rows", "size", "ids", "distinct", "skew", "drift", "placement", "hits"]
+    header = ["table", "rows", "size", "ids/sample", "distinct/batch", "skew", "drift"]
+    header += ["tiers", "hits"]
     tables, rest = _split(header, [_planned_table(*pair) for pair in _by_size(result, "bytes")])
     gains = [f"{_UPGRADES[name]} {gain['speedup']:.2f}x" for name, gain in result["next"].items()]
     layouts = [_alternative(layout, result["kind"]) for layout in result["alternatives"]]
     blocks: Blocks = [
         *_verdict(result),
         "",
-        f"{result['workload']}: {result['mode']} in batches of {result['batch_size']:,}, "
-        f"on {machine['name']}.",
+        f"{result['workload']}: {result['mode']} in batches of {result['batch_size']:,}. "
+        f"Machine: {machine['name']}.",
         *result["assumptions"],
         *tables,
         [["layout", "on", "hits", "ms a step", "traffic", "limiter"], *layouts],

@@ -112,4 +112,8 @@ def main() -> None:
     except (Error, OSError) as error:
         sys.exit(printable(f"error: {error}"))
     finally:
-        gc.freeze()
+        triton = getattr(sys.modules.get("triton"), "__version__", "3.6.")
+        if triton.startswith(("3.6.", "3.7.")):
+            gc.freeze()
+        else:  # a later one prints all its objects that outlive the interpreter
+            gc.unfreeze()

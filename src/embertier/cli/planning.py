@@ -73,10 +73,11 @@ def plan(
     ] = None,
     dtype: Annotated[str, option(_CHOICE, "How rows are stored.", "float32")] = "float32",
     min_dtype: Annotated[
-        str | None, option(_CHOICE, "The least precision, if that keeps rows closer.")
+        str | None, option(_CHOICE, "The least precision, if that spares a slower tier.")
     ] = None,
     choose: Annotated[
-        str | None, option(_CHOICE, "gpu, hybrid, host, servers or disk.", "the closest")
+        str | None,
+        option(_CHOICE, "gpu, hybrid, host, servers or disk.", "the least hardware that fits"),
     ] = None,
     label: options.Label = None,
     dense: options.Dense = None,

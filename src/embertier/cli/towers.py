@@ -207,11 +207,13 @@ def two_tower(
             )
             raise typer.Exit(130)
         result: dict[str, Any] = run.finish(later) | sizes | {"version": store.version}
-    tested = (
-        "later events" if later else "new events, before the update," if update else "last items"
-    )
+    tested = "later events" if later else "new events" if update else "last items"
     result["warnings"] = _losses(result, "precision_at_10" if later or update else "hit_rate_at_10")
-    output.show(as_json, result, *_result_lines(result, tested))
+    lines = _result_lines(result, tested)
+    if update:
+        scored = "" if later or not result["tested_users"] else " The scores are from before it."
+        lines.append(f"The update is version {result['version']}.{scored}")
+    output.show(as_json, result, *lines)
     for warning in result["warnings"]:
         output.note(f"Warning: {warning}")
 

@@ -40,4 +40,5 @@ class LookupLayer(torch.nn.Module):
 
     @torch.compiler.disable
     def forward(self, keys: torch.Tensor) -> Any:
+        """The rows [B, Q, dim] of keys [B, Q]."""
         return self._table.lookup(keys)

@@ -83,6 +83,7 @@ class HPS(AbstractContextManager["HPS"]):
         self.close()
 
     def close(self) -> None:
+        """Close the stores, and stop applying updates from Kafka."""
         self._stop.set()
         for thread in self._threads:
             thread.join()

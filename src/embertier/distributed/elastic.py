@@ -34,6 +34,7 @@ class ElasticAverage:
         self.settle()
 
     def step(self) -> None:
+        """Call this after each step of the optimizer."""
         self._steps += 1
         if not self._steps % self._every:
             self._pull(self._share)

@@ -23,6 +23,7 @@ class ShardedStore(Store):
 
     @property
     def rank(self) -> int:
+        """This process's number among the ranks, from 0."""
         return self._backend.ranks.rank
 
     @property
@@ -32,6 +33,7 @@ class ShardedStore(Store):
 
     @property
     def is_server(self) -> bool:
+        """Whether this rank only holds rows, and so should call `follow`."""
         return self.rank >= self._backend.calls.askers
 
     @property

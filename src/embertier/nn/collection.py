@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -28,6 +29,18 @@ _DTYPES = {"FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
 _BY_FEATURE = "by feature"  # the operator's form for a dict. Any other is names, each after a NUL
 
 
+def init_range_of(config: Any) -> float:
+    """Of a table of TorchRec's."""
+    least, most = config.get_weight_init_min(), config.get_weight_init_max()
+    if least != -most:
+        warnings.warn(
+            f"new rows of table {config.name!r} will lie between {-most:g} and {most:g}, since "
+            f"their range is symmetric; its weight_init_min of {least:g} is not used",
+            stacklevel=1,
+        )
+    return float(most)
+
+
 def copy_rows(weight: torch.Tensor, table: Table) -> None:
     """Each row's number is its key. The meta device has none to copy."""
     step = _COPY_BYTES // (4 * table.dim)
@@ -43,7 +56,7 @@ def options_of(ebc: Any, tables: Sequence[Table]) -> dict[str, Any]:
         "features": {name: c.feature_names for name, c in configs.items()},
         "mode": {name: c.pooling.name.lower() for name, c in configs.items()},
         "is_weighted": ebc.is_weighted(),
-        "init_range": {name: c.get_weight_init_max() for name, c in configs.items()},
+        "init_range": {name: init_range_of(config) for name, config in configs.items()},
     }
 
 

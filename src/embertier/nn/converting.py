@@ -13,7 +13,7 @@ from embertier.api.store import Store
 from embertier.api.table import Table
 from embertier.api.values import check_name
 from embertier.errors import BadTypeError, BadValueError, NotFoundError
-from embertier.nn.collection import EmbeddingBagCollection, copy_rows, options_of
+from embertier.nn.collection import EmbeddingBagCollection, copy_rows, init_range_of, options_of
 from embertier.nn.layers import Embedding, EmbeddingBag, Layer
 from embertier.nn.pairing import Unloaded
 from embertier.nn.sequences import EmbeddingCollection
@@ -80,7 +80,7 @@ class TorchRecSequences(EmbeddingCollection):
             tables,
             {name: config.feature_names for name, config in configs.items()},
             need_indices=like.need_indices(),
-            init_range={name: config.get_weight_init_max() for name, config in configs.items()},
+            init_range={name: init_range_of(config) for name, config in configs.items()},
         )
         self._configs, self._last_form = like.embedding_configs(), "jagged"
         self._plan.name_outputs([config.name for config in self._configs])

@@ -51,7 +51,7 @@ class EmbeddingCollection(torch.nn.Module):
         return self._need_indices
 
     def embedding_dim(self) -> int:
-        """Of the first table."""
+        """The dim of the first table."""
         return self._plan.tables[0].dim
 
     def forward(self, features: Any) -> dict[str, Any]:

@@ -120,10 +120,13 @@ def _about_index(layout: Layout) -> list[str]:
 def place(job: Job, kind: str | None) -> dict[str, Any]:
     layout, work = layouts.smallest(job, kind) if kind else layouts.closest(job), job.workload
     if lack := layout.missing():
+        more = "a larger budget or --machine"
+        if lack[0] == "disk":
+            more = f"a --folder or --machine with {job.disk_bytes / _GIB:,.0f} GiB of free disk"
         raise BadValueError(
             f"{work.name} does not fit on {job.machine.name}{f' as {kind}' * bool(kind)}: the "
             f"{lack[0]} tier lacks {lack[1]:,} bytes ({lack[1] / _GIB:,.2f} GiB); try a smaller "
-            "--dtype or --dim, or a larger budget or --machine"
+            f"--dtype or --dim, or {more}"
         )
     expected, curves, uses = estimate(layout), work.curves, work.each("ids_per_sample")
     settings = _settings(layout, expected.sharding)

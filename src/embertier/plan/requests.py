@@ -99,7 +99,7 @@ def place(
         read = profiling.log_batches if schema else profiling.trace_batches
         profile.read(read(path, schema or key_type, size, hints), _report)  # type: ignore[arg-type]
         work = profile.workload(Path(path).name, dim, size)
-        work.assumptions.append("Caches start empty, so each key's first use counts under disk.")
+        work.assumptions.append("Caches start empty, so a key's first batch counts under disk.")
         if schema:
             work.assumptions += schema.describe()
             work.dense = Dense(2 * len(schema.dense))

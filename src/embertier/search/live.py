@@ -57,7 +57,9 @@ class LiveIndex:
     def table(self) -> LiveTable:
         table = self._catalog.table(self.name)
         if DESCRIPTION not in table.rows.files:
-            raise NotFoundError(f"table {self.name!r} has no index; make one with create_index()")
+            raise NotFoundError(
+                f"table {self.name!r} has no index; use create_index(), or import --index"
+            )
         return table
 
     @contextmanager

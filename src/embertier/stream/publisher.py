@@ -118,6 +118,7 @@ class Publisher(AbstractContextManager["Publisher"]):
         self.close()
 
     def close(self) -> None:
+        """Disconnect from Kafka. Leaving `with` does this."""
         self._sender.close()
         self._store.close()
 

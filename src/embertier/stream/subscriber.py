@@ -104,6 +104,7 @@ class Subscriber(AbstractContextManager["Subscriber"]):
         self.close()
 
     def close(self) -> None:
+        """Disconnect from Kafka. Leaving `with` does this."""
         self._reader.close()
 
     @property
