@@ -7,9 +7,9 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
 LOWEST_TESTS ?= tests/api tests/cli/test_commands.py tests/cli/test_file_flags.py tests/formats \
 	tests/search/test_attributes.py tests/serve/test_protocol.py tests/store/test_remote.py \
-	tests/stream/test_hps_messages.py
-# The pinned releases of these need a newer NumPy and protobuf than the lowest.
-LOWEST_TOOLS := pandas==2.2.3 pytz==2025.2 tzdata==2025.2 tritonclient==2.48.0
+	tests/stream/test_hps_messages.py tests/bucket/test_snapshots.py::test_of_two_writers_one_wins_whole
+# The pinned releases of these need a newer NumPy, protobuf or botocore than the lowest.
+LOWEST_TOOLS := pandas==2.2.3 pytz==2025.2 tzdata==2025.2 tritonclient==2.48.0 boto3==1.35.0 s3transfer==0.10.2
 # The oldest and the newest that pyproject.toml accepts.
 TRITONS := 3.6.0 3.9.0
 TRITON_TESTS := tests/kernels/test_gpu_compiles.py tests/nn/test_on_device.py::test_every_optimizer_gives_the_cpus_bits \

@@ -6,6 +6,7 @@ import shutil
 import time
 import traceback
 from collections import Counter
+from functools import partial
 from itertools import count
 from pathlib import Path
 from unittest.mock import ANY
@@ -224,18 +225,22 @@ def test_damage_is_caught_on_the_way_and_in_the_bucket(sent, url, s3, proxy, tmp
     assert call("verify", url)["version"] == 2
 
 
-def test_of_two_writers_one_wins_whole(sent, url, proxy, tmp_path):
-    def overtake(request):
+def before_the_next_manifest(proxy, overtake):
+    def spoil(request):
         if request.method == "PUT" and request.key.endswith("MANIFEST"):
             proxy.spoil = lambda _: None
-            rival.snapshot(target, grace=0)
+            overtake()
 
+    proxy.spoil = spoil
+
+
+def test_of_two_writers_one_wins_whole(sent, url, proxy, tmp_path):
     et.fetch(url, tmp_path / "rival")
     with et.open(tmp_path / "rival") as rival:
         rewrite(sent, 1)
         rewrite(rival, 2)
         for target in (url, url + "-new"):
-            proxy.spoil = overtake
+            before_the_next_manifest(proxy, partial(rival.snapshot, target, grace=0))
             with pytest.raises(ValueError, match="written to apart from this one"):
                 sent.snapshot(target)
             assert_has(target, tmp_path / "copy", 2)
@@ -244,13 +249,9 @@ def test_of_two_writers_one_wins_whole(sent, url, proxy, tmp_path):
 
 
 def test_a_writer_notices_another_that_removed_its_pieces(sent, url, proxy, tmp_path):
-    def overtake(request):
-        if request.method == "PUT" and request.key.endswith("MANIFEST"):
-            proxy.spoil = lambda _: None
-            behind.snapshot(url, grace=0)
-
     et.fetch(url, tmp_path / "behind")
-    behind, proxy.spoil = et.open(tmp_path / "behind", readonly=True), overtake
+    behind = et.open(tmp_path / "behind", readonly=True)
+    before_the_next_manifest(proxy, partial(behind.snapshot, url, grace=0))
     rewrite(sent, 1)
     sent.snapshot(url)
     assert_has(url, tmp_path / "copy", 1)

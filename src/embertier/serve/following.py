@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from embertier.errors import Error
+from embertier.errors import CorruptionError, Error
 from embertier.serve.settings import Model
 from embertier.store.bucket import contents
 from embertier.store.bucket.client import Bucket
@@ -18,7 +18,7 @@ from embertier.store.bucket.transfers import Progress, Stopped
 from embertier.store.options import Options
 from embertier.store.upkeep.resharding import Root
 
-_POLL_SECONDS, _RETRY_SECONDS, _MOST_RETRY_SECONDS = 1.0, 2.0, 60.0
+_POLL_SECONDS, _MOST_PAUSE_SECONDS = 1.0, 60.0
 _SILENCE_SECONDS, _CATCH_UP_SECONDS = 10.0, 10.0
 
 _log = logging.getLogger("embertier")
@@ -66,25 +66,23 @@ class Follower:
     def _run(self, stop: Event) -> None:
         pause = 0.0
         while not stop.wait(pause):
-            before = self.fetched_bytes
-            if self._try(stop):
-                pause = _POLL_SECONDS
-            elif self.fetched_bytes > before:  # a damaged file is not downloaded without end
-                pause = min(2 * max(pause, _POLL_SECONDS), _MOST_RETRY_SECONDS)
+            if isinstance(self._try(stop), CorruptionError):  # each try downloads that file again
+                pause = min(2 * max(pause, _POLL_SECONDS), _MOST_PAUSE_SECONDS)
             else:
-                pause = _RETRY_SECONDS
+                pause = _POLL_SECONDS
 
-    def _try(self, stop: Event) -> bool:
+    def _try(self, stop: Event) -> Exception | None:
         try:
             with suppress(Stopped):
                 self._catch_up(partial(self._note, stop))
-            self._failure = ""
         except Exception as error:
             if str(error) != self._failure:
                 trace = None if isinstance(error, Error | OSError) else error
                 _log.warning("%s is served as it is: %s", self._path, error, exc_info=trace)
-            self._failure, self._bucket = str(error) or repr(error), None
-        return not self._failure
+            self._failure, self._bucket = str(error) or repr(error), None  # to read settings anew
+            return error
+        self._failure = ""
+        return None
 
     def _note(self, stop: Event, done: int, _total: int) -> None:
         if stop.is_set():
