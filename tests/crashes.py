@@ -6,6 +6,7 @@ Half of the writers die at a seeded call to the file system, and the others afte
 import argparse
 import os
 import random
+import shutil
 import signal
 import tempfile
 import time
@@ -44,8 +45,9 @@ def crash(folder, crashes, seed):
         for _ in range(4):
             advance(store)
     for number in range(crashes):
-        if not number % 100:  # so that a store's first commits are tried too
-            version, path = 0, folder / str(number)
+        if not number % 20:  # so that a store's first commits are tried too
+            shutil.rmtree(path, ignore_errors=True)
+            version = 0
         calls, seconds = (dice.randrange(250), None) if number % 2 else (-1, dice.uniform(0, 0.1))
         in_pages, (heard, told) = dice.random() < 0.5, os.pipe()
         if not (writer := os.fork()):

@@ -143,15 +143,22 @@ def test_zeros_among_the_fingerprints_are_no_missing_keys(path, how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cause", ["os.truncate(name, 0); mapped[0]", "os.kill(os.getpid(), 7)"])
-def test_any_other_sigbus_still_ends_the_process(path, cause):
+def test_the_guard_outlasts_another_handler_and_passes_on_any_other_sigbus(path, cause):
     script = f"""
-        import mmap, os
+        import faulthandler, mmap, os
+        from pathlib import Path
         with et.open(sys.argv[1]) as store:
-            fill(store, "t", [1])
-        et.open(sys.argv[1], readonly=True)["t"].lookup([1])
+            fill(store, "t", [1, 2])
+        (table := et.open(sys.argv[1], readonly=True)["t"]).lookup([1])
+        faulthandler.enable(open(os.devnull, "w"))  # which passes the signal on to the one before
+        os.truncate(next(Path(sys.argv[1]).glob("data/*")), 0)
+        try:
+            table.lookup([2])
+        except et.CorruptionError:
+            print("survived", flush=True)
         name = sys.argv[1] + "/MANIFEST"
         mapped = mmap.mmap(os.open(name, os.O_RDWR), 0)
         {cause}
     """
     with processes.start(script, path) as process:
-        assert process.wait(60) == -signal.SIGBUS
+        assert (process.stdout.readline(), process.wait(60)) == ("survived\n", -signal.SIGBUS)

@@ -19,6 +19,7 @@ from numba import types
 
 from embertier.kernels.cpu.jit import c_kernel
 from embertier.kernels.cpu.machine import BYTES, I32, I64, INT, at, call, instruction
+from embertier.kernels.layout import Array
 
 # The constants, and the layouts of `sigaction` and `siginfo_t`, are those of these systems.
 _IS_SUPPORTED = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
@@ -30,6 +31,7 @@ _FORMER, _FIRST, _WORDS = 1, 1 + _ACTION_WORDS, 1 << 21
 
 _table = np.frombuffer(mmap.mmap(-1, 8 * _WORDS, mmap.MAP_PRIVATE), np.int64)
 _places: dict[int, int] = {}  # in the table, by a mapping's address
+_sigaction, _current = ctypes.PyDLL(None).sigaction, (ctypes.c_int64 * _ACTION_WORDS)()
 _unused, _freed = count(_FIRST, 2), list[int]()
 binding.add_symbol("embertier_guarded", _table.ctypes.data)
 
@@ -67,17 +69,31 @@ def _handle(_signal: int, info: int, _context: int) -> None:
             if _map_zeros(table[place], table[place + 1]):
                 return
     _give_back(base + 8 * _FORMER)
+    table[_FORMER] = 0  # the default, in case that handler passes the signal back here
     if not is_fault:  # a fault comes again by itself
         _send_again()
 
 
 @cache
-def _install() -> bool:
-    action, former = np.zeros((2, _ACTION_WORDS), np.int64)
+def _action() -> Array:
+    action = np.zeros(_ACTION_WORDS, np.int64)
     action[0], action[_FLAGS_WORD] = _handle(), _SA_SIGINFO | _SA_ONSTACK
-    if ctypes.CDLL(None).sigaction(_SIGBUS, action.ctypes, former.ctypes):
+    return action
+
+
+def keep_watch() -> None:
+    """Call this before guarded mappings are read, since a library may have taken the signal."""
+    if _places:
+        _sigaction(_SIGBUS, None, _current)
+        if _current[0] != _action()[0]:
+            _install()
+
+
+def _install() -> bool:
+    former = np.zeros(_ACTION_WORDS, np.int64)
+    if _sigaction(_SIGBUS, _action().ctypes, former.ctypes):
         return False
-    if former[0] != action[0]:  # two threads may come here at once
+    if former[0] != _action()[0]:
         _table[_FORMER:_FIRST] = former
     return True
 

@@ -92,6 +92,7 @@ class RunSet:
 
     def _check_before(self, keys: Array) -> None:
         """A directory is checked when it is first needed, or each time if it has no guard."""
+        faults.keep_watch()
         if self._is_checked:
             return
         for page, number in self._doubtful(keys, False):

@@ -99,6 +99,7 @@ class SegmentFile:
         It gives 0 if the file has no guard, and then must be called before each search.
         """
         file, layout = self.file, self.layout
+        faults.keep_watch()
         if not (is_guarded := file.guard()):
             file.check_size()
         word = file.view(layout.size - _PADDING - 8, layout.size - _PADDING)
