@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 _REQUESTS = {
     "Produce": 0,
@@ -90,8 +91,9 @@ def s3_server(folder):
             "no_proxy": "127.0.0.1",
         }
         config = Config(proxies={}, retries={"max_attempts": 9})
-        session = boto3.Session(key, secret, region_name="us-east-1")
-        process.client = session.client("s3", endpoint_url=endpoint, config=config)
+        with patch.dict(os.environ, process.variables, clear=True):
+            session = boto3.Session(region_name="us-east-1")
+            process.client = session.client("s3", config=config)
         process.client.create_bucket(Bucket="models")
         yield process
 

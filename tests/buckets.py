@@ -1,6 +1,7 @@
 """A proxy in front of a real S3 server, which notes each request and spoils those it is told to."""
 
 import http.client
+import os
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -86,6 +87,12 @@ def proxy_for(port):
         finally:
             proxy.released.set()
             proxy.shutdown()
+
+
+def use(variables):
+    """In a rank, whose environment is not its test's."""
+    os.environ.pop("AWS_PROFILE", None)
+    os.environ.update(variables)
 
 
 def objects(s3, url):

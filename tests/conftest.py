@@ -17,6 +17,8 @@ from tests import buckets, fake_device
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, where spinning threads cost dearly
 torch.set_num_threads(1)
+# A test that forgets the fixture `url` fails on this profile, before its client connects anywhere.
+os.environ |= {"AWS_PROFILE": "use-the-url-fixture", "AWS_EC2_METADATA_DISABLED": "true"}
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 

@@ -17,6 +17,7 @@ from benchmarks.services import until
 from embertier import distributed
 from embertier.formats.synthetic import write_clicks, write_interactions
 from embertier.store.options import SnapshotOptions
+from tests.buckets import use
 from tests.cli.test_train import SMALL, call, model_in
 from tests.distributed.test_commands import result_of
 from tests.expected import assert_holds, fill
@@ -85,7 +86,7 @@ def test_two_towers_are_updated_on_another_machine(url, tmp_path):
 
 def send_shards(rank, _size, path, url, variables):
     """Each rank has a folder of its own, as on hosts that share no disk."""
-    os.environ.update(variables)
+    use(variables)
     with distributed.open(path / str(rank), sharding={"copied": "replicated"}) as store:
         for salt in range(2):
             for name in ("cut", "copied"):
@@ -115,7 +116,8 @@ def test_each_rank_sends_its_own_shard(url, s3, proxy, path, tmp_path):
 
 
 def train_on(rank, size, variables, *lines):
-    with patch.dict(os.environ, variables, RANK=str(rank), WORLD_SIZE=str(size)):
+    use(variables)
+    with patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(size)):
         for line in lines:
             call(*line)
 

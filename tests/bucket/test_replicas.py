@@ -1,7 +1,6 @@
 """Servers that start on an empty disk and follow a URL."""
 
 import json
-import os
 import re
 import shlex
 import sys
@@ -16,6 +15,7 @@ from benchmarks import services
 from benchmarks.launching import on_ranks
 from benchmarks.services import until
 from embertier import distributed
+from tests.buckets import use
 from tests.distributed.test_commands import serving
 from tests.expected import assert_same_bits, fill, rows_for
 from tests.processes import ROOT, command
@@ -118,7 +118,7 @@ def test_ranks_follow_a_tag_at_a_url(empty, url, tmp_path):
 
 def read_own_copy(rank, _size, folder, urls, variables):
     """Two stores have one number for their versions, and hosts take them at different times."""
-    os.environ.update(variables)
+    use(variables)
     et.fetch(urls[0], path := folder / str(rank))
     with distributed.open(path, readonly=True) as store:
         for salt, turn in enumerate([1, 0]):

@@ -17,6 +17,7 @@ import pytest
 import embertier as et
 from benchmarks.services import until
 from embertier import nn, optim
+from embertier.store.bucket.client import Bucket
 from embertier.store.files import listings
 from tests import processes
 from tests.buckets import objects
@@ -414,3 +415,8 @@ def test_what_is_no_snapshot_is_refused_with_the_cause(sent, url, s3, tmp_path):
     with pytest.raises(ValueError, match="embertier snapshot URL FOLDER"):
         et.open(url)
     assert not (tmp_path / "copy").exists()
+
+
+def test_a_test_without_the_fixture_gets_no_client():
+    with pytest.raises(ValueError, match="ProfileNotFound"):
+        Bucket("s3://bucket/model")

@@ -30,7 +30,7 @@ def test_an_error_shows_control_codes(path):
 @pytest.mark.parametrize(
     "line",
     [
-        "snapshot store s3://bucket/x",
+        "snapshot store hdfs://host/x",
         "import gs://bucket/x t a.npy",
         "export store t s3://bucket/x.npy",
         "train dlrm a.csv hdfs://host/b.csv --store new",
