@@ -17,7 +17,6 @@ import pytest
 import embertier as et
 from benchmarks.services import until
 from embertier import nn, optim
-from embertier.store.bucket.client import Bucket
 from embertier.store.files import listings
 from tests import processes
 from tests.buckets import objects
@@ -417,6 +416,6 @@ def test_what_is_no_snapshot_is_refused_with_the_cause(sent, url, s3, tmp_path):
     assert not (tmp_path / "copy").exists()
 
 
-def test_a_test_without_the_fixture_gets_no_client():
+def test_a_test_without_the_fixture_gets_no_client(path):
     with pytest.raises(ValueError, match="ProfileNotFound"):
-        Bucket("s3://bucket/model")
+        et.fetch("s3://bucket/model", path)
