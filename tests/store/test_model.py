@@ -196,7 +196,7 @@ def test_on_the_host(dtype, placement):
 
 @pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int4"])  # of each kind of layout
 def test_on_the_gpu(dtype, device):
     steps = settings(max_examples=10 if device == "cuda" else 3, stateful_step_count=20)
     most = 2600 if device == "cuda" else 260
