@@ -43,9 +43,10 @@ def _use(pid):
 
 def _disk(folder):
     size = 0
-    for path in folder.rglob("*"):
-        with suppress(OSError):
-            size += path.stat().st_size
+    for parent, _, names in os.walk(folder):  # which passes over a folder that has just gone
+        for name in names:
+            with suppress(OSError):
+                size += Path(parent, name).stat().st_size
     return size / _MIB
 
 
