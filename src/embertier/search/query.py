@@ -1,6 +1,5 @@
 """A batch of queries on the CPU: from vectors and bitmaps to the best keys, in order."""
 
-import ctypes
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from embertier.kernels.layout import LANES, Array
 from embertier.search import signs
 from embertier.search.part import Part, blocks_for
 from embertier.search.view import View, is_listed
+from embertier.store.system.memory import address_of
 
 _WORK_BYTES, _ROW_BYTES = 16 << 20, 256 << 10
 _MOST_QUERIES = 512
@@ -105,8 +105,8 @@ def _work(size_bytes: int) -> Array:
 
 
 def _described(mask: Array) -> tuple[int, int]:
-    """Its address, which `mask.ctypes` is slow to give, and its length if it is a list."""
-    address = ctypes.addressof(ctypes.c_char.from_buffer(mask.data)) if len(mask) else 0
+    """Its address, and its length if it is a list."""
+    address = address_of(mask) if len(mask) else 0
     return address, len(mask) if is_listed(mask) else -1
 
 

@@ -7,7 +7,6 @@ import socket
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +26,7 @@ from embertier.serve.settings import MAX_CONNECTIONS, Model, Settings
 from embertier.serve.status import StatusFiles
 from embertier.serve.transfers import Transfers
 from embertier.store.options import MIN_BUDGET_BYTES
+from embertier.store.system.workers import in_thread
 
 DRAIN_SECONDS, _REFUSING_SECONDS = 20, 1
 STOPS = signal.SIGTERM, signal.SIGINT
@@ -106,9 +106,10 @@ async def work(
     threads: list[threading.Thread] = []
 
     async def warm_up() -> None:
-        await _in_background(partial(load_kernels, training=False, backwards=number % 2 == 1))
+        load = partial(load_kernels, training=False, backwards=number % 2 == 1)
+        await asyncio.wrap_future(in_thread(load))
         for served in stores:
-            await _in_background(served.warm)
+            await asyncio.wrap_future(in_thread(served.warm))
             threads.append(_every(_FOLLOW_SECONDS, served.follow, stop))
         if metrics.of_updates:
             threads.append(_every(POST_SECONDS, metrics.read_troubles, stop))
@@ -161,19 +162,3 @@ async def _until(stopped: asyncio.Future[Any], work: Awaitable[None]) -> bool:
     if not task.cancel():
         task.result()
     return not stopped.done()
-
-
-def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
-    """On a thread that does not keep the process alive."""
-    done: Future[None] = Future()
-    done.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            work()
-            done.set_result(None)
-        except BaseException as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, name="embertier-serve", daemon=True).start()
-    return asyncio.wrap_future(done)

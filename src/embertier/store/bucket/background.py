@@ -8,7 +8,8 @@ from embertier.errors import Error
 from embertier.store.bucket import contents
 from embertier.store.bucket.client import Bucket
 from embertier.store.bucket.sending import Sending, check_follows
-from embertier.store.bucket.transfers import Stopped, in_thread
+from embertier.store.bucket.transfers import Stopped
+from embertier.store.system.workers import in_thread
 from embertier.store.upkeep.snapshots import Parcel
 
 _CURE = "use another URL, or go on from that version with --resume and an empty --store"

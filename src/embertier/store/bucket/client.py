@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from embertier.errors import BadValueError, StorageError, missing_extra
-from embertier.store.bucket.transfers import in_thread
 from embertier.store.system.locations import joined_url, split_url
+from embertier.store.system.workers import in_thread
 
 try:
     import botocore.exceptions

@@ -1,11 +1,10 @@
 """Moving many pieces at once, with a bound on those in memory."""
 
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import TypeVar
 
-T = TypeVar("T")
+from embertier.store.system.workers import in_thread
+
 Progress = Callable[[int, int], None]  # bytes done, and in all; it may raise to end the transfer
 STREAMS = 8
 _TELL_SECONDS = 0.2
@@ -17,20 +16,6 @@ class Stopped(Exception):
 
 def silently(_done: int, _total: int) -> None:
     pass
-
-
-def in_thread(work: Callable[[], T]) -> Future[T]:
-    """On one that does not keep the process alive, since a request may hang for a minute."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="embertier-transfer", daemon=True).start()
-    return future
 
 
 def run(moves: Iterable[Callable[[], int]], total_bytes: int, progress: Progress) -> None:

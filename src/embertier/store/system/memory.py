@@ -13,12 +13,17 @@ _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _libc = ctypes.CDLL(None)
 
 
+def address_of(array: Array) -> int:
+    """Of a writable array that is not empty. `array.ctypes` is slow to give it."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+
+
 def buffer(size: int) -> Array:
     """Flat float32. A large one starts on a cache line, so that no store to it splits one."""
     if size < 1 << 16:
         return np.empty(size, np.float32)
     spare = np.empty(size + 16, np.float32)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(spare.data)) % 64 // 4  # `.ctypes` is slow
+    start = -address_of(spare) % 64 // 4
     return spare[start : start + size]
 
 

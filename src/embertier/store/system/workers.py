@@ -1,5 +1,6 @@
 """The threads that share the work of one large call."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -26,6 +27,21 @@ def start(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
     except Exception as error:
         done.set_exception(error)
     return done
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """On one that does not keep the process alive, for work that may take a minute or hang."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="embertier-background", daemon=True).start()
+    return future
 
 
 class Workers:
