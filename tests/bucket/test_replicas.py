@@ -1,11 +1,13 @@
 """Servers that start on an empty disk and follow a URL."""
 
+import errno
 import json
 import re
 import shlex
 import sys
 import threading
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,6 +17,8 @@ from benchmarks import services
 from benchmarks.launching import on_ranks
 from benchmarks.services import until
 from embertier import distributed
+from embertier.serve.following import Follower
+from embertier.serve.settings import Model
 from tests.buckets import use
 from tests.distributed.test_commands import serving
 from tests.expected import assert_same_bits, fill, rows_for
@@ -167,3 +171,18 @@ def test_the_kubernetes_manifests_server_passes_its_probes(empty, url, proxy, tm
         until(lambda: [raw(server, path)[0] for path in paths] == [200] * 3)
         server.terminate()
         assert server.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "pauses"),
+    [
+        (et.StorageError(errno.ENOSPC, "No space left on device"), [2, 4, 8]),
+        (et.CorruptionError("a checksum fails"), [2, 4, 8]),
+        (et.StorageError("it answers 503"), [1, 1, 1]),
+    ],
+)
+def test_a_follower_backs_off_only_where_each_try_downloads(error, pauses, url, path):
+    follower, stop = Follower(Model("m", str(path), {}, url=url)), Mock()
+    follower._catch_up, stop.wait.side_effect = Mock(side_effect=error), [False] * 3 + [True]
+    follower.start(stop).join()
+    assert [call.args[0] for call in stop.wait.call_args_list] == [0, *pauses]

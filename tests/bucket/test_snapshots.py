@@ -419,3 +419,25 @@ def test_what_is_no_snapshot_is_refused_with_the_cause(sent, url, s3, tmp_path):
 def test_a_test_without_the_fixture_gets_no_client(path):
     with pytest.raises(ValueError, match="ProfileNotFound"):
         et.fetch("s3://bucket/model", path)
+
+
+def test_a_backup_that_is_ahead_of_the_url_is_not_rolled_back(sent, url, tmp_path):
+    optimizer = optim.Adam(layer := nn.Embedding(sent["t"]))
+    layer([5]).sum().backward()
+    optimizer.step()
+    sent.commit()
+    sent.snapshot(backup := tmp_path / "backup")
+    sent.snapshot(url + "-bare", optimizer_state=False)
+    for source in (url, url + "-bare"):
+        with pytest.raises(ValueError, match="would lose them"):
+            et.fetch(source, backup)
+    assert et.fetch(url + "-bare", backup, resume=True) == 0
+    sent.snapshot(url)
+    assert et.fetch(url, backup) == 2
+
+
+def test_a_copy_that_resumes_gets_the_tags_that_its_sends_would_remove(sent, url, tmp_path):
+    sent.snapshot(url, tags=True)
+    et.fetch(url, copy := tmp_path / "copy")
+    assert [et.fetch(url, copy, resume=True) for _ in range(2)] == [1, 0]
+    assert et.open(copy, readonly=True).tags == {"first": 1}

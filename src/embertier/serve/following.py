@@ -66,7 +66,9 @@ class Follower:
     def _run(self, stop: Event) -> None:
         pause = 0.0
         while not stop.wait(pause):
-            if isinstance(self._try(stop), CorruptionError):  # each try downloads that file again
+            # After damage or a local error, such as a full disk, each try downloads again.
+            error = self._try(stop)
+            if isinstance(error, CorruptionError) or (isinstance(error, OSError) and error.errno):
                 pause = min(2 * max(pause, _POLL_SECONDS), _MOST_PAUSE_SECONDS)
             else:
                 pause = _POLL_SECONDS

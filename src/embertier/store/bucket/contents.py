@@ -10,12 +10,13 @@ from embertier.errors import BadValueError, CorruptionError, NotFoundError
 from embertier.store.bucket.client import Absent, Bucket, Mark, Unchanged
 from embertier.store.files import manifest as manifests
 from embertier.store.files.frames import frame, unframe
-from embertier.store.files.listings import Blob, Page, PageReader
+from embertier.store.files.listings import Blob, Page, PageReader, Segment
 from embertier.store.files.manifest import Manifest, Version
 from embertier.store.files.segment import layout_of
 from embertier.store.files.shards import DATA, MANIFEST
 
-PIECE_BYTES = 16 << 20
+File = Segment | Blob
+PIECE_BYTES = 16 << 20  # part of the format
 _FORMAT, _LABEL = 1, b"embertier-bucket"
 _KEY = re.compile(rf"{DATA}/([0-9a-f]{{32}}\.[a-z]+)\.\d+")
 
@@ -41,13 +42,16 @@ def file_of(key: str) -> str | None:
     return found[1] if (found := _KEY.fullmatch(key)) else None
 
 
-def sizes_in(versions: Iterable[Version]) -> dict[str, int]:
-    """Of their segments and attached files."""
-    sizes: dict[str, int] = {}
+def files_in(versions: Iterable[Version]) -> list[File]:
+    """Their segments and attached files."""
+    files: list[File] = []
     for version in versions:
-        sizes |= {segment.name: layout_of(segment).size for segment in version.segments()}
-        sizes |= {blob.name: blob.size for blob in version.blobs()}
-    return sizes
+        files += [*version.segments(), *version.blobs()]
+    return files
+
+
+def size_of(file: File) -> int:
+    return file.size if isinstance(file, Blob) else layout_of(file).size
 
 
 def damaged_at(bucket: Bucket, key: str, how: str) -> CorruptionError:

@@ -9,15 +9,14 @@ from pathlib import Path
 from embertier.errors import CorruptionError, storage_errors
 from embertier.store.bucket import transfers
 from embertier.store.bucket.client import Bucket
-from embertier.store.bucket.contents import Piece, damaged_at, pieces_of, read_piece
+from embertier.store.bucket.contents import File, Piece, damaged_at, pieces_of, read_piece, size_of
 from embertier.store.bucket.transfers import Progress
-from embertier.store.files.listings import Blob, Segment
+from embertier.store.files.listings import Blob
 from embertier.store.files.mapping import map_file
-from embertier.store.files.segment import SegmentFile, layout_of
+from embertier.store.files.segment import SegmentFile
 from embertier.store.files.shards import DATA
 from embertier.store.options import Options
 
-File = Segment | Blob
 _PART = ".part"
 
 
@@ -27,7 +26,7 @@ class _Download:
     def __init__(self, bucket: Bucket, folder: Path, file: File, keeps: bool) -> None:
         self._bucket, self._file, self._keeps = bucket, file, keeps
         self._path, self._part = folder / file.name, folder / (file.name + _PART)
-        self._size = file.size if isinstance(file, Blob) else layout_of(file).size
+        self._size = size_of(file)
         self._all, marks = pieces_of(file.name, self._size), b""
         if self._part.exists():
             with self._part.open("rb") as part:

@@ -3,17 +3,16 @@
 import json
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from embertier.errors import BadValueError, CorruptionError, check_format, storage_errors
-from embertier.store.bucket import contents as manifests
 from embertier.store.bucket.client import Bucket
-from embertier.store.bucket.contents import Contents
-from embertier.store.bucket.downloads import File, download
+from embertier.store.bucket.contents import Contents, attempts, files_in, newest, read
+from embertier.store.bucket.downloads import download
 from embertier.store.bucket.transfers import Progress, silently
 from embertier.store.files.folder import Folder
 from embertier.store.files.manifest import Edit, Manifest, Origin, Version
@@ -45,14 +44,6 @@ def receipt_in(path: Path, url: str) -> Receipt | None:
     return Receipt(**fields) if fields["url"] == url else None
 
 
-def _files(versions: Iterable[Version]) -> list[File]:
-    files: list[File] = []
-    for version in versions:
-        files += version.segments()
-        files += version.blobs()
-    return files
-
-
 def _loses_state(old: Version, new: Version) -> bool:
     return any(
         table.columns.keys() - kept.columns.keys() or table.rows.fields.keys() - {*kept.rows.fields}
@@ -63,7 +54,7 @@ def _loses_state(old: Version, new: Version) -> bool:
 
 def _on_newest(first: Contents, attempt: Callable[[Contents], T]) -> T:
     """A writer may remove files during a long download, which then turns to the newer version."""
-    for contents in manifests.attempts(first):
+    for contents in attempts(first):
         try:
             return attempt(contents)
         except CorruptionError as error:
@@ -93,10 +84,11 @@ class Fetching:
         receipt = receipt_in(self.path, url)
 
         def is_kin(found: Manifest) -> bool:
-            if not found.is_copy:
-                return head.descends_from(found.head) and not _loses_state(found.head, head)
-            is_ours = found.origin == Origin(store, found.head.number)
-            return is_ours or contents.manifest.head.descends_from(found.head)
+            """Whether nothing is lost. A copy may go back, since the URL has its rows."""
+            mine, theirs = found.head, contents.manifest.head if found.is_copy else head
+            is_earlier = found.origin == Origin(store, mine.number) and mine.number < theirs.number
+            is_behind = theirs.descends_from(mine) or (found.is_copy and is_earlier)
+            return is_behind and not _loses_state(mine, theirs)
 
         def accept(found: Manifest) -> None:
             if not (self.replace or is_kin(found) or (receipt and found.is_copy)):
@@ -107,15 +99,15 @@ class Fetching:
 
         with closing(Folder(Options.storage, self.path, True, accept=accept)) as target:
             found, incoming = target.manifest, target.path / INCOMING
-            files = _files([head, *tagged.values()])
+            files = files_in([head, *tagged.values()])
             lacking = {f.name: f for f in files if not target.storage.entry(target.data / f.name)}
             came = download(contents.bucket, lacking.values(), incoming, self.progress)
             with storage_errors(incoming):
                 for place in (incoming / name for name in lacking):
                     target.take(target.storage.map(place, place.stat().st_size), link=True)
                 target.sync(target.data)
-                tags = ({} if is_kin(found) else dict.fromkeys(found.tags)) | tagged
-                is_own = is_kin(found) and found.head.number and not found.is_copy  # and stays so
+                tags = ({} if (goes_on := is_kin(found)) else dict.fromkeys(found.tags)) | tagged
+                is_own = goes_on and found.head.number and not found.is_copy  # and stays so
                 origin = None if self.continues or is_own else Origin(store, head.number)
                 target.publish(Edit(head, tags, store if self.continues else None, origin))
                 target.sweep(strays=True)
@@ -144,15 +136,15 @@ class Fetching:
 
 def resume(url: str, path: Path, progress: Progress = silently) -> int | None:
     """Bring a trainer's folder up to the URL, if it is empty or behind. Gives the version then."""
-    if not (contents := manifests.read(Bucket(url))):
+    if not (contents := read(Bucket(url))):
         return None
     theirs, here = contents.manifest.head, Root(Options.storage, path).manifests()
     for found in here:
-        if (
-            found.shard
-            or found.head.number == theirs.number
-            or not theirs.descends_from(found.head)
-        ):
+        if found.shard or not theirs.descends_from(mine := found.head):
+            return None
+        # A mere copy of that version lacks the URL's tags, which its next send would remove.
+        is_mere_copy = found.is_copy and found.store != contents.manifest.store
+        if mine.number == theirs.number and (not is_mere_copy or _loses_state(mine, theirs)):
             return None
     return Fetching(path, tags=True, continues=True, progress=progress).run(contents)[0]
 
@@ -161,10 +153,10 @@ def verify(url: str, progress: Progress) -> Manifest:
     """Download and check every file of the version and of all tags, and keep none."""
 
     def attempt(contents: Contents) -> Manifest:
-        files = _files([contents.manifest.head, *contents.tagged().values()])
+        files = files_in([contents.manifest.head, *contents.tagged().values()])
         with tempfile.TemporaryDirectory(prefix="embertier-") as folder:
             wanted = [*files, *filter(None, [contents.notes.hot])]
             download(contents.bucket, wanted, Path(folder), progress, keeps=False)
         return contents.manifest
 
-    return _on_newest(manifests.newest(Bucket(url)), attempt)
+    return _on_newest(newest(Bucket(url)), attempt)

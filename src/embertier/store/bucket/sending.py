@@ -75,7 +75,8 @@ class Sending:
                 raise
             tagged = parcel.tags
         tags, texts = _listings(parcel.head, tagged)
-        sizes = contents.sizes_in([parcel.head, *tagged.values()])
+        files = contents.files_in([parcel.head, *tagged.values()])
+        sizes = {file.name: contents.size_of(file) for file in files}
         sizes |= {name: len(text) for name, text in texts.items()}
         notes = _without_old_doom(found.notes if found else Notes())
         if notes.doomed.keys() & sizes.keys():
