@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import embertier as et
 from embertier.cli.main import app
+from tests.cli.test_train import call
 from tests.expected import assert_holds, assert_same_bits, files_in, fill, rows_for
 from tests.processes import command, json_of
 
@@ -114,3 +115,20 @@ def test_the_demo_trains_compresses_serves_and_shows_a_change():
     assert small["bytes_after"] <= small["bytes_before"] / 2
     assert small["errors"]["recall"]["after"] > 0.1  # and 0.001 by chance
     assert served["after"][0] == served["before"][-1] != served["before"][0]
+
+
+def test_samples_can_be_written_twice_but_never_over_a_users_file(tmp_path):
+    assert call("samples", tmp_path / "a") == call("samples", tmp_path / "a")
+    (own := tmp_path / "ratings.csv").write_text("mine")
+    with pytest.raises(ValueError, match=r"ratings\.csv is no sample"):
+        call("samples", tmp_path)
+    assert (own.read_text(), len(list(tmp_path.iterdir()))) == ("mine", 2)
+
+
+def test_an_import_makes_an_index_and_refuses_another_metric_before_it_reads(path, tmp_path):
+    np.save(file := tmp_path / "rows.npy", np.eye(4))
+    call("import", path, "t", file, "--index", "cosine")
+    assert et.open(path, readonly=True).index("t").metric == "cosine"
+    file.write_text("damaged")
+    with pytest.raises(ValueError, match="is by cosine, not dot"):
+        call("import", path, "t", file, "--index", "dot")

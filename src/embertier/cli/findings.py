@@ -109,19 +109,23 @@ def _verdict(result: Result) -> list[str]:
     rows_bytes = sum(table["bytes"] for table in result["tables"].values())
     advice = f"Give it {budget}."
     if sizes["ram"] > 4 * rows_bytes:
-        advice = f"Its rows take {size(rows_bytes)}. A budget of {budget} leaves room for more, "
-        advice += "and is only taken as it is used."
+        advice = f"Its rows take {size(rows_bytes)}. A budget of {budget} leaves room for more. "
+        advice += "RAM is only taken as it is used."
+        advice += " The GPU's budget is taken at once." * bool(sizes["gpu"])
+    rows = sum(table["rows"] for table in result["tables"].values())
+    scope = "" if result["rows_are_known"] else f" for the {rows:,} rows that this sample uses,"
     guess = "" if result["machine"]["measured"] else " That machine was never measured."
     limit, change = _LIMITS[result["limiter"]], " ".join(_changes(result))
-    if result["kind"] != "disk" and result["hit_rate"]["disk"] > _COLD_SHARE:
-        guess += " Those from disk are only the cold start of this short sample."
+    if result["kind"] != "disk" and result["samples"]:
+        if result["hit_rate"]["disk"] > _COLD_SHARE:
+            guess += " Those from disk are only the cold start of this short sample."
         if result["limiter"] == "disk":
             limit = "Only the cold start. Once the cache is warm, no read goes to the disk."
-            change = "Nothing. For the steady speed, give a longer sample, and the table's --rows."
+            change = "Nothing. A longer sample would come closer to the steady speed."
     return [
-        f"Does it fit? Yes, on {_devices(result)}, {_PLACES[result['kind']]}. {advice} A process "
-        f"will take {size(sizes['process'])} of memory, and the store {size(sizes['disk'])} of "
-        "disk.",
+        f"Does it fit? Yes,{scope} on {_devices(result)}, {_PLACES[result['kind']]}. {advice} A "
+        f"process will take {size(sizes['process'])} of memory, and the store "
+        f"{size(sizes['disk'])} of disk.",
         f"How fast? A predicted {float(f'{speed:.3g}'):,.0f} samples a second, or "
         f"{_ms(result['step_seconds'])} ms a batch. Reads come from "
         f"{_hits(result['hit_rate'])}.{guess}",

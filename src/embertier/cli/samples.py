@@ -1,6 +1,9 @@
 """`samples`: the synthetic files that the manual's examples read."""
 
+import filecmp
 import json
+import shutil
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -55,11 +58,15 @@ def samples(
     folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to write them.")] = Path(),
     as_json: options.Json = False,
 ) -> None:
-    """Write the small synthetic files that the manual's examples read. It overwrites nothing."""
+    """Write the small synthetic files that the manual's examples read. It overwrites no others."""
     writers = _writers()
-    if taken := [name for name in writers if (folder / name).exists()]:
-        raise BadValueError(f"{folder / taken[0]} exists; write the samples in an empty folder")
-    for name, write in writers.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        write(folder / name)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, write in writers.items():
+            (draft := Path(scratch, name)).parent.mkdir(exist_ok=True)
+            write(draft)
+            if (path := folder / name).exists() and not filecmp.cmp(draft, path, shallow=False):
+                raise BadValueError(f"{path} is no sample; write the samples in an empty folder")
+        for name in writers:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(Path(scratch, name), folder / name)
     output.show(as_json, {"files": list(writers)}, f"Wrote {len(writers)} synthetic files.")

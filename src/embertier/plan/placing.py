@@ -146,6 +146,7 @@ def place(job: Job, kind: str | None) -> dict[str, Any]:
         "mode": "training" if job.training else "serving",
         "batch_size": work.batch_size,
         "samples": work.samples,
+        "rows_are_known": work.rows_are_known,
         "assumptions": work.assumptions + _about_index(layout),
         "index": job.index_bits and {"bits": job.index_bits, "bytes": _index_bytes(layout)},
         "machine": job.machine.described(),
