@@ -80,7 +80,7 @@ class Order:
     positions: Array  # of the entries
     starts: Array  # each value's first entry
     numbers: Array  # of each position's value, or -1; not for lists
-    cuts: Array  # entries that have a *mark*: a bitmap, from two of which a run's is quick to make
+    cuts: Array  # entries that have a *mark*: a bitmap, from which a long run's is quick to make
     stale: Array
 
     @classmethod
@@ -95,7 +95,7 @@ class Order:
         long = max(LANES * words // (_LIST_MARKS if cells.lists else _MARKS), 1)
         forms = {
             "starts": (np.int64, level.size + spare + 1),
-            "cuts": (np.int64, 2 * (size // long) + 1),
+            "cuts": (np.int64, size // long + 2),
             "stale": (np.int64, words + spare // LANES),
             "positions": (np.int32, size + spare),
         } | ({} if cells.lists else {"numbers": (np.int32, size + spare)})
@@ -106,9 +106,8 @@ class Order:
         order = cls(cells, buffer, {name: part.view(kind) for (name, (kind, _)), part in parts})
         order._add(cells, cells.known, level, memory)
         starts = order.starts[: level.size + 1]
-        runs = np.flatnonzero(np.diff(starts) >= long) if cells.lists else None
-        at = np.arange(0, starts[-1] + 1, long) if runs is None else starts[[0, *runs, *runs + 1]]
-        marks = len(at := np.unique(at))
+        at = starts[:-1][np.diff(starts) >= long] if cells.lists else np.arange(0, starts[-1], long)
+        marks = len(at := np.append(at, starts[-1]))
         order.cuts[:marks] = at
         if (bitmaps := memory.in_budget(8 * marks * words)) is None:
             return None

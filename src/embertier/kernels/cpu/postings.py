@@ -118,7 +118,7 @@ def _keep_by_value(order: Any, intervals: Array, out: int, count: int) -> int:
 
 @outline
 def _keep_by_items(order: Any, intervals: Array, out: int, count: int, zeros: int) -> int:
-    """The same for a column of lists, each of whose long runs lies between two marks."""
+    """The same for a column of lists, each of whose long runs has a mark of its own."""
     listed, words, size, has_short = at(out, np.int32), at(zeros, np.int64), 0, False
     for i in range(len(intervals)):
         start, stop = _entries(order, intervals, i)
@@ -130,13 +130,13 @@ def _keep_by_items(order: Any, intervals: Array, out: int, count: int, zeros: in
                 words[position >> 6] |= is_live << (position & 63)
             has_short = True
             continue
-        low, high = _nearest_mark(order, start)[0], _nearest_mark(order, stop)[0]
+        mark = _nearest_mark(order, start)[0]
         passes, last = at(scratch_row(), np.int32), LANES * order.words - 1
         for first in range(size, count, MAX_DIM):
             length = min(count - first, MAX_DIM)
             for n in range(length):
                 inside = min(listed[first + n], last)
-                passes[n] = (_has(low, inside) ^ _has(high, inside)) & (listed[first + n] <= last)
+                passes[n] = _has(mark, inside) & (listed[first + n] <= last)
             for n in range(length if stale else 0):
                 passes[n] &= ~_has(stale, min(listed[first + n], last))
             for n in range(length):  # those that pass move to the front
@@ -172,7 +172,10 @@ def _set(order: Any, start: int, stop: int, bits: int) -> None:
 
 @inline
 def _by_marks(order: Any, start: int, stop: int, bits: int, size: int) -> None:
-    """Fill a bitmap from the two nearest marks, and mend their ends."""
+    """Fill a bitmap from a list's mark; or from the two nearest marks, and mend their ends."""
+    if not order.numbers:
+        copy_bytes(bits, _nearest_mark(order, start)[0], 8 * size)
+        return
     (low, low_cut), (high, high_cut) = _nearest_mark(order, start), _nearest_mark(order, stop)
     for word in range(size):
         at(bits, np.int64)[word] = at(low, np.int64)[word] ^ at(high, np.int64)[word]
@@ -181,12 +184,14 @@ def _by_marks(order: Any, start: int, stop: int, bits: int, size: int) -> None:
 
 
 @outline
-def _mark(order: Any, intervals: Array, bits: int, spare: Array) -> None:
-    """Make the bitmap of a term, which is as long as `spare`."""
+def _mark(order: Any, intervals: Array, bits: int, spare: Array) -> int:
+    """The address of a term's bitmap, as long as `spare`: a mark, or else `bits`, once filled."""
     words, other, size = at(bits, np.int64), address_of(spare), min(order.words, len(spare))
     later = 0
     start, stop = _entries(order, intervals, 0) if len(intervals) else (0, 0)
     filled = size if stop - start >= max(order.long, 1) and intervals[0, 0] < order.values else 0
+    if filled == len(spare) and len(intervals) == 1 and not (order.numbers or order.stale):
+        return int(_nearest_mark(order, start)[0])
     zero_bytes(bits + 8 * filled, 8 * (len(spare) - filled))
     while later < len(intervals) and intervals[later, 0] < order.values:
         start, stop = _entries(order, intervals, later)
@@ -202,6 +207,7 @@ def _mark(order: Any, intervals: Array, bits: int, spare: Array) -> None:
     for i in range(later, len(intervals)):
         start, stop = _entries(order, intervals, i)
         _set(order, start, stop, bits)
+    return bits
 
 
 @inline
@@ -217,13 +223,17 @@ def _count(term: Array, intervals: Array) -> int:
 def _intersect(terms: Array, intervals: Array, alive: Array, bits: int, spare: Array) -> int:
     words, total = at(bits, np.int64), 0
     for t in range(len(terms)):
-        target = address_of(spare[1]) if t else bits
-        _mark(record(terms[t, 0], ORDER), intervals[terms[t, 1] : terms[t, 2]], target, spare[0])
-        others = at(target if t else address_of(alive), np.int64)
+        order, own = record(terms[t, 0], ORDER), intervals[terms[t, 1] : terms[t, 2]]
+        passing = at(_mark(order, own, address_of(spare[1]), spare[0]), np.int64)
         total = 0
-        for word in range(len(alive)):
-            words[word] = both = words[word] & others[word]
-            total += count_bits(both)
+        if t:
+            for word in range(len(alive)):
+                words[word] = both = words[word] & passing[word]
+                total += count_bits(both)
+        else:
+            for word in range(len(alive)):
+                words[word] = both = alive[word] & passing[word]
+                total += count_bits(both)
     return total
 
 
@@ -279,10 +289,15 @@ def select(
 
 @kernel
 def make_marks(order: int) -> None:
-    """A mark has the positions that the entries before its cut have an odd number of times."""
-    fields = record(order, ORDER)
-    for m in range(1, fields.marked):
-        mark, cuts = fields.marks + 8 * fields.words * m, at(fields.cuts, np.int64)
+    """A mark has the positions of the entries before its cut, or for lists of the run from it."""
+    fields, m = record(order, ORDER), 0
+    starts, cuts = at(fields.starts, np.int64), at(fields.cuts, np.int64)
+    for number in range(0 if fields.numbers else fields.values):
+        if starts[number + 1] - starts[number] >= fields.long:
+            _set(fields, starts[number], starts[number + 1], fields.marks + 8 * fields.words * m)
+            m += 1
+    for m in range(1, fields.marked if fields.numbers else 0):
+        mark = fields.marks + 8 * fields.words * m
         for word in range(fields.words):
             at(mark, np.int64)[word] = at(mark, np.int64)[word - fields.words]
         _flip(fields, cuts[m - 1], cuts[m], mark)

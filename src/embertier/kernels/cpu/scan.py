@@ -261,6 +261,13 @@ def _row_product(part: Any, position: int, query: Any) -> Any:
     return np.float32(total - query.excess)
 
 
+@inline
+def _ask_for_row(base: Any, position: int) -> None:
+    prefetch_far(base.scales + 4 * position)
+    for line in range(0, _row_width(base) if base.by_row else 0, 64):
+        prefetch_far(base.by_row + _row_width(base) * position + line)
+
+
 @kernel
 def score_listed(parts: tuple[int, int], queries: Queries) -> None:
     """Offer each query that has a list of positions all of them."""
@@ -268,13 +275,13 @@ def score_listed(parts: tuple[int, int], queries: Queries) -> None:
     for q in range(len(queries)):
         query = queries[q]
         listed = at(query.mask, np.int32)
+        for i in range(min(_AHEAD, query.listed)):
+            _ask_for_row(base, listed[i])
         for i in range(query.listed):
-            position, soon = int(listed[i]), listed[min(i + _AHEAD, query.listed - 1)]
-
-            prefetch_far(base.scales + 4 * soon)
+            if i + _AHEAD < query.listed:
+                _ask_for_row(base, listed[i + _AHEAD])
+            position = int(listed[i])
             if base.by_row and position < base.size:
-                for line in range(0, _row_width(base), 64):
-                    prefetch_far(base.by_row + _row_width(base) * soon + line)
                 _offer_by_row(base, base.by_row, position, query)
                 continue
             part, place = (
