@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ import embertier as et
 from benchmarks import services
 from benchmarks.services import until
 from embertier.formats.synthetic import write_clicks
+from tests import processes
 from tests.expected import assert_same_bits, fill, rows_for
 from tests.serving import Client, binary_request, metric, raw
 
@@ -297,3 +299,16 @@ def test_other_threads_run_all_through_the_parsing_of_large_json(value):
     thread.join()
     assert json.loads(text) in calls
     assert calls.count("call") >= 40_000
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has this policy")
+def test_the_process_that_applies_updates_gives_way_and_keeps_its_niceness():
+    script = """
+        import os
+        from embertier.serve.updates import _give_way
+        niceness = os.nice(3)
+        _give_way()
+        print(os.sched_getscheduler(0) == os.SCHED_BATCH, os.nice(0) == niceness)
+    """
+    with processes.start(script) as process:
+        assert process.stdout.read().split() == ["True", "True"]

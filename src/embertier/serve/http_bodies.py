@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ MOST_INFLATION = 1032  # of deflate
 _PIECE_VALUES = 1024  # of JSON, for one call that holds the GIL
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _encoded = json.JSONEncoder(separators=(",", ":")).encode
+# The JSON before binary tensors is mostly the same in each request. Its objects are only read.
+_HEAD_BYTES, _parsed_head = 512, lru_cache(64)(json_text.parse)
 
 
 def dumps(content: Any) -> bytes:
@@ -62,7 +65,8 @@ def _part(fields: Any, name: str, kind: type) -> Any:
 def decode(call: Call, body: Body, start: int) -> dict[str, bool]:
     """Fill the call from JSON that ends at `start`. Gives each output's own `binary_data`."""
     try:
-        request = json_text.parse(body[:start])
+        is_head = start <= _HEAD_BYTES and start < len(body)
+        request = _parsed_head(bytes(body[:start])) if is_head else json_text.parse(body[:start])
     except (ValueError, RecursionError) as error:
         raise Refusal(f"the body is not JSON: {error}") from None
     for name, value in _part(request, "parameters", dict).items():
@@ -109,26 +113,33 @@ def json_cost(outputs: Outputs, as_json: list[str]) -> int:
     return 8 * count + sum(outputs[name].nbytes for name in as_json) // 4
 
 
+@lru_cache(64)
+def _usual_opening(*fields: tuple[str, str]) -> bytes:
+    return dumps(dict(fields))
+
+
+@lru_cache(256)
+def _described(name: str, dtype: Any, shape: Any, size_bytes: int | None) -> bytes:
+    tensor = {"name": name, "datatype": DATATYPES[dtype], "shape": shape}
+    raw = {} if size_bytes is None else {"parameters": {"binary_data_size": size_bytes}}
+    return dumps(tensor | raw)
+
+
 def encode(
     about: dict[str, Any], outputs: Outputs, as_json: list[str], claim: Claim
 ) -> tuple[Parts, Parts]:
     """The parts of the reply's JSON, and of its binary tensors."""
-    tensors, raws = list[dict[str, Any]](), Parts()
-    for name, values in outputs.items():
-        tensors.append({"name": name, "datatype": DATATYPES[values.dtype], "shape": values.shape})
-        if name not in as_json:
+    opening = dumps(about) if "id" in about else _usual_opening(*about.items())
+    text, raws, size_bytes = Parts([opening[:-1] + b',"outputs":[']), Parts(), 0
+    for place, (name, values) in enumerate(outputs.items()):
+        raw_bytes = None if name in as_json else values.nbytes
+        form = b"," * bool(place) + _described(name, values.dtype, values.shape, raw_bytes)
+        if raw_bytes is not None:
             raws += raw_of(values)
-            tensors[-1]["parameters"] = {"binary_data_size": values.nbytes}
-    if not as_json:
-        return [dumps({**about, "outputs": tensors})], raws
-    text, size_bytes = Parts([dumps(about)[:-1] + b',"outputs":[']), 0
-    for place, tensor in enumerate(tensors):
-        form = b"," * bool(place) + dumps(tensor)
-        if tensor["name"] not in as_json:
             text.append(form)
             continue
         text.append(form[:-1] + b',"data":[')
-        for number, piece in enumerate(_listed(outputs[tensor["name"]])):
+        for number, piece in enumerate(_listed(values)):
             text.append(b"," * bool(number) + dumps(piece)[1:-1])
             claim.take(len(text[-1]))
             if (size_bytes := size_bytes + len(text[-1])) > MAX_REPLY_BYTES:

@@ -1,8 +1,11 @@
 """The process that writes the stores which the workers read, from Kafka or from a URL."""
 
-import contextlib
+import ctypes
 import os
+import platform
 import signal
+import struct
+import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +19,8 @@ from embertier.serve.worker import POST_SECONDS, STOPS, feeder_bytes
 if TYPE_CHECKING:
     from embertier.serve.following import Follower
     from embertier.stream.feeding import Feeder
+
+_SCHED_SETATTR, _TURN_NANOSECONDS = {"x86_64": 314, "aarch64": 274}, 100_000
 
 
 def follower_of(model: Model) -> "Follower":
@@ -31,9 +36,18 @@ def feeder_of(model: Model) -> "Feeder":
     return Feeder(Path(model.path), model.brokers, model.source, (), feeder_bytes(model))
 
 
+def _give_way() -> None:
+    """Keep a fair share of the CPU, but take no request's turn, and only short ones.
+
+    Threads that start later inherit this. Linux heeds the length of a turn from 6.12 on.
+    """
+    if sys.platform == "linux" and (call := _SCHED_SETATTR.get(platform.machine())):
+        wanted = struct.pack("IIQiIQ16x", 48, os.SCHED_BATCH, 0, os.nice(0), 0, _TURN_NANOSECONDS)
+        ctypes.CDLL(None).syscall(call, 0, wanted, 0)  # where it is refused, only speed is lost
+
+
 def feed(settings: Settings, status_files: StatusFiles) -> None:
-    with contextlib.suppress(AttributeError, OSError):  # its fair share, but never a request's turn
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    _give_way()
     load_kernels(training=False, backwards=True)  # the server is not ready before the first post
     stop, metrics, asked = threading.Event(), Metrics(status_files, "updates"), list[int]()
     for stop_signal in STOPS:
