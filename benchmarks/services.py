@@ -68,7 +68,7 @@ def redis_server(folder, *options, port=None):
 
 @contextmanager
 def s3_server(folder):
-    """With the bucket `models`, a `client`, and the `variables` that lead only to it."""
+    """With the bucket `models`, a `client`, and `variables` for it, and a whole `environment`."""
     import boto3
     from botocore.config import Config
 
@@ -90,6 +90,8 @@ def s3_server(folder):
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "no_proxy": "127.0.0.1",
         }
+        others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        process.environment = others | process.variables
         config = Config(proxies={}, retries={"max_attempts": 9})
         with patch.dict(os.environ, process.variables, clear=True):
             session = boto3.Session(region_name="us-east-1")

@@ -44,7 +44,10 @@ def transfers(_work, folder):
     _write(path := folder / "shipped", 2_000_000)
     files, names = list((path / "data").iterdir()), map(str, count())
     megabytes = sum(file.stat().st_size for file in files) / 1e6
-    with services.s3_server(folder / "minio") as s3, patch.dict(os.environ, s3.variables):
+    with (
+        services.s3_server(folder / "minio") as s3,
+        patch.dict(os.environ, s3.environment, clear=True),
+    ):
         store, seconds = et.open(path, readonly=True), [[] for _ in range(4)]
 
         def copy(move):

@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -118,7 +119,7 @@ def _check_flat(samples):
 def soak(folder, seconds, draw):
     with ExitStack() as held:
         bucket = held.enter_context(services.s3_server(folder / "minio"))
-        os.environ.update(bucket.variables)
+        held.enter_context(patch.dict(os.environ, bucket.environment, clear=True))
         soak_roles.prepare(folder)
         counts, faults, samples = soak_roles.counts_in(folder), Counter(), []
         broker = held.enter_context(services.kafka_cluster())

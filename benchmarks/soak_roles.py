@@ -9,7 +9,6 @@ import json
 import re
 import sys
 import time
-from contextlib import suppress
 from http.client import HTTPException
 from itertools import count
 from pathlib import Path
@@ -97,8 +96,7 @@ def trainer(folder, brokers):
             counts[STEP] = step
             sender.publish()
             if not step % 5:
-                with suppress(et.StorageError):  # the bucket is down
-                    store.snapshot(URL, grace=5)
+                store.snapshot(URL, grace=5)
             time.sleep(_STEP_SECONDS)
 
 

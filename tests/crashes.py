@@ -32,7 +32,7 @@ def _write_until_killed(path, told, calls, in_pages):
     try:
         store = et.open(path, ram="1MiB", threads=1)
         while True:
-            os.write(told, b"%d " % advance(store))
+            advance(store, lambda version: os.write(told, b"%d " % version))
     finally:
         traceback.print_exc()
         os._exit(1)
@@ -45,7 +45,7 @@ def crash(folder, crashes, seed):
         for _ in range(4):
             advance(store)
     for number in range(crashes):
-        if not number % 20:  # so that a store's first commits are tried too
+        if not number % 21:  # so that both kinds of kill meet the making of a store
             shutil.rmtree(path, ignore_errors=True)
             version = 0
         calls, seconds = (dice.randrange(250), None) if number % 2 else (-1, dice.uniform(0, 0.1))
@@ -64,6 +64,7 @@ def crash(folder, crashes, seed):
         assert version in (reported, reported + 1), f"crash {number} has lost a commit"
         outcomes["reported" if version == reported else "next"] += 1
         outcomes["commits"] += version
+    assert outcomes["commits"] > crashes // 10, "the writers die too early to show anything"
     return outcomes
 
 

@@ -3,7 +3,6 @@
 The core comes from a git URL and from a wheel, and the extras from that wheel.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -74,9 +73,7 @@ if __name__ == "__main__":
         services.kafka_cluster() as kafka,
         services.s3_server(scratch / "minio") as s3,
     ):
-        variables = (
-            os.environ | s3.variables | {"NUMBA_CACHE_DIR": f"{name}/kernels", "PYTHONPATH": ""}
-        )
+        variables = s3.environment | {"NUMBA_CACHE_DIR": f"{name}/kernels", "PYTHONPATH": ""}
         line = sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", scratch, ROOT
         subprocess.run(line, check=True)
         (wheel,) = scratch.glob("*.whl")

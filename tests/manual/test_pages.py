@@ -24,6 +24,7 @@ from tests.distributed.test_commands import result_of, serving
 from tests.processes import ROOT
 
 _BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.S | re.M)
+_NUMBER = re.compile(r"-?\d(?:[\d,]*\d)?(?:\.\d+)?")
 _ALL = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 PAGES = [page for page in _ALL if _BLOCK.search(page.read_text())]
 # These install, run the tests, or need other hosts. Triton's model.py has a test of its own.
@@ -117,9 +118,10 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, request):
                 reader.stop_servers()
 
 
-def _without_numbers(text):
-    """They may differ from one CPU to another."""
-    return re.sub(r"-?\d[\d.,]*", "0", text).split()
+def _numbers_apart(text):
+    return _NUMBER.sub("0", text).split(), [
+        float(n.replace(",", "")) for n in _NUMBER.findall(text)
+    ]
 
 
 @pytest.mark.slow
@@ -138,7 +140,10 @@ def test_a_tutorial_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
         printed = subprocess.run(
             line, check=True, text=True, stdout=subprocess.PIPE, timeout=300
         ).stdout
-    assert _without_numbers(printed) == _without_numbers(shown)
+    (words, numbers), wanted = _numbers_apart(printed), _numbers_apart(shown)
+    assert words == wanted[0]
+    if language == "python":  # which items a trained recommender ranks first differs between CPUs
+        assert numbers == pytest.approx(wanted[1], rel=0.05 * (page.stem != "migrating"))
 
 
 @pytest.mark.slow

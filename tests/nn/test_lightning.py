@@ -1,4 +1,5 @@
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 import embertier as et
 from embertier import nn, optim
 from embertier.lightning import CheckpointIO
+from tests.processes import ROOT
 from tests.training import bits
 
 lightning = pytest.importorskip("lightning")
@@ -115,3 +117,13 @@ def test_loading_keeps_rows_that_were_written_since_but_not_those_trained(empty,
         plugin.load_checkpoint(saver.best_model_path)
     empty.restore(tag)
     assert empty[table].lookup([99]).tolist() == [[1] * 4]
+
+
+def test_a_stored_checkpoint_of_format_1_resumes(path, tmp_path):
+    shutil.copytree(ROOT / "tests/stores/format-1-lightning", path)
+    with et.open(path / "store") as store, et.open(tmp_path / "unbroken") as unbroken:
+        resumed = fit(store, tmp_path / "a", 3, path / "epoch=1-step=6.ckpt", seed=5)[1]
+        wanted = fit(unbroken, tmp_path / "b", 3)[1]
+        keys = store["item"].keys()
+        assert np.allclose(store["item"].lookup(keys), unbroken["item"].lookup(keys), atol=1e-4)
+        assert torch.allclose(resumed.out.weight, wanted.out.weight, atol=1e-4)

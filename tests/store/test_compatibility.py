@@ -11,6 +11,7 @@ import embertier as et
 from benchmarks.launching import on_ranks
 from embertier import distributed, nn, optim
 from embertier.kernels.layout import DTYPES
+from embertier.store.bucket import contents
 from tests.cli.test_train import call
 from tests.expected import EDGE_KEYS, assert_holds, assert_same_bits, rows_for
 from tests.processes import ROOT
@@ -105,6 +106,7 @@ def test_a_url_of_format_1(later, s3, url):
         s3.client.put_object(Bucket="models", Key=key, Body=file.read_bytes())
     et.fetch(url, later / "fetched", tags=True)
     check_later(later / "fetched")
+    assert contents.PIECE_BYTES == 16 << 20  # no file here is large enough to show it
 
 
 def check_shards(_rank, size, path):

@@ -23,7 +23,7 @@ def keys_at(version):
     return np.arange(1000 * version, 1000 * version + 6000)
 
 
-def advance(store):
+def advance(store, tell=lambda version: None):
     """Commit the next version: both tables move on, and its number is in every row."""
     version = store.version + 1
     for name, piece in (("direct", 6000), ("cached", 500)):
@@ -31,6 +31,7 @@ def advance(store):
             fill(store, name, keys, 24, salt=version)
         store[name].delete(np.arange(1000 * version - 1000, 1000 * version))
     store.commit({"v": version}, files={"v": b"%d" % version}, tag="kept" if version % 3 else None)
+    tell(version)
     if version % 4 == 0:
         store.compact()
     return version
@@ -61,7 +62,7 @@ def test_sigkill_at_any_moment(path):
                 print("pid", os.getpid(), flush=True)
                 store = et.open(sys.argv[1], ram="1MiB")
                 while True:
-                    os.write(1, b"%d\\n" % advance(store))
+                    advance(store, lambda version: os.write(1, b"%d\\n" % version))
             os.waitpid(child, 0)
             print("ended", flush=True)
     """
