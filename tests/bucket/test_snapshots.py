@@ -421,7 +421,10 @@ def test_a_test_without_the_fixture_gets_no_client(path):
         et.fetch("s3://bucket/model", path)
 
 
-def test_a_backup_that_is_ahead_of_the_url_is_not_rolled_back(sent, url, tmp_path):
+@pytest.mark.parametrize("was_fetched", [False, True])
+def test_a_backup_that_is_ahead_of_the_url_is_not_rolled_back(sent, url, tmp_path, was_fetched):
+    if was_fetched:
+        et.fetch(url, tmp_path / "backup")
     optimizer = optim.Adam(layer := nn.Embedding(sent["t"]))
     layer([5]).sum().backward()
     optimizer.step()
@@ -441,3 +444,20 @@ def test_a_copy_that_resumes_gets_the_tags_that_its_sends_would_remove(sent, url
     et.fetch(url, copy := tmp_path / "copy")
     assert [et.fetch(url, copy, resume=True) for _ in range(2)] == [1, 0]
     assert et.open(copy, readonly=True).tags == {"first": 1}
+
+
+def test_a_backup_of_another_history_is_refused_and_a_replica_keeps_its_tags(sent, url, tmp_path):
+    rewrite(sent, 1)
+    sent.snapshot(backup := tmp_path / "backup")
+    et.fetch(url, tmp_path / "resumed", resume=True)
+    with et.open(tmp_path / "resumed") as store:
+        store.tag("first")
+        for salt in (2, 3):
+            rewrite(store, salt)
+        store.snapshot(url, tags=True)
+    with pytest.raises(ValueError, match="would lose them"):
+        et.fetch(url, backup)
+    et.fetch(url, replica := tmp_path / "replica", tags=True)
+    call("snapshot", tmp_path / "resumed", url, "--at", "first")
+    assert et.fetch(url, replica) == 1
+    assert et.open(replica, readonly=True).tags == {"first": 1}

@@ -120,7 +120,7 @@ def test_the_demo_trains_compresses_serves_and_shows_a_change():
 def test_samples_can_be_written_twice_but_never_over_a_users_file(tmp_path):
     assert call("samples", tmp_path / "a") == call("samples", tmp_path / "a")
     (own := tmp_path / "ratings.csv").write_text("mine")
-    with pytest.raises(ValueError, match=r"ratings\.csv is no sample"):
+    with pytest.raises(ValueError, match=r"ratings\.csv exists and differs"):
         call("samples", tmp_path)
     assert (own.read_text(), len(list(tmp_path.iterdir()))) == ("mine", 2)
 

@@ -203,5 +203,7 @@ def test_a_plan_opens_with_its_verdict(tmp_path):
 def test_a_samples_cold_start_is_not_blamed_on_the_disk(tmp_path, uses, rows):
     np.save(trace := tmp_path / "keys.npy", np.arange(uses) % rows)
     shown = CliRunner().invoke(app, ["plan", str(trace), "--dim", "64", "--machine", "cpu-server"])
+    assert "Its rows take 1" in shown.stdout
+    assert "GPU's budget" not in shown.stdout
     assert f"Yes, for the {rows:,} rows that this sample uses" in shown.stdout
     assert "What limits it? Only the cold start" in shown.stdout

@@ -55,8 +55,9 @@ def import_(
     with about(file):
         file.stat()  # before a writer opens the store, which joins the shards of a sharded one
     with all_or_nothing(path, ram, gpu, threads) as store:
-        if index and table in store and store._backend.indexes.metric(table):
-            store.create_index(table, index, exist_ok=True)  # to refuse another metric at once
+        metric = table in store and store._backend.indexes.metric(table)
+        if index and metric and metric != index:
+            raise BadValueError(f"the index of {table!r} is by {metric}, not {index}")
         with output.progress("Importing", "rows") as advance:
             rows = import_file(store, file, reading, dtype, lambda n: advance(n, reading.total))
             if index:

@@ -122,6 +122,8 @@ def _verdict(result: Result) -> list[str]:
         if result["limiter"] == "disk":
             limit = "Only the cold start. Once the cache is warm, no read goes to the disk."
             change = "Nothing. A longer sample would come closer to the steady speed."
+    if not result["rows_are_known"]:
+        change += " If there are more rows, say so with --rows, or for a log in a workload's file."
     return [
         f"Does it fit? Yes,{scope} on {_devices(result)}, {_PLACES[result['kind']]}. {advice} A "
         f"process will take {size(sizes['process'])} of memory, and the store "

@@ -65,7 +65,7 @@ def samples(
             (draft := Path(scratch, name)).parent.mkdir(exist_ok=True)
             write(draft)
             if (path := folder / name).exists() and not filecmp.cmp(draft, path, shallow=False):
-                raise BadValueError(f"{path} is no sample; write the samples in an empty folder")
+                raise BadValueError(f"{path} exists and differs; write the samples in a new folder")
         for name in writers:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(Path(scratch, name), folder / name)

@@ -1,11 +1,11 @@
 """The process that writes the stores which the workers read, from Kafka or from a URL."""
 
+import contextlib
 import ctypes
 import os
 import platform
 import signal
 import struct
-import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,9 +41,10 @@ def _give_way() -> None:
 
     Threads that start later inherit this. Linux heeds the length of a turn from 6.12 on.
     """
-    if sys.platform == "linux" and (call := _SCHED_SETATTR.get(platform.machine())):
+    with contextlib.suppress(AttributeError, OSError, KeyError):  # only speed is lost
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         wanted = struct.pack("IIQiIQ16x", 48, os.SCHED_BATCH, 0, os.nice(0), 0, _TURN_NANOSECONDS)
-        ctypes.CDLL(None).syscall(call, 0, wanted, 0)  # where it is refused, only speed is lost
+        ctypes.CDLL(None).syscall(_SCHED_SETATTR[platform.machine()], 0, wanted, 0)
 
 
 def feed(settings: Settings, status_files: StatusFiles) -> None:

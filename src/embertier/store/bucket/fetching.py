@@ -16,12 +16,12 @@ from embertier.store.bucket.downloads import download
 from embertier.store.bucket.transfers import Progress, silently
 from embertier.store.files.folder import Folder
 from embertier.store.files.manifest import Edit, Manifest, Origin, Version
-from embertier.store.files.shards import HOT, INCOMING
+from embertier.store.files.shards import HOT, INCOMING, RECEIPT
 from embertier.store.options import Options
 from embertier.store.upkeep.resharding import Root
 
 T = TypeVar("T")
-_RECEIPT, _FORMAT = "FETCHED", 1
+_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Receipt:
 
 def receipt_in(path: Path, url: str) -> Receipt | None:
     try:
-        fields = json.loads((path / _RECEIPT).read_bytes())
+        fields = json.loads((path / RECEIPT).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
-    check_format(path / _RECEIPT, fields["format"], _FORMAT)
+    check_format(path / RECEIPT, fields["format"], _FORMAT)
     return Receipt(**fields) if fields["url"] == url else None
 
 
@@ -83,12 +83,14 @@ class Fetching:
         tagged = {name: v for name, v in tagged.items() if v.number <= head.number}
         receipt = receipt_in(self.path, url)
 
+        def is_copy_of_it(found: Manifest) -> bool:
+            return found.origin == Origin(store, found.head.number)
+
         def is_kin(found: Manifest) -> bool:
             """Whether nothing is lost. A copy may go back, since the URL has its rows."""
             mine, theirs = found.head, contents.manifest.head if found.is_copy else head
-            is_earlier = found.origin == Origin(store, mine.number) and mine.number < theirs.number
-            is_behind = theirs.descends_from(mine) or (found.is_copy and is_earlier)
-            return is_behind and not _loses_state(mine, theirs)
+            is_long_past = is_copy_of_it(found) and theirs.has_forgotten(mine)
+            return (theirs.descends_from(mine) or is_long_past) and not _loses_state(mine, theirs)
 
         def accept(found: Manifest) -> None:
             if not (self.replace or is_kin(found) or (receipt and found.is_copy)):
@@ -106,7 +108,8 @@ class Fetching:
                 for place in (incoming / name for name in lacking):
                     target.take(target.storage.map(place, place.stat().st_size), link=True)
                 target.sync(target.data)
-                tags = ({} if (goes_on := is_kin(found)) else dict.fromkeys(found.tags)) | tagged
+                keeps_tags = (goes_on := is_kin(found)) or is_copy_of_it(found)
+                tags = ({} if keeps_tags else dict.fromkeys(found.tags)) | tagged
                 is_own = goes_on and found.head.number and not found.is_copy  # and stays so
                 origin = None if self.continues or is_own else Origin(store, head.number)
                 target.publish(Edit(head, tags, store if self.continues else None, origin))
@@ -127,9 +130,9 @@ class Fetching:
                 target.storage.rename(incoming / hot.name, target.path / HOT)
         url, sent_at = contents.bucket.url, contents.notes.sent_at
         receipt = Receipt(url, sent_at, time.time(), hot.name if hot else None)
-        (incoming / _RECEIPT).write_text(json.dumps(asdict(receipt)))
-        target.sync(incoming / _RECEIPT)
-        target.storage.rename(incoming / _RECEIPT, target.path / _RECEIPT)
+        (incoming / RECEIPT).write_text(json.dumps(asdict(receipt)))
+        target.sync(incoming / RECEIPT)
+        target.storage.rename(incoming / RECEIPT, target.path / RECEIPT)
         target.storage.remove(incoming)
         return came
 
@@ -142,9 +145,8 @@ def resume(url: str, path: Path, progress: Progress = silently) -> int | None:
     for found in here:
         if found.shard or not theirs.descends_from(mine := found.head):
             return None
-        # A mere copy of that version lacks the URL's tags, which its next send would remove.
-        is_mere_copy = found.is_copy and found.store != contents.manifest.store
-        if mine.number == theirs.number and (not is_mere_copy or _loses_state(mine, theirs)):
+        lacks_tags = contents.manifest.tags.keys() - found.tags.keys()  # which a send would remove
+        if mine.number == theirs.number and (not lacks_tags or _loses_state(mine, theirs)):
             return None
     return Fetching(path, tags=True, continues=True, progress=progress).run(contents)[0]
 

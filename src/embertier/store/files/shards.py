@@ -17,6 +17,7 @@ from embertier.store.files.manifest import EVERYWHERE, ColumnState, Manifest, Sh
 from embertier.store.files.storage import LOCK, Storage
 
 MANIFEST, PREPARED, DATA, HOT = "MANIFEST", "MANIFEST.next", "data", "HOT"
+RECEIPT = "FETCHED"  # in a folder whose version came from a URL
 INCOMING = "incoming"  # the files of a fetch that has not ended
 DATA_FILE = re.compile(r"[0-9a-f]{32}\.")
 _NAME = re.compile(r"shard-\d+-\d+")

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from embertier.errors import BadValueError, CorruptionError
+from embertier.errors import BadValueError, CorruptionError, storage_errors
 from embertier.store.catalog import Catalog
 from embertier.store.files import manifest, shards
 from embertier.store.files.folder import Folder
@@ -130,6 +130,9 @@ class Parcel:
             target.sync(target.data)
             dropped = {} if is_ours(target.manifest) else dict.fromkeys(target.manifest.tags)
             origin = Origin(self.store, self.head.number)
+            if storage.entry(receipt := path / shards.RECEIPT):  # no URL may have this version
+                with storage_errors(receipt):
+                    storage.remove(receipt)
             target.publish(Edit(self.head, dropped | self.tags, origin=origin))
             if copy:
                 target.sweep()
