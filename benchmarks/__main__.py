@@ -35,7 +35,7 @@ _CASES += [serving.http_lookups, serving.updates, modules.own_module, freezes.wo
 _CASES += [ranks.sharded_step, ranks.sharded_bytes, ranks.sharded_search, ranks.trainer_modes]
 _CASES += [planning.predicted_hits, planning.predicted_memory, planning.step_times]
 _CASES += [planning.profiling, learning.grocer, learning.last_items, learning.daily_update]
-_CASES += [shipping.transfers, shipping.flat_costs]
+_CASES += [learning.clicks, shipping.transfers, shipping.flat_costs]
 CASES = {case.__name__: case for case in _CASES}
 
 if __name__ == "__main__":
