@@ -4,6 +4,7 @@ Half of the writers die at a seeded call to the file system, and the others afte
 """
 
 import argparse
+import gc
 import os
 import random
 import shutil
@@ -44,10 +45,12 @@ def crash(folder, crashes, seed):
     with et.open(folder / "warm", ram="1MiB", threads=1) as store:
         for _ in range(4):
             advance(store)
+    gc.freeze()
     for number in range(crashes):
         if not number % 21:  # so that both kinds of kill meet the making of a store
             shutil.rmtree(path, ignore_errors=True)
             version = 0
+            gc.collect()  # or closed stores pile up, and each fork gets slower
         calls, seconds = (dice.randrange(250), None) if number % 2 else (-1, dice.uniform(0, 0.1))
         in_pages, (heard, told) = dice.random() < 0.5, os.pipe()
         if not (writer := os.fork()):
