@@ -100,6 +100,11 @@ def test_two_towers_of_format_2_recommend_and_update(later):
     assert not call("recommend", later / "towers", "--user", "new")["popular"]
 
 
+def test_a_click_model_of_format_2_cuts_its_lists_as_it_learnt_to(later):
+    scores = call("predict", later / "clicks", later / "clicks.csv")["scores"]
+    assert scores[:3] == pytest.approx([0.48565813, 0.48572916, 0.48541539])
+
+
 def test_a_url_of_format_1(later, s3, url):
     for file in filter(Path.is_file, (root := later / "url").rglob("*")):
         key = f"{url.removeprefix('s3://models/')}/{file.relative_to(root)}"
