@@ -17,8 +17,6 @@ from benchmarks import services
 from benchmarks.launching import on_ranks
 from benchmarks.services import until
 from embertier import distributed
-from embertier.serve.following import Follower
-from embertier.serve.settings import Model
 from tests.buckets import use
 from tests.distributed.test_commands import serving
 from tests.expected import assert_same_bits, fill, rows_for
@@ -182,6 +180,9 @@ def test_the_kubernetes_manifests_server_passes_its_probes(empty, url, proxy, tm
     ],
 )
 def test_a_follower_backs_off_only_where_each_try_downloads(error, pauses, url, path):
+    from embertier.serve.following import Follower
+    from embertier.serve.settings import Model
+
     follower, stop = Follower(Model("m", str(path), {}, url=url)), Mock()
     follower._catch_up, stop.wait.side_effect = Mock(side_effect=error), [False] * 3 + [True]
     follower.start(stop).join()

@@ -11,7 +11,6 @@ import embertier as et
 from benchmarks.launching import on_ranks
 from embertier import distributed, nn, optim
 from embertier.kernels.layout import DTYPES
-from embertier.store.bucket import contents
 from tests.cli.test_train import call
 from tests.expected import EDGE_KEYS, assert_holds, assert_same_bits, rows_for
 from tests.processes import ROOT
@@ -106,6 +105,8 @@ def test_a_click_model_of_format_2_cuts_its_lists_as_it_learnt_to(later):
 
 
 def test_a_url_of_format_1(later, s3, url):
+    from embertier.store.bucket import contents
+
     for file in filter(Path.is_file, (root := later / "url").rglob("*")):
         key = f"{url.removeprefix('s3://models/')}/{file.relative_to(root)}"
         s3.client.put_object(Bucket="models", Key=key, Body=file.read_bytes())
