@@ -28,6 +28,12 @@ Share = Callable[[str, "Attributes", Array], Array]  # which keys of a table its
 _MAX_SAMPLE, _MAX_CALIBRATED_K = 512, 16_384
 
 
+def check_metric(table: str, existing: str, wanted: str) -> None:
+    """`existing` is empty if the table has no index."""
+    if existing and existing != wanted:
+        raise BadValueError(f"the index of {table!r} is by {existing}, not {wanted}")
+
+
 class Columns(NamedTuple):
     """Attributes to set."""
 
@@ -101,9 +107,8 @@ class LocalIndexes:
             self.live(table).create(metric, bits or 8, given)
         elif not exist_ok:
             raise BadValueError(f"table {table!r} has an index; pass exist_ok=True to use it")
-        elif existing != metric:
-            raise BadValueError(f"the index of {table!r} is by {existing}, not {metric}")
-        elif bits not in (None, self.bits(table)):
+        check_metric(table, existing, metric)
+        if existing and bits not in (None, self.bits(table)):
             raise BadValueError(f"the index of {table!r} has bits={self.bits(table)}, not {bits}")
         self.load(table)
         if existing and given:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from embertier.api.indexes import check_metric
 from embertier.api.values import as_dtype, check_name
 from embertier.cli import options, output
 from embertier.cli.options import all_or_nothing, hints, reader
@@ -55,9 +56,8 @@ def import_(
     with about(file):
         file.stat()  # before a writer opens the store, which joins the shards of a sharded one
     with all_or_nothing(path, ram, gpu, threads) as store:
-        metric = table in store and store._backend.indexes.metric(table)
-        if index and metric and metric != index:
-            raise BadValueError(f"the index of {table!r} is by {metric}, not {index}")
+        if index and table in store:
+            check_metric(table, store._backend.indexes.metric(table), index)
         with output.progress("Importing", "rows") as advance:
             rows = import_file(store, file, reading, dtype, lambda n: advance(n, reading.total))
             if index:
