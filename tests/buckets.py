@@ -1,4 +1,4 @@
-"""A proxy in front of a real S3 server, which notes each request and spoils those it is told to."""
+"""For tests of buckets: a proxy that notes and spoils requests, and a table to send through it."""
 
 import http.client
 import os
@@ -7,6 +7,13 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote
+
+import numpy as np
+
+import embertier as et
+from tests.expected import assert_holds, fill
+
+KEYS = np.arange(3000)
 
 
 class Request(NamedTuple):
@@ -101,3 +108,16 @@ def objects(s3, url):
         Bucket="models", Prefix=url.removeprefix("s3://models/") + "/"
     )
     return {entry["Key"]: entry["Size"] for page in pages for entry in page.get("Contents", ())}
+
+
+def rewrite(store, salt):
+    store.drop_table("t")
+    fill(store, "t", KEYS, salt=salt)
+    store.commit()
+
+
+def assert_has(url, folder, salt):
+    et.fetch(url, folder, replace=True)
+    with et.open(folder, readonly=True) as store:
+        store.verify()
+        assert_holds(store["t"], KEYS, salt)
